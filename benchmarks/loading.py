@@ -1,0 +1,82 @@
+"""Loading Dense from disk into torch tensors that have memory of their own."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+
+import lazyckpt
+from benchmarks import inputs
+from benchmarks.harness import Entrant, peak_memory, race
+
+
+def with_lazyckpt(path: str) -> dict:
+    with lazyckpt.open(path) as checkpoint:
+        return checkpoint.load("torch")
+
+
+def cloned(tensors: dict) -> dict:
+    """These readers hand out views of the file, which are not read until they are touched."""
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def with_ztensor(path: str) -> dict:
+    import ztensor
+
+    with ztensor.open(path) as source:
+        return {tensor.name: torch.from_dlpack(tensor).clone() for tensor in source.values()}
+
+
+def with_runai(path: str) -> dict:
+    """Its tensors are kept as it gives them, which is sound while its buffer holds the whole model."""
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(path)
+        return dict(streamer.get_tensors())
+
+
+READERS: list[tuple[str, str, Callable[[str], dict], str | None]] = [
+    ("lazyckpt, `.pt`", "pt", with_lazyckpt, None),
+    ("lazyckpt, safetensors", "safetensors", with_lazyckpt, None),
+    ("`torch.load`", "pt", torch.load, None),
+    ("`torch.load(mmap=True)`, cloned", "pt", lambda path: cloned(torch.load(path, mmap=True)), None),
+    ("safetensors, cloned", "safetensors", lambda path: cloned(load_file(path)), None),
+    ("ztensor, `.pt`, cloned", "pt", with_ztensor, "ztensor"),
+    ("Run:ai, safetensors", "safetensors", with_runai, "runai_model_streamer"),
+]
+
+
+def load_digest(path: str) -> int:
+    return inputs.digest(with_lazyckpt(path).items())
+
+
+def stream_digest(path: str) -> int:
+    with lazyckpt.open(path) as checkpoint:
+        return inputs.digest(checkpoint.stream("torch", max_memory="256MiB"))
+
+
+def run(turns: int) -> None:
+    expected = inputs.expected_digest("dense")
+    states = {"cold": inputs.evict, "warm": inputs.warm}
+    for state, prepare in states.items():
+        entrants = []
+        for name, extension, read, needs in READERS:
+            path = inputs.path("dense", extension)
+            entrants.append(Entrant(name, partial(read, str(path)), needs, partial(prepare, path)))
+        race(f"Load Dense, {state}", entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
+
+    path = inputs.path("dense", "pt")
+    size = lazyckpt.open(path).nbytes
+    print(f"\n### Peak memory over Dense as `.pt`, whose tensors take {size / 1e6:,.0f} MB\n")
+    print("| Work | Cold | Warm |\n|---|--:|--:|")
+    for name, work in (('`load("torch")`', load_digest), ('`stream("torch", max_memory="256MiB")`', stream_digest)):
+        peaks = []
+        for prepare in states.values():
+            prepare(path)
+            peak, found = peak_memory(work, str(path))
+            if found != expected:
+                raise SystemExit(f"{name} gave a wrong result")
+            peaks.append(f"{peak / 1e6:,.0f} MB")
+        print(f"| {name} | {' | '.join(peaks)} |", flush=True)

@@ -1,0 +1,3 @@
+from lazyckpt._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,238 @@
+"""A checkpoint as a read-only mapping."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from typing import Any, Self
+
+import msgspec
+
+from lazyckpt._api import bulk
+from lazyckpt._api.patterns import Pattern, UnknownName, matching
+from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._errors import blame
+from lazyckpt._formats.table import SIDE_BY_SIDE
+from lazyckpt._frameworks.table import get_framework
+from lazyckpt._index.names import children, subtrees, unique
+from lazyckpt._index.records import Deferred, Index, Pending, Record
+from lazyckpt._index.structure import Rebuilder
+from lazyckpt._limits import Limits
+from lazyckpt._sizes import parse_size
+from lazyckpt._sources.base import Context, Stats
+from lazyckpt._threads import run_parallel
+
+Entry = Record | Pending | LazyTensor
+
+
+class Checkpoint(Mapping[str, LazyTensor]):
+    """Names to lazy tensors, in the saved order. `lazyckpt.open` gives one.
+
+    `Checkpoint(mapping)` makes one from lazy tensors of any files.
+    """
+
+    #: The format's name, or `None` for one made from a mapping.
+    format: str | None
+    #: The format's own metadata.
+    metadata: dict[str, Any]
+
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
+        self._entries: Mapping[str, Entry] = dict(tensors.items())
+        for name, tensor in self._entries.items():
+            if not isinstance(name, str) or not isinstance(tensor, LazyTensor):
+                raise TypeError(f"expected names and lazy tensors, but {name!r} is a {type(tensor).__name__}")
+        self.format = None
+        self.metadata = {}
+        self._name = "the checkpoint"
+        self._limits = Limits()
+        self._globals: tuple[str, ...] = ()
+        self._saved_tree: Any = msgspec.UNSET
+        self._tree: Any = msgspec.UNSET
+        self._context: Context | None = None
+        self._is_root = False
+
+    @classmethod
+    def _opened(cls, index: Index, name: str, context: Context, limits: Limits) -> Self:
+        self = cls({})
+        self._entries, self._saved_tree, self._globals = index.records, index.tree, index.globals
+        self.format, self.metadata = index.format, index.metadata
+        self._name, self._context, self._limits, self._is_root = name, context, limits, True
+        return self
+
+    def _derive(self, entries: Mapping[str, Entry], saved_tree: Any = msgspec.UNSET) -> Self:
+        view = copy.copy(self)
+        view._entries, view._saved_tree, view._is_root = entries, saved_tree, False
+        return view
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        entry = self._entries.get(name)
+        if type(entry) is Record:
+            return LazyTensor(entry, name)
+        if entry is None:
+            raise UnknownName(name, f"{self._name} has no tensor {name!r}", self._entries)
+        if isinstance(entry, Pending):
+            return LazyTensor(entry.group.record(entry.name), name)
+        return entry if isinstance(entry, LazyTensor) else LazyTensor(entry, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def items(self) -> ItemsView[str, LazyTensor]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[LazyTensor]:
+        return _Values(self)
+
+    def _tensors(self) -> Iterator[LazyTensor]:
+        entries: Mapping[str, Any] = self._entries
+        if set(map(type, entries.values())) == {Record}:
+            return map(LazyTensor, entries.values(), entries)
+        run_parallel(lambda shard: shard.prepare(), self._shards(), SIDE_BY_SIDE)
+        return map(self.__getitem__, entries)
+
+    def _shards(self) -> list[Deferred]:
+        return list({entry.group: None for entry in self._entries.values() if isinstance(entry, Pending)})
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def nbytes(self) -> int:
+        """The sum of the tensors' `nbytes`."""
+        return sum(tensor.nbytes for tensor in self._tensors())
+
+    @property
+    def globals(self) -> tuple[str, ...]:
+        """The dotted names that its pickles refer to. None of them was imported."""
+        shards = self._shards()
+        run_parallel(lambda shard: shard.prepare(), shards, SIDE_BY_SIDE)
+        return tuple(dict.fromkeys([*self._globals, *(name for shard in shards for name in shard.globals)]))
+
+    @property
+    def stats(self) -> Stats:
+        """The requests made and the bytes read so far, by this checkpoint and all views of its files."""
+        if self._context is not None:
+            return self._context.stats
+        contexts = {source.context for tensor in self._tensors() for source in tensor._record.sources()}
+        counts = [context.stats for context in contexts]
+        return Stats(sum(each.requests for each in counts), sum(each.bytes_read for each in counts))
+
+    @property
+    def tree(self) -> Any:
+        """The saved structure, with lazy tensors for leaves. A flat dict where there is no other."""
+        if self._tree is msgspec.UNSET:
+            self._tree = dict(self.items()) if self._saved_tree is msgspec.UNSET else self._lazy_tree()
+        return self._tree
+
+    def _lazy_tree(self) -> Any:
+        names = {entry: name for name, entry in reversed(list(self._entries.items()))}
+
+        def lazy(leaf: Any) -> Any:
+            return LazyTensor(leaf, names.get(leaf, "(unnamed)")) if isinstance(leaf, Record) else leaf
+
+        with blame(self._name):
+            return Rebuilder(lazy, keys=True, limits=self._limits)(self._saved_tree)
+
+    def select(self, *patterns: Pattern, exclude: Pattern | Iterable[Pattern] = ()) -> Self:
+        """The tensors that match any pattern (all, if none is given) and none in `exclude`.
+
+        `*` crosses dots, `{0..15}` is a range of numbers and `{q,k}` a choice. A compiled regular
+        expression is searched for. A pattern that selects nothing is a `KeyError`.
+        """
+        chosen: set[str] = set() if patterns else set(self._entries)
+        for pattern in patterns:
+            if not (found := matching(pattern, self._entries)):
+                text = getattr(pattern, "pattern", pattern)
+                raise UnknownName(text, f"no name in {self._name} matches {text!r}", self._entries)
+            chosen |= found
+        for pattern in exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]:
+            chosen -= matching(pattern, self._entries)
+        return self._derive({name: entry for name, entry in self._entries.items() if name in chosen})
+
+    def under(self, prefix: str) -> Self:
+        """What lies below whole components of the names, with those stripped."""
+        prefix = str(prefix).removesuffix(".")
+        if not prefix:
+            return self._derive(self._entries, self._saved_tree)
+        heads = (prefix + ".", prefix.removesuffix("/") + "/")
+        start = next((head for head in heads if any(name.startswith(head) for name in self._entries)), heads[0])
+        entries = {name[len(start) :]: entry for name, entry in self._entries.items() if name.startswith(start)}
+        trees = [] if self._saved_tree is msgspec.UNSET else subtrees(self._saved_tree, prefix)
+        if not entries and not trees:
+            raise UnknownName(prefix, f"{self._name} has nothing under {prefix!r}", self._entries)
+        return self._derive(entries, _merged(trees) if trees else msgspec.UNSET)
+
+    def rename(self, function: Callable[[str], str | None]) -> Self:
+        """The same tensors under the names that `function` gives. `None` drops one."""
+        origins: dict[str, str] = {}
+        for name in self._entries:
+            new = function(name)
+            if new is not None and not isinstance(new, str):
+                raise TypeError(f"the new name for {name!r} is a {type(new).__name__}, not text or None")
+            if new is not None and origins.setdefault(new, name) != name:
+                raise ValueError(f"both {origins[new]!r} and {name!r} would be renamed to {new!r}")
+        return self._derive({new: self._entries[name] for new, name in origins.items()})
+
+    def load(
+        self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, progress: bool = False
+    ) -> dict[str, Any]:
+        """All the tensors, in memory of their own, read in one plan. Tied tensors stay tied.
+
+        A single `dtype` casts the floats of 16 bits or more. `dtype(name, tensor)` chooses for each.
+        """
+        chosen = get_framework(framework, device)
+        return dict(zip(self._entries, bulk.read(bulk.wanted(self.items(), chosen, dtype), chosen, progress)))
+
+    def stream(
+        self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, max_memory: int | str = "1GiB"
+    ) -> Iterator[tuple[str, Any]]:
+        """`(name, array)` pairs in order, read ahead within `max_memory`. A larger tensor is read alone."""
+        chosen = get_framework(framework, device)
+        return bulk.stream(bulk.wanted(self.items(), chosen, dtype), chosen, parse_size(max_memory))
+
+    def close(self) -> None:
+        """Close the files, if this is the checkpoint that `open` returned. Arrays stay valid."""
+        if self._is_root and self._context is not None:
+            self._context.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tree": msgspec.UNSET}
+
+    def __repr__(self) -> str:
+        origin = f" {self._name!r}, {self.format}," if self.format else ""
+        return f"<Checkpoint{origin} {len(self):,} tensor{'' if len(self) == 1 else 's'}>"
+
+
+class _Items(ItemsView[str, LazyTensor]):
+    _mapping: Checkpoint
+
+    def __iter__(self) -> Iterator[tuple[str, LazyTensor]]:
+        return zip(self._mapping, self._mapping._tensors())
+
+
+class _Values(ValuesView[LazyTensor]):
+    _mapping: Checkpoint
+
+    def __iter__(self) -> Iterator[LazyTensor]:
+        return self._mapping._tensors()
+
+
+def _merged(trees: Sequence[Any]) -> Any:
+    if len(trees) == 1:
+        return trees[0]
+    merged: OrderedDict[str, Any] = OrderedDict()
+    for tree in trees:
+        for label, item in children(tree) or ():
+            merged[unique(label, merged, {})] = item
+    return merged

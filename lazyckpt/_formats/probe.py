@@ -1,0 +1,47 @@
+"""A file being identified and indexed."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from lazyckpt._formats.zip import Archive
+from lazyckpt._index.records import Index
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sources.base import Source
+
+
+class Probe:
+    """Keeps the two ends of a file, so that all the formats asked about it share the same few reads."""
+
+    def __init__(self, source: Source, limits: Limits, read_index: Callable[[Source, Limits], Index]) -> None:
+        self.source = source
+        self.limits = limits
+        #: Indexes another file, for formats that refer to some.
+        self.read_index = read_index
+        self.head = bytes(source.read(0, min(source.size, source.costs.peek)))
+        self._tail = self.head if len(self.head) == source.size else b""
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Bytes of the index. Only those that are not at hand are fetched."""
+        enforce(self.limits, "max_index_bytes", length, "the size of the index")
+        end, tail_start = offset + length, self.source.size - len(self._tail)
+        if offset < 0 or end > self.source.size:
+            return bytes(self.source.read(offset, length))  # raises
+        before = self.head[offset:end]
+        start = offset + len(before)
+        stop = max(start, min(end, tail_start))
+        after = self._tail[stop - tail_start : end - tail_start] if stop < end else b""
+        return b"".join((before, self.source.read(start, stop - start), after))
+
+    def tail(self, length: int) -> bytes:
+        """The last `length` bytes or more, unless the file is shorter."""
+        length = min(self.source.size, max(length, self.source.costs.peek))
+        if length > len(self._tail):
+            self._tail = self.read(self.source.size - length, length)
+        return self._tail
+
+    @cached_property
+    def archive(self) -> Archive | None:
+        """The zip directory, if this is a zip file."""
+        if not self.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            return None
+        return Archive(self.source, self.read, self.tail, self.limits)

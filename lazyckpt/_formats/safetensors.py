@@ -1,0 +1,142 @@
+"""safetensors: a length, a JSON header, and the tensors end to end."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+
+from lazyckpt._errors import FormatError, blame
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.dtypes import BYTE, DTYPES, DType
+from lazyckpt._index.encodings import Unreadable
+from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
+from lazyckpt._sources.base import cut_short
+
+CODES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_NARROW = {"F4": ("float4_e2m1fn", 4), "F6_E2M3": ("float6_e2m3fn", 6), "F6_E3M2": ("float6_e3m2fn", 6)}
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    # The defaults let `__metadata__` pass as an entry, so that one pass decodes the whole header.
+    dtype: str = ""
+    shape: tuple[_Size, ...] | None = None
+    data_offsets: tuple[_Size, _Size] | None = None
+
+
+class _Header(msgspec.Struct):
+    metadata: dict[str, Any] | None = msgspec.field(default=None, name="__metadata__")
+
+
+_decode_entries = msgspec.json.Decoder(dict[str, _Entry | None]).decode
+
+
+def matches(probe: Probe) -> bool:
+    # Text never has zeros where the length's top bytes are.
+    return probe.head[5:8] == bytes(3) and probe.head[8:].lstrip().startswith(b"{")
+
+
+def read_index(probe: Probe) -> Index:
+    source = probe.source
+    start = 8 + int.from_bytes(probe.head[:8], "little")
+    if start > source.size:
+        raise cut_short(start, source.size)
+    try:
+        entries, metadata = _decode(probe.read(8, start - 8))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"the safetensors header is not valid: {error}") from None
+    data = Blob(source, start, source.size - start)
+    records = {}
+    kinds: dict[tuple[str, Shape | None], tuple[DType, Shape, int]] = {}
+    end, in_order = 0, True
+    for name, entry in entries.items():
+        if entry is None or entry.data_offsets is None:
+            with blame(None, name):
+                raise FormatError("its header entry has no data_offsets")
+        first, last = entry.data_offsets
+        in_order &= first == end
+        end = last
+        kind = kinds.get((entry.dtype, entry.shape))
+        if kind is not None and kind[2] == last - first:
+            records[name] = Record(kind[0], kind[1], data, first)
+            continue
+        with blame(None, name):
+            records[name] = record = _record(entry, data, first, last)
+        if record.encoding is None:
+            kinds[entry.dtype, entry.shape] = record.dtype, record.shape, last - first
+    if not in_order:
+        end = _check_apart({name: entry.data_offsets for name, entry in entries.items() if entry})
+    if end > data.size:
+        raise cut_short(start + end, source.size)
+    return Index("safetensors", records, metadata)
+
+
+def _decode(header: bytes) -> tuple[dict[str, _Entry | None], dict[str, Any]]:
+    try:
+        entries = _decode_entries(header)
+    except msgspec.ValidationError:  # perhaps only because the metadata has a key such as "shape"
+        entries = {}
+        for name, text in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
+            with blame(None, name):
+                try:
+                    entries[name] = None if name == "__metadata__" else msgspec.json.decode(text, type=_Entry)
+                except msgspec.ValidationError as error:
+                    raise FormatError(f"its header entry is not valid: {error}") from None
+    if entries.pop("__metadata__", 0) == 0:
+        return entries, {}
+    return entries, msgspec.json.decode(header, type=_Header).metadata or {}
+
+
+def _record(entry: _Entry, data: Blob, first: int, last: int) -> Record:
+    if entry.dtype in CODES:
+        name = CODES[entry.dtype]
+        bits = 8 * DTYPES[name].itemsize
+    elif entry.dtype in _NARROW:
+        name, bits = _NARROW[entry.dtype]
+    else:
+        raise FormatError(f"{entry.dtype!r} is not a safetensors dtype")
+    shape = checked_shape(entry.shape, max(1, bits // 8))
+    if math.prod(shape) * bits != (last - first) * 8:
+        raise FormatError(f"{entry.dtype} of shape {shape} does not fill the {last - first:,} bytes it is given")
+    if bits >= 8:
+        return Record(DTYPES[name], shape, data, first)
+    if bits == 4 and shape[-1] % 2 == 0:
+        return Record(DTYPES["float4_e2m1fn_x2"], (*shape[:-1], shape[-1] // 2), data, first)
+    if last > data.size:
+        raise cut_short(data.offset + last, data.source.size)
+    why = "its rows end within a byte" if bits == 4 else "safetensors does not say how it is packed"
+    reason = f"this {name} tensor cannot be an array, since {why}; raw() gives its bytes"
+    return Record(BYTE, shape, encoding=Unreadable(reason, byte_record(data, first, last - first), name))
+
+
+def _check_apart(ranges: dict[str, Any]) -> int:
+    """Where the data ends, given that the tensors must lie end to end."""
+    end = 0
+    for name in sorted(ranges, key=ranges.__getitem__):
+        first, last = ranges[name]
+        if first != end:
+            with blame(None, name):
+                raise FormatError("it overlaps another tensor" if first < end else "a gap comes before it")
+        end = last
+    return end

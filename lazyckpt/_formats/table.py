@@ -1,0 +1,83 @@
+"""The formats, and how a source comes to one of them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lazyckpt._errors import FormatError, blame
+from lazyckpt._formats import folders, safetensors, sharded, strangers, torch_zip
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import Index, Pending, Record
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sources.base import Place, Source
+from lazyckpt._threads import run_parallel
+
+SIDE_BY_SIDE = 16  # files whose indexes are read at once
+
+
+class Format(NamedTuple):
+    matches: Callable[[Probe], bool]
+    read_index: Callable[[Probe], Index]
+
+
+#: Asked in this order.
+FORMATS = {
+    "safetensors": Format(safetensors.matches, safetensors.read_index),
+    "torch-zip": Format(torch_zip.matches, torch_zip.read_index),
+    "sharded": Format(sharded.matches, sharded.read_index),
+}
+
+
+def open_index(target: Place | Source, limits: Limits, format: str | None = None) -> Index:
+    """The index of a file or folder."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"{format!r} is not a format; use one of {', '.join(FORMATS)}")
+    if isinstance(target, Source):
+        return read_index(target, limits, format)
+    try:
+        source = target.open()
+    except IsADirectoryError:
+        with blame(target.name):
+            source = folders.choose(
+                target,
+                lambda file: _recognise(Probe(file, limits, read_index)) is not None,
+                lambda file: _shard_names(read_index(file, limits)),
+            )
+    return read_index(source, limits, format)
+
+
+def open_shards(targets: Sequence[Place | Source], limits: Limits, format: str | None = None) -> Index:
+    index = sharded.join(run_parallel(lambda target: open_index(target, limits, format), targets, SIDE_BY_SIDE))
+    with blame(f"{targets[0].name} and the other shards"):
+        _enforce_limits(index, limits)
+    return index
+
+
+def read_index(source: Source, limits: Limits, format: str | None = None) -> Index:
+    with blame(source.name):
+        enforce(limits, "max_file_bytes", source.size, "the size of the file")
+        probe = Probe(source, limits, read_index)
+        found = format if format and FORMATS[format].matches(probe) else _recognise(probe)
+        if found is None:
+            raise FormatError(strangers.describe(probe))
+        if format not in (None, found) and found != "sharded":  # whose shards may well be of that format
+            raise FormatError(f"it is {found}, not {format}")
+        index = FORMATS[found].read_index(probe)
+        _enforce_limits(index, limits)
+        return index
+
+
+def _recognise(probe: Probe) -> str | None:
+    return next((name for name, format in FORMATS.items() if format.matches(probe)), None)
+
+
+def _shard_names(index: Index) -> set[str]:
+    return {entry.group.place.name for entry in index.records.values() if isinstance(entry, Pending)}
+
+
+def _enforce_limits(index: Index, limits: Limits) -> None:
+    enforce(limits, "max_tensors", len(index.records), "the number of tensors")
+    if limits.max_tensor_bytes is not None:
+        for name, record in index.records.items():
+            if isinstance(record, Record):
+                with blame(None, name):
+                    enforce(limits, "max_tensor_bytes", record.nbytes, "its size")

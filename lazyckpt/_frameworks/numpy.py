@@ -1,0 +1,47 @@
+"""Results as numpy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._frameworks.base import Framework, Order
+from lazyckpt._index.casts import cast, check_castable
+from lazyckpt._index.dtypes import DType, from_numpy
+from lazyckpt._reading.memory import empty_for
+from lazyckpt._reading.plan import Convert, Transfer
+from lazyckpt._reading.view import View
+
+
+class Numpy(Framework):
+    def __init__(self, device: Any = None) -> None:
+        if device is not None and str(device) != "cpu":
+            raise ValueError(f"numpy arrays cannot be on {device!r}; pass framework='torch'")
+
+    def order(self, view: View, dtype: DType | None) -> Order:
+        target = dtype or view.record.dtype
+        out = empty_for(view, target.carrier)
+        return Order([Transfer.of(view, out, converter(view, target))], lambda: out.view(target.numpy))
+
+
+def order_into(view: View, array: np.ndarray) -> Order:
+    if not array.flags.writeable:
+        raise ValueError(f"the array for {view.name!r} is read-only")
+    target = from_numpy(array.dtype)
+    out = np.asarray(array).view(target.stored if not array.dtype.isnative else target.carrier)
+    return Order([Transfer.of(view, out, converter(view, target))], lambda: array)
+
+
+def needs_cast(view: View, target: DType) -> bool:
+    source = view.record.dtype
+    if source.name == target.name or (source.is_packed and source.carrier == target.carrier and not target.is_float):
+        return False
+    try:
+        check_castable(source, target)
+    except TypeError as error:
+        raise TypeError(f"tensor {view.name!r}: {error}") from None
+    return True
+
+
+def converter(view: View, target: DType) -> Convert | None:
+    source = view.record.dtype
+    return (lambda values, out: cast(values, source, out, target)) if needs_cast(view, target) else None

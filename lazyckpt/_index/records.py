@@ -1,0 +1,185 @@
+"""The table that a format builds: where each tensor's bytes are, and how to read them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import msgspec
+import numpy as np
+
+from lazyckpt._errors import FormatError
+from lazyckpt._index.dtypes import BYTE, DType
+from lazyckpt._sources.base import Place, Source
+
+Shape = tuple[int, ...]
+#: The positions wanted along one axis, in the order wanted. An array may repeat them.
+Pick = range | np.ndarray
+#: One pick for each axis. The elements wanted are their outer product.
+Box = tuple[Pick, ...]
+
+MAX_RANK = 64  # numpy's
+
+
+class Guess(msgspec.Struct, frozen=True):
+    """A likely offset, and the few bytes that settle it. They are fetched along with the data."""
+
+    offset: int
+    proof_offset: int
+    proof_size: int
+    settle: Callable[[bytes], None]
+
+
+class Blob(msgspec.Struct, eq=False, gc=False):
+    """A run of bytes in a source."""
+
+    source: Source
+    offset: int
+    size: int
+
+    def guess(self) -> Guess | None:
+        """`None` once `offset` is certain."""
+        return None
+
+    def locate(self) -> int:
+        if guess := self.guess():
+            guess.settle(bytes(self.source.read(guess.proof_offset, guess.proof_size)))
+        return self.offset
+
+
+class Record(msgspec.Struct, eq=False, gc=False):
+    """One tensor: elements at fixed strides in a blob, or else the output of an encoding."""
+
+    dtype: DType
+    shape: Shape
+    blob: Blob | None = None
+    offset: int = 0  # in bytes, within the blob
+    strides: Shape | None = None  # in bytes; None for C order
+    device: str = "cpu"
+    requires_grad: bool = False
+    kind: Literal["tensor", "parameter", "storage", "numpy"] = "tensor"
+    encoding: "Encoding | None" = None
+    attributes: Any = None  # the Python state that was saved with it
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def box(self) -> Box:
+        return tuple(map(range, self.shape))
+
+    @property
+    def byte_strides(self) -> Shape:
+        return c_strides(self.shape, self.dtype.itemsize) if self.strides is None else self.strides
+
+    def sources(self) -> Iterator[Source]:
+        if self.blob is not None:
+            yield self.blob.source
+        for part in self.encoding.parts if self.encoding else ():
+            yield from part.sources()
+
+    @property
+    def file(self) -> str | None:
+        return next((source.name for source in self.sources()), None)
+
+
+#: Reads boxes of records in one plan, into new arrays of their carrier types.
+Fetch = Callable[[Sequence[tuple[Record, Box]]], list[np.ndarray]]
+
+
+class Encoding(ABC):
+    """How a tensor's values follow from other records."""
+
+    #: The records that hold the stored bytes.
+    parts: tuple[Record, ...]
+    #: The stored element type, where it is not the record's.
+    stored_as: str | None = None
+    #: Whether a part of a box costs only its share, so that large reads may be cut up.
+    divisible = True
+
+    @abstractmethod
+    def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
+        """The values in a box, which is never empty, in the carrier of the record's type."""
+
+    def check_readable(self) -> None:  # noqa: B027
+        """Raise if there are no values to be had."""
+
+    def stored(self) -> tuple[Record, ...]:
+        """The parts that `raw()` gives. One part of the tensor's own shape can be sliced."""
+        return self.parts
+
+
+class Deferred(Protocol):
+    """A group of records, such as a shard's, whose index is read when first needed."""
+
+    place: Place
+    globals: tuple[str, ...]
+
+    def record(self, name: str) -> Record: ...
+
+    def prepare(self) -> None:
+        """Read the index, if that has not been done."""
+
+
+class Pending(msgspec.Struct, frozen=True, gc=False):
+    """A name whose record is not known yet."""
+
+    group: Deferred
+    name: str
+
+
+class Index(msgspec.Struct):
+    """All that opening a checkpoint finds out."""
+
+    format: str
+    records: Mapping[str, Record | Pending]
+    metadata: dict[str, Any] = {}
+    tree: Any = msgspec.UNSET  # the saved structure with records for leaves, unless it is flat
+    globals: tuple[str, ...] = ()
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(length, 1)
+    return tuple(reversed(strides))
+
+
+def checked_shape(shape: Any, itemsize: int = 1, what: str = "shape") -> Shape:
+    """Sizes from a file, as a tuple that numpy and torch can both hold."""
+    if not isinstance(shape, tuple | list) or len(shape) > MAX_RANK:
+        raise FormatError(f"a tensor's {what} is not a list of up to {MAX_RANK} sizes")
+    if not all(type(length) is int and 0 <= length < 2**63 for length in shape):
+        raise FormatError(f"a tensor's {what} holds something other than sizes")
+    if what == "shape" and math.prod(filter(None, shape)) * itemsize >= 2**63:
+        raise FormatError(f"the shape {tuple(shape)} overflows")
+    return tuple(shape)
+
+
+def strided(dtype: DType, shape: Any, blob: Blob, offset: Any = 0, strides: Any = None) -> Record:
+    """A record from a file's word, checked to stay within its blob. Offset and strides count elements."""
+    size = dtype.itemsize
+    shape = checked_shape(shape, size)
+    (offset,) = checked_shape((offset,), what="offset")
+    dense = c_strides(shape, 1)
+    strides = dense if strides is None else checked_shape(strides, what="stride")
+    if len(strides) != len(shape):
+        raise FormatError(f"the strides {strides} do not fit the shape {shape}")
+    if 0 in shape:
+        return Record(dtype, shape, blob)
+    end = (offset + sum((length - 1) * stride for length, stride in zip(shape, strides)) + 1) * size
+    if end > blob.size:
+        raise FormatError(f"a tensor of shape {shape} needs {end:,} bytes of a storage that has {blob.size:,}")
+    # The stride of an axis of length 1 is never used, and may be anything.
+    strides = tuple(stride if length > 1 else usual for length, stride, usual in zip(shape, strides, dense))
+    return Record(dtype, shape, blob, offset * size, None if strides == dense else tuple(s * size for s in strides))
+
+
+def byte_record(blob: Blob, offset: int, size: int) -> Record:
+    return strided(BYTE, (size,), blob, offset)
+
+
+def positions(pick: Pick) -> np.ndarray:
+    return np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick

@@ -1,0 +1,89 @@
+"""Copying a nested structure with its leaves replaced."""
+
+import argparse
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from lazyckpt._errors import LimitError
+from lazyckpt._index.values import Opaque, TorchSize
+from lazyckpt._limits import Limits, enforce
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_UNBOUNDED = Limits(max_depth=None)
+
+
+class Rebuilder:
+    """Copies containers and passes all else through `replace`. Types, sharing and cycles are kept."""
+
+    def __init__(self, replace: Callable[[Any], Any], keys: bool = False, limits: Limits = _UNBOUNDED) -> None:
+        self._replace = replace
+        self._keys = keys  # whether to replace within dict keys and set members too
+        self._limits = limits
+        self._depth = 0
+        self._done: dict[int, Any] = {}
+        self._originals: list[Any] = []  # kept alive, so that no id is used twice
+
+    def __call__(self, root: Any) -> Any:
+        try:
+            return self._visit(root)
+        except RecursionError:
+            raise LimitError("the structure is nested too deeply for Python's recursion limit") from None
+
+    def _visit(self, node: Any) -> Any:
+        if type(node) in _ATOMS:
+            return node
+        if id(node) not in self._done:
+            self._originals.append(node)
+            self._depth += 1
+            enforce(self._limits, "max_depth", self._depth - 1, "the depth of nesting")
+            # A tuple in a cycle is copied twice. The inner copy is the one that others already hold.
+            self._done.setdefault(id(node), self._copy(node))
+            self._depth -= 1
+        return self._done[id(node)]
+
+    def _copy(self, node: Any) -> Any:
+        visit = self._visit
+        if isinstance(node, tuple) and not isinstance(node, TorchSize):
+            items = list(map(visit, node))
+            return node._make(items) if hasattr(node, "_make") else type(node)(items)
+        if isinstance(node, set | frozenset):
+            return type(node)(map(visit, node)) if self._keys else node
+        if isinstance(node, Mapping):
+            new = self._done[id(node)] = _emptied(node) if isinstance(node, dict) else {}
+            for key, value in node.items():
+                new[visit(key) if self._keys else key] = visit(value)
+            if isinstance(node, dict):
+                self._copy_attributes(node, new)
+        elif isinstance(node, list | deque):
+            new = self._done[id(node)] = _emptied(node)
+            new.extend(map(visit, node))
+        elif isinstance(node, Opaque):
+            new = self._done[id(node)] = copy.copy(node)
+            for field in ("args", "kwargs", "state", "dictitems", "listitems"):
+                setattr(new, field, visit(getattr(node, field)))
+        elif isinstance(node, argparse.Namespace | SimpleNamespace):
+            new = self._done[id(node)] = type(node)()
+            self._copy_attributes(node, new)
+        elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+            new = self._done[id(node)] = copy.copy(node)
+            for member in dataclasses.fields(node):
+                object.__setattr__(new, member.name, visit(getattr(node, member.name)))
+        else:
+            new = self._replace(node)
+        return new
+
+    def _copy_attributes(self, node: Any, new: Any) -> None:
+        for name, value in getattr(node, "__dict__", {}).items():
+            vars(new)[name] = self._visit(value)
+
+
+def _emptied(container: Any) -> Any:
+    if type(container) in (dict, list):
+        return type(container)()
+    new = copy.copy(container)
+    new.clear()
+    return new

@@ -1,0 +1,1 @@
+"""The engine: from a selection of records to few, large, parallel reads."""

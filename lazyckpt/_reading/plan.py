@@ -1,0 +1,108 @@
+"""From transfers to requests: cut, sorted and merged. No I/O."""
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+
+from lazyckpt._index.records import Blob, Box, Guess, Record
+from lazyckpt._reading import geometry
+from lazyckpt._reading.view import View
+from lazyckpt._sources.base import Source
+
+#: Casts the first array into the second. Both are C-contiguous, aligned, and in native byte order.
+Convert = Callable[[np.ndarray, np.ndarray], None]
+
+
+class Transfer(msgspec.Struct, gc=False):
+    """A box of a record, and the memory to put it in, which has an axis for each pick."""
+
+    record: Record
+    name: str
+    box: Box
+    out: np.ndarray
+    convert: Convert | None = None
+
+    @classmethod
+    def of(cls, view: View, out: np.ndarray, convert: Convert | None = None) -> "Transfer":
+        return cls(view.record, view.name, view.box, view.in_box_order(out), convert)
+
+
+class Piece(msgspec.Struct, gc=False):
+    """A range of a source and where its elements go. With no axes, the bytes go to `out` as they are."""
+
+    offset: int
+    size: int
+    out: np.ndarray
+    transfer: Transfer | None = None  # None for the bytes that confirm an offset
+    axes: geometry.Axes | None = None
+
+
+class Request(msgspec.Struct, gc=False):
+    source: Source
+    offset: int
+    end: int
+    pieces: list[Piece]
+    overlapping: bool = False
+
+
+class Plan:
+    """The requests that fill transfers of strided records."""
+
+    def __init__(self, transfers: Iterable[Transfer]) -> None:
+        #: Blobs whose offset is not certain, and the bytes that will settle it.
+        self.guesses: dict[Blob, tuple[Guess, np.ndarray]] = {}
+        pieces: dict[Source, list[Piece]] = {}
+        for transfer in transfers:
+            blob = transfer.record.blob
+            assert blob is not None
+            of_source = pieces.setdefault(blob.source, [])
+            of_source.extend(_pieces(transfer, self._start(blob, of_source), blob.source))
+        self.requests = {source: _merge(source, of_source) for source, of_source in pieces.items()}
+
+    def _start(self, blob: Blob, pieces: list[Piece]) -> int:
+        if blob in self.guesses:
+            return self.guesses[blob][0].offset
+        guess = blob.guess()
+        if guess is None:
+            return blob.offset
+        proof = np.empty(guess.proof_size, np.uint8)
+        self.guesses[blob] = guess, proof
+        pieces.append(Piece(guess.proof_offset, guess.proof_size, proof))
+        return guess.offset
+
+
+def _pieces(transfer: Transfer, start: int, source: Source) -> Iterator[Piece]:
+    record, out = transfer.record, transfer.out
+    itemsize = record.dtype.itemsize
+    as_stored = transfer.convert is None and out.dtype == record.dtype.stored
+    usual = as_stored and record.strides is None and out.flags.c_contiguous and out.nbytes <= source.costs.piece
+    if usual and all(type(pick) is range for pick in transfer.box) and transfer.box == record.box:
+        yield Piece(start + record.offset, out.nbytes, out, transfer)
+        return
+    offset, axes, out = geometry.in_file_order(*geometry.lay_out(record, transfer.box), out)
+    for at, span, part, into in geometry.cut(start + offset, axes, out, itemsize, source.costs):
+        in_place = as_stored and into.flags.c_contiguous and geometry.is_dense(part, itemsize)
+        yield Piece(at, span, into, transfer, None if in_place else part)
+
+
+def _merge(source: Source, pieces: list[Piece]) -> list[Request]:
+    costs = source.costs
+    largest = costs.piece * 5 // 4  # slack, so that a full piece still takes its small neighbours along
+    requests: list[Request] = []
+    last = None
+    for piece in sorted(pieces, key=attrgetter("offset")):
+        end = piece.offset + piece.size
+        if last is not None:
+            gap = piece.offset - last.end
+            # A slice must not cost the bytes between it and the header that confirms its offset.
+            allowed = costs.gap if last.pieces[-1].transfer else min(costs.gap, costs.peek)
+            if gap <= allowed and (end - last.offset <= largest or end <= last.end):
+                last.pieces.append(piece)
+                last.overlapping |= gap < 0
+                last.end = max(last.end, end)
+                continue
+        last = Request(source, piece.offset, end, [piece])
+        requests.append(last)
+    return requests

@@ -1,0 +1,155 @@
+"""Which elements of a record are meant, and in what arrangement. No I/O."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lazyckpt._index.records import MAX_RANK, Box, Pick, Record, Shape, positions
+
+
+class View(msgspec.Struct, eq=False, gc=False):
+    """A box of a record, and the order in which its axes appear.
+
+    An axis that is not in `axes` was indexed by an integer. Picks beyond the record's rank stand for
+    axes that `None` added.
+    """
+
+    record: Record
+    name: str
+    box: Box
+    axes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, record: Record, name: str, box: Box | None = None) -> "View":
+        return cls(record, name, record.box if box is None else box, tuple(range(len(record.shape))))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple([len(self.box[axis]) for axis in self.axes])
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.box))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.axes == tuple(range(len(self.box))) and _frozen(self.box) == self.record.box
+
+    def identity(self) -> Any:
+        """Equal for views of the same stored elements in the same arrangement: tied tensors."""
+        record = self.record
+        stored = (record.encoding, record.blob, record.offset, record.strides, record.shape, record.dtype)
+        # Empty tensors have no bytes to share, though their offsets may agree.
+        return (record if 0 in record.shape else stored), _frozen(self.box), self.axes
+
+    def transposed(self) -> "View":
+        return View(self.record, self.name, self.box, self.axes[::-1])
+
+    def in_box_order(self, array: np.ndarray) -> np.ndarray:
+        """An array of this view's shape, seen with one axis for each pick."""
+        if self.axes == tuple(range(len(self.box))):
+            return array
+        dropped = [axis for axis in range(len(self.box)) if axis not in self.axes]
+        return array[(..., *[None] * len(dropped))].transpose(np.argsort([*self.axes, *dropped]))
+
+    def in_view_order(self, array: np.ndarray) -> np.ndarray:
+        """The reverse of `in_box_order`."""
+        dropped = [axis for axis in range(len(self.box)) if axis not in self.axes]
+        return array.transpose([*self.axes, *dropped]).squeeze(tuple(range(len(self.axes), len(self.box))))
+
+    def index(self, key: Any) -> "View":
+        items = [_parse(item) for item in (key if isinstance(key, tuple) else (key,))]
+        box, axes = list(self.box), []
+        remaining = iter(self.axes)
+        spare = len(self.axes) - sum(item is not None and item is not ... for item in items)
+        if spare < 0:
+            raise IndexError(f"too many indices for {self.name!r} of shape {self.shape}")
+        if sum(item is ... for item in items) > 1:
+            raise IndexError("an index can have only one ellipsis")
+        for item in items:
+            if item is None:
+                axes.append(len(box))
+                box.append(range(1))
+            elif item is ...:
+                axes += [next(remaining) for _ in range(spare)]
+            elif isinstance(item, slice):
+                axes.append(axis := next(remaining))
+                box[axis] = box[axis][item]
+            elif isinstance(item, int):
+                axis = next(remaining)
+                position = int(box[axis][self._checked(item, item, item, axis)])
+                box[axis] = range(position, position + 1)
+            else:
+                _check_unambiguous(items, bool(axes))
+                axes.append(axis := next(remaining))
+                if item.size:
+                    self._checked(item, int(item.min()), int(item.max()), axis)
+                box[axis] = _take(box[axis], item.astype(np.int64))
+        if len(box) > MAX_RANK:
+            raise IndexError(f"an index cannot give more than {MAX_RANK} axes")
+        return View(self.record, self.name, tuple(box), (*axes, *remaining))
+
+    def _checked(self, item: Any, lowest: int, highest: int, axis: int) -> Any:
+        length = len(self.box[axis])
+        if lowest < -length or highest >= length:
+            raise IndexError(
+                f"index {highest if highest >= length else lowest} is out of bounds for "
+                f"axis {self.axes.index(axis)} of {self.name!r}, whose shape is {self.shape}"
+            )
+        return item
+
+
+def blocks(shape: Shape, most: int) -> Iterator[tuple[Any, ...]]:
+    """Cut an array into parts of at most `most` elements, each one run in C order, in that order."""
+    if math.prod(shape) <= most:
+        yield (slice(None),) * len(shape)
+        return
+    row = math.prod(shape[1:])
+    step = max(1, most // row)
+    for start in range(0, shape[0], step):
+        for rest in blocks(shape[1:], most):
+            yield (slice(start, start + step), *rest)
+
+
+def _frozen(box: Box) -> tuple[Any, ...]:
+    return tuple([pick if type(pick) is range else pick.tobytes() for pick in box])
+
+
+def _take(pick: Pick, wanted: np.ndarray) -> Pick:
+    if isinstance(pick, range):
+        step = pick.step if len(pick) > 1 else 1  # an unused step can be too large for numpy
+        return pick.start + step * np.where(wanted < 0, wanted + len(pick), wanted)
+    return positions(pick)[wanted]
+
+
+def _parse(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if type(item) is int:
+        return item
+    array = np.asarray(item.cpu() if hasattr(item, "cpu") else item)
+    if array.shape == (0,) and isinstance(item, list | range | tuple):
+        return array.astype(np.int64)
+    if array.dtype == np.uint8 and not isinstance(item, np.generic):
+        raise IndexError("torch takes a uint8 index as a mask and numpy as positions; convert it to int64")
+    if array.dtype.kind not in "iu" or array.ndim > 1:
+        raise IndexError(
+            "an index is made of integers, slices, ..., None, and one 1-D list or array of integers; "
+            "for a mask, use numpy.flatnonzero(mask)"
+        )
+    return array if array.ndim else operator.index(array)
+
+
+def _check_unambiguous(items: list[Any], has_axes_before: bool) -> None:
+    if sum(isinstance(item, np.ndarray) for item in items) > 1:
+        raise IndexError("an index can have only one list or array; for their outer product, index twice")
+    advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray)]
+    if has_axes_before and advanced[-1] - advanced[0] >= len(advanced):
+        raise IndexError(
+            "with an integer apart from the list, numpy moves the list's axis to the front and torch does not; "
+            "index with the integer first, and then with the list"
+        )

@@ -1,0 +1,1 @@
+"""Sources give bytes by range, and know nothing of tensors."""

@@ -1,0 +1,115 @@
+"""Memory by the page: file mappings, aligned buffers, and what the page cache holds."""
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import threading
+import weakref
+from contextlib import suppress
+
+import numpy as np
+
+from lazyckpt._sizes import MIB
+
+PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 2 * MIB
+# Without this flag Linux refuses a writable private mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+# Linux allows a process 65,530 mappings, and malloc needs its share.
+_MAX_MAPPINGS = 16_384
+
+_mappings: "weakref.WeakSet[_Mapping]" = weakref.WeakSet()
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL | None:
+    if os.name != "posix" or sys.maxsize < 2**32:
+        return None
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
+    libc.munmap.argtypes = [pointer, size]
+    libc.mincore.argtypes = [pointer, size, pointer]
+    return libc
+
+
+class _Mapping:
+    """Lasts as long as the arrays over it. Unlike `mmap.mmap`, it holds no descriptor and cannot be closed."""
+
+    def __init__(self, libc: ctypes.CDLL, start: int, length: int) -> None:
+        self.__array_interface__ = {"version": 3, "data": (start, False), "shape": (length,), "typestr": "|u1"}
+        weakref.finalize(self, libc.munmap, start, length).atexit = False
+        _mappings.add(self)
+
+
+def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
+    """A copy-on-write map of the range, or `None` if the system refuses."""
+    libc = _libc()
+    if libc is None or not length or len(_mappings) >= _MAX_MAPPINGS:
+        return None
+    lead = offset % PAGE
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE
+    start = libc.mmap(None, lead + length, protection, flags, fd, offset - lead)
+    if start == -1:
+        return None
+    return np.asarray(_Mapping(libc, start, lead + length))[lead:]
+
+
+def is_cached(fd: int, offset: int, may_map: bool) -> bool:
+    """Whether the page at `offset` is in the page cache. True when there is no telling."""
+    # A read that may not wait is the reliable test: mincore calls every page resident in some
+    # containers, and in files that the user cannot write. But not all filesystems offer it.
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+        return True
+    except BlockingIOError:
+        return False
+    except (AttributeError, OSError):
+        pass
+    libc = _libc()
+    page = map_file(fd, offset - offset % PAGE, 1) if may_map else None
+    if libc is None or page is None:
+        return True
+    resident = ctypes.c_ubyte()
+    return libc.mincore(address(page), 1, ctypes.byref(resident)) != 0 or bool(resident.value & 1)
+
+
+def address(buffer: np.ndarray | memoryview) -> int:
+    """Where a writable, contiguous, non-empty buffer starts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # type: ignore[arg-type]
+
+
+def allocate(nbytes: int, phase: int = 0) -> np.ndarray:
+    """Bytes of their own, aligned to 64.
+
+    Large buffers come straight from the system, so that freeing one gives it back, and in huge pages,
+    which fault far less often. They start `phase` bytes into a page, if that keeps them aligned:
+    direct I/O can only fill memory that is in step with the file.
+    """
+    if nbytes < MIB or not hasattr(mmap, "MAP_PRIVATE"):
+        block = np.empty(nbytes + 64, np.uint8)
+        start = -address(block) % 64
+        return block[start : start + nbytes]
+    phase = 0 if phase % 64 else phase % PAGE
+    region = mmap.mmap(-1, nbytes + phase + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    block = np.frombuffer(region, np.uint8)
+    start = -address(block) % _HUGE_PAGE
+    with suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE, start, (nbytes + phase) // _HUGE_PAGE * _HUGE_PAGE)
+    return block[start + phase : start + phase + nbytes]
+
+
+class Scratch:
+    """A buffer that each thread keeps for itself between requests. From 1 MiB on, it starts a page."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def take(self, nbytes: int) -> np.ndarray:
+        buffer = getattr(self._local, "buffer", None)
+        if buffer is None or len(buffer) < nbytes:
+            buffer = self._local.buffer = allocate(nbytes)
+        return buffer[:nbytes]

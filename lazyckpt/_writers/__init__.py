@@ -1,0 +1,1 @@
+"""Writers stream tensors into files that the usual readers open."""
