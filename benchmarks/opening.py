@@ -1,5 +1,6 @@
 """Opening a checkpoint and listing its names and shapes."""
 
+import compileall
 import subprocess
 import sys
 
@@ -56,6 +57,7 @@ def run(turns: int) -> None:
         dense = str(inputs.path("dense", "pt"))
         return subprocess.run([sys.executable, *arguments, dense], capture_output=True, text=True, check=True).stdout
 
+    compileall.compile_dir(lazyckpt.__path__[0], quiet=1)  # as installing does, and did for torch
     one_liner = "import sys, torch; [print(k, v.shape) for k, v in torch.load(sys.argv[1], mmap=True).items()]"
     entrants = [
         Entrant("`lazyckpt ls`", lambda: python("-m", "lazyckpt", "ls")),

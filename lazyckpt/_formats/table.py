@@ -46,6 +46,7 @@ def open_index(target: Place | Source, limits: Limits, format: str | None = None
 
 
 def open_shards(targets: Sequence[Place | Source], limits: Limits, format: str | None = None) -> Index:
+    targets = [target.as_shard() if isinstance(target, Place) else target for target in targets]
     index = sharded.join(run_parallel(lambda target: open_index(target, limits, format), targets, SIDE_BY_SIDE))
     with blame(f"{targets[0].name} and the other shards"):
         _enforce_limits(index, limits)

@@ -16,7 +16,7 @@ from lazyckpt._index.records import Blob, Index, Record
 def _root(archive: Archive) -> bytes | None:
     """The folder that holds the pickle. Its name is arbitrary, and zipping again may nest or drop it."""
     names = archive.members
-    found = [name for name in names if name.endswith(b"data.pkl") and name[-9:-8] in (b"", b"/")]
+    found = [name for name in names if name[-9:] in (b"data.pkl", b"/data.pkl")]
     roots = [name[:-8] for name in found if not name.startswith(b"__MACOSX/")]
     depth = min((root.count(b"/") for root in roots), default=0)
     top = [root for root in roots if root.count(b"/") == depth]
@@ -59,11 +59,9 @@ def read_index(probe: Probe) -> Index:
     pickle, *order = archive.read([members[root + n] for n in (b"data.pkl", b"byteorder") if root + n in members])
     if order not in ([], [b"little"], [b"big"]):
         raise FormatError(f"the byte order {order[0][:20]!r} is neither 'little' nor 'big'")
-    # torch 1.4 kept the storages under tensors/.
-    folder = root + b"data/"
-    storages = Storages(
-        archive, folder if any(name.startswith(folder) for name in members) else root + b"tensors/", order == [b"big"]
-    )
+    folders = (root + b"data/", root + b"tensors/")  # the second is torch 1.4's
+    folder = next((each for each in folders if any(name.startswith(each) for name in members)), folders[0])
+    storages = Storages(archive, folder, order == [b"big"])
     vocabulary = Vocabulary(probe.source, len(pickle))
     tree, _ = Machine(pickle, vocabulary, storages.load, Shortcut(pickle, storages.blob)).run()
     records = name_leaves(tree, probe.limits, len(pickle))

@@ -81,10 +81,10 @@ class Archive:
 
     def content(self, member: Member) -> Blob:
         """A member's decoded bytes. Nothing is read."""
-        if member.flags & _ENCRYPTED:
-            raise FormatError(f"the zip member {member.text!r} is encrypted")
         if member.method == _STORED and member.size == member.decoded_size:
             return member
+        if member.flags & _ENCRYPTED:  # which adds to its size
+            raise FormatError(f"the zip member {member.text!r} is encrypted")
         if member.method == _STORED:
             raise FormatError(f"the zip directory gives two sizes for {member.text!r}")
         if member.method != _DEFLATED:

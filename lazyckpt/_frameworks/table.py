@@ -20,7 +20,8 @@ def torch_module() -> ModuleType:
 
 
 def is_torch_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def get_framework(name: str, device: Any = None) -> Framework:

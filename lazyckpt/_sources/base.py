@@ -72,6 +72,10 @@ class Place(ABC):
     def listing(self) -> "Mapping[str, Place] | None":
         """This folder's entries by name, pinned; `None` where the filesystem cannot list."""
 
+    def as_shard(self) -> "Place":
+        """This place as one of many, whose files need not all stay open."""
+        return self
+
     @abstractmethod
     def parent(self) -> "Place": ...
 

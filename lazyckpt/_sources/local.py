@@ -63,12 +63,12 @@ class LocalPlace(Place):
         return handle
 
     def listing(self) -> dict[str, Place]:
-        entries: dict[str, Place] = {}
-        for name in sorted(os.listdir(self.path)):
-            entries[name] = entry = self.child(name)
-            with suppress(OSError):  # a broken link fails when it is opened
-                entry.version = _version(os.stat(entry.path))
-        return entries
+        return {name: self.child(name).as_shard() for name in sorted(os.listdir(self.path))}
+
+    def as_shard(self) -> "LocalPlace":
+        with suppress(OSError):  # a broken link fails when it is opened
+            return LocalPlace(self.name, self.context, self.path, _version(os.stat(self.path)))
+        return self
 
     def parent(self) -> "LocalPlace":
         return LocalPlace(os.path.dirname(self.name), self.context, os.path.dirname(self.path))

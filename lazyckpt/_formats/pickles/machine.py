@@ -6,7 +6,7 @@ Python's own unpicklers cannot be made safe from outside: they have no hook for 
 
 import codecs
 import struct
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -289,8 +289,11 @@ class Machine:
             target = target.dictitems
         if not isinstance(target, dict) or len(items) % 2:
             raise TypeError("items are set on something that is not a dict")
-        for key, value in zip(self.vocabulary.budget.keys(items[::2]), items[1::2]):
-            target[key] = value
+        pairs = zip(self.vocabulary.budget.keys(items[::2]), items[1::2])
+        if type(target) in (dict, OrderedDict):
+            target.update(pairs)
+        else:  # a Counter's update would count the pairs
+            dict.update(target, pairs)
 
 
 def _extend(target: Any, items: list[Any]) -> None:

@@ -1,0 +1,197 @@
+import errno
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+
+import lazyckpt
+from lazyckpt._sources import local, pages
+from tests.reference import assert_all_same, assert_reads_as, assert_same
+
+
+@pytest.fixture
+def tensors():
+    return {"a": torch.randn(1500, 1001), "odd": torch.arange(3, dtype=torch.int8), "b": torch.randn(400_001)}
+
+
+def test_bytes_and_file_objects(saved, tensors, tmp_path):
+    data = saved(tensors).read_bytes()
+    for source in (data, bytearray(data), memoryview(data), np.frombuffer(data, np.uint8)):
+        assert_reads_as(lazyckpt.open(source), tensors)
+    with io.BytesIO() as buffer, open(tmp_path / "f", "w+b") as real, tempfile.SpooledTemporaryFile() as spooled:
+        for file in (buffer, real, spooled):
+            file.write(b"prefix" + data)
+            file.seek(6)
+            with lazyckpt.open(file) as checkpoint:
+                assert_reads_as(checkpoint, tensors)
+            assert not file.closed
+
+
+def test_what_cannot_be_a_source(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(lazyckpt.FormatError, match="fifo: a pipe"):
+        lazyckpt.open(tmp_path / "fifo")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        lazyckpt.open(tmp_path / "absent")
+    with pytest.raises(TypeError, match="'rb'"):
+        lazyckpt.open(io.StringIO("text"))
+    with pytest.raises(TypeError, match="not int"):
+        lazyckpt.open(3)
+
+
+def test_a_single_tensor_is_a_view_of_the_map(saved, tensors):
+    checkpoint = lazyckpt.open(saved(tensors))
+    view = checkpoint["a"].numpy()
+    assert np.shares_memory(view, checkpoint["a"][3:, ::2].numpy())
+    assert not view.flags.writeable
+    assert checkpoint.stats.bytes_read > 1.9 * view.nbytes
+    checkpoint.close()
+    del checkpoint
+    assert_same(view, tensors["a"])
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_writing_to_a_result_changes_nothing_else(saved, tensors, as_bytes):
+    path = saved(tensors)
+    source = path.read_bytes() if as_bytes else path
+    before, lazy = path.read_bytes(), lazyckpt.open(source)["a"]
+    for result in (lazy.torch(), lazy.torch(copy=False), lazy.numpy(copy=True), np.from_dlpack(lazy)):
+        result[:] = 0
+        assert_same(lazy.numpy(), tensors["a"])
+        assert_same(lazy.torch(copy=False), tensors["a"])
+    torch.from_numpy(lazy.numpy()).zero_()
+    assert_same(lazy.torch(), tensors["a"])
+    assert (source if as_bytes else path.read_bytes()) == before
+
+
+def test_a_file_larger_than_memory(tmp_path):
+    rows, path = 2**20, tmp_path / "huge.safetensors"
+    header = json.dumps({"w": {"dtype": "U8", "shape": [rows, rows], "data_offsets": [0, rows**2]}}).encode()
+    with open(path, "wb") as file:  # 1 TiB, nearly all of it a hole
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(rows**2 - 3, os.SEEK_CUR)
+        file.write(b"\1\2\3")
+    try:
+        checkpoint = lazyckpt.open(path)
+        assert checkpoint["w"][-1, -3:].numpy().tolist() == checkpoint["w"].numpy()[-1, -3:].tolist() == [1, 2, 3]
+        assert checkpoint["w"][:: rows - 1, -1].torch().tolist() == [0, 3]
+        with pytest.raises(lazyckpt.LimitError, match="huge.safetensors: tensor 'w'.*1.1 TB"):
+            checkpoint.load()
+    finally:
+        path.unlink()
+
+
+def test_where_mapping_is_refused_it_reads(saved, tensors, monkeypatch):
+    monkeypatch.setattr(pages._libc(), "mmap", lambda *args: -1)
+    checkpoint = lazyckpt.open(saved(tensors))
+    assert_reads_as(checkpoint, tensors)
+    assert not np.shares_memory(checkpoint["a"].numpy(), checkpoint["a"].numpy())
+
+
+def test_mmap_false_never_maps(saved, tensors, monkeypatch):
+    monkeypatch.setattr(pages, "map_file", lambda *args: pytest.fail("mapped"))
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    assert_reads_as(lazyckpt.open(saved(tensors), mmap=False), tensors)
+
+
+@pytest.mark.parametrize("missing", [["preadv"], ["preadv", "pread"], ["O_DIRECT"], ["RWF_NOWAIT"]])
+def test_without_the_calls_that_only_some_systems_have(saved, tensors, monkeypatch, missing):
+    for name in missing:
+        monkeypatch.delattr(os, name, raising=False)
+    assert_reads_as(lazyckpt.open(saved(tensors)), tensors)
+
+
+@pytest.fixture
+def direct_reads(monkeypatch, tmp_path):
+    """The lengths of the direct reads that succeed."""
+    try:
+        os.close(os.open(tmp_path / "probe", os.O_CREAT | os.O_DIRECT))
+    except (AttributeError, OSError):
+        pytest.skip("this filesystem has no direct I/O")
+    lengths, read = [], local._read_blocks
+    monkeypatch.setattr(local, "_read_blocks", lambda *args: read(*args) and not lengths.append(args[2]))
+    return lengths
+
+
+@pytest.mark.parametrize("has_nowait", [True, False])
+def test_a_cold_file_is_read_directly_and_a_warm_one_is_not(saved, tensors, direct_reads, monkeypatch, has_nowait):
+    if not has_nowait:
+        monkeypatch.delattr(os, "RWF_NOWAIT")
+    tensors["c"] = torch.randn(10_000_000)
+    path = saved(tensors)
+    checkpoint = lazyckpt.open(path)
+    assert_all_same(checkpoint.load(), tensors)
+    assert not direct_reads
+    with open(path) as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if pages.is_cached(file.fileno(), 20_000_000, True):
+            pytest.skip("this filesystem keeps its files in memory")
+    assert_all_same(checkpoint.load(), tensors)
+    assert sum(direct_reads) > 0
+
+
+def test_direct_reads_of_any_range_into_any_buffers(tmp_path, direct_reads, monkeypatch):
+    monkeypatch.setattr(pages, "is_cached", lambda *args: False)
+    rng, path = random.Random(0), tmp_path / "data"
+    path.write_bytes(data := rng.randbytes(9_000_001))
+    source = local.LocalPlace(str(path), local.Context()).open()
+    for _ in range(40):
+        sizes = rng.sample([1, 64, 4096, 70_016, 2**20, 2**20 + 64, 2**21 + 7], 4) + [2**20]  # noqa: RUF005
+        offset = rng.choice([0, 64 * rng.randrange(9999), rng.randrange(9999), len(data) - sum(sizes)])
+        starts = np.cumsum([offset, *sizes]).tolist()
+        buffers = [pages.allocate(size, rng.choice([start, start, 0])) for size, start in zip(sizes, starts)]
+        source.read_into(offset, [buffer.data for buffer in buffers])
+        assert b"".join(buffers) == data[offset : starts[-1]]
+    assert len(direct_reads) == 40
+
+
+def test_where_direct_io_is_refused_it_reads(saved, tensors, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(pages, "is_cached", lambda *args: False)
+    monkeypatch.setattr(local, "_read_blocks", refuse)
+    assert_all_same(lazyckpt.open(saved(tensors)).load(), tensors)
+
+
+def test_a_replaced_file_keeps_its_old_bytes(saved, tensors, monkeypatch):
+    monkeypatch.setattr(pages, "is_cached", lambda *args: False)
+    path = saved(tensors)
+    checkpoint = lazyckpt.open(path)
+    os.replace(saved({name: tensor * 0 for name, tensor in tensors.items()}), path)
+    assert_reads_as(checkpoint, tensors)
+
+
+@pytest.mark.parametrize("change", [lambda path: os.truncate(path, 5000), lambda path: path.write_bytes(bytes(9**7))])
+def test_a_file_changed_in_place_is_an_error(saved, tensors, change):
+    path = saved(tensors)
+    checkpoint = lazyckpt.open(path)
+    change(path)
+    for read in (checkpoint.load, checkpoint["b"].numpy):
+        with pytest.raises(lazyckpt.SourceChangedError, match="model0.pt"):
+            read()
+
+
+def test_more_shards_than_descriptors(tmp_path):
+    for n in range(400):
+        lazyckpt.save({str(n): np.full(3, n)}, tmp_path / f"{n}.safetensors")
+    weight_map = {str(n): f"{n}.safetensors" for n in range(400)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    program = """if True:
+        import glob, resource, sys, lazyckpt
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        for source in (sys.argv[1], glob.glob(sys.argv[1] + "/*.safetensors")):
+            checkpoint = lazyckpt.open(source)
+            views = {name: tensor.numpy() for name, tensor in checkpoint.items()}
+            print(sum(views[name][0] == array[2] == int(name) for name, array in checkpoint.load().items()))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split() == ["400", "400"]
