@@ -1,5 +1,8 @@
 """Open any model checkpoint as a lazy dict, and read just the bytes you ask for."""
 
+import importlib as _importlib
+import typing as _typing
+
 from lazyckpt._api.bulk import materialize
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
@@ -8,7 +11,6 @@ from lazyckpt._errors import CheckpointError, FormatError, IntegrityError, Limit
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits
 from lazyckpt._version import __version__
-from lazyckpt._writers.save import save
 
 __all__ = [
     "Checkpoint",
@@ -39,3 +41,26 @@ for _class in (
     SourceChangedError,
 ):
     _class.__module__ = __name__
+
+# Imported on first use, so that listing a checkpoint starts quickly.
+_FUNCTIONS = {
+    "defer": "_api.defer",
+    "diff": "_checks.diff",
+    "safe_open": "_standins.safe_open",
+    "save": "_writers.save",
+    "verify": "_checks.verify",
+}
+
+if _typing.TYPE_CHECKING:
+    from lazyckpt._writers.save import save
+else:
+
+    def __getattr__(name):
+        if name in ("metatensor", "torch"):
+            return _importlib.import_module(f"lazyckpt.{name}")
+        if name not in _FUNCTIONS:
+            raise AttributeError(f"module 'lazyckpt' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"lazyckpt.{_FUNCTIONS[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -3,6 +3,8 @@ import itertools
 import pytest
 import torch
 
+from tests.servers import s3, s3_server  # noqa: F401
+
 
 @pytest.fixture
 def saved(tmp_path):

@@ -44,7 +44,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self.metadata = {}
         self._name = "the checkpoint"
         self._limits = Limits()
-        self._globals: tuple[str, ...] = ()
+        self._index = Index("", {})
         self._saved_tree: Any = msgspec.UNSET
         self._tree: Any = msgspec.UNSET
         self._context: Context | None = None
@@ -53,7 +53,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @classmethod
     def _opened(cls, index: Index, name: str, context: Context, limits: Limits) -> Self:
         self = cls({})
-        self._entries, self._saved_tree, self._globals = index.records, index.tree, index.globals
+        self._entries, self._saved_tree = index.records, index.tree
+        self._index = msgspec.structs.replace(index, records={}, tree=msgspec.UNSET)  # what views share
         self.format, self.metadata = index.format, index.metadata
         self._name, self._context, self._limits, self._is_root = name, context, limits, True
         return self
@@ -92,8 +93,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         entries: Mapping[str, Any] = self._entries
         if set(map(type, entries.values())) == {Record}:
             return map(LazyTensor, entries.values(), entries)
-        run_parallel(lambda shard: shard.prepare(), self._shards(), SIDE_BY_SIDE)
+        self._open_shards()
         return map(self.__getitem__, entries)
+
+    def _open_shards(self) -> list[Index]:
+        return run_parallel(lambda shard: shard.prepare(), self._shards(), SIDE_BY_SIDE)
 
     def _shards(self) -> list[Deferred]:
         return list({entry.group: None for entry in self._entries.values() if isinstance(entry, Pending)})
@@ -109,9 +113,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def globals(self) -> tuple[str, ...]:
         """The dotted names that its pickles refer to. None of them was imported."""
-        shards = self._shards()
-        run_parallel(lambda shard: shard.prepare(), shards, SIDE_BY_SIDE)
-        return tuple(dict.fromkeys([*self._globals, *(name for shard in shards for name in shard.globals)]))
+        return tuple(dict.fromkeys(name for index in [self._index, *self._open_shards()] for name in index.globals))
 
     @property
     def stats(self) -> Stats:

@@ -15,9 +15,7 @@ STANDARD_NAMES = [
 _COMPANIONS = (".json", ".md", ".txt", ".py", ".yaml", ".yml", ".jinja", ".model", ".png", ".jpg", ".log")
 
 
-def choose(folder: Place, recognise: Callable[[Source], bool], files_of: Callable[[Source], set[str]]) -> Source:
-    """The file with a standard name, else the only checkpoint. An index and its shards count as one."""
-    listing = folder.listing()
+def standard_file(folder: Place, listing: Mapping[str, Place] | None) -> Source | None:
     for name in STANDARD_NAMES:
         if listing is None:
             try:
@@ -26,6 +24,13 @@ def choose(folder: Place, recognise: Callable[[Source], bool], files_of: Callabl
                 continue
         if name in listing:
             return listing[name].open()
+    return None
+
+
+def only_checkpoint(
+    listing: Mapping[str, Place] | None, recognise: Callable[[Source], bool], files_of: Callable[[Source], set[str]]
+) -> Source:
+    """An index and its shards count as one."""
     if listing is None:
         raise FormatError("this folder cannot be listed and has no file of a standard name; name the file")
     names = _checkpoints(listing, recognise, files_of)

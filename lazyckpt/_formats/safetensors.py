@@ -89,7 +89,8 @@ def read_index(probe: Probe) -> Index:
         end = _check_apart({name: entry.data_offsets for name, entry in entries.items() if entry})
     if end > data.size:
         raise cut_short(start + end, source.size)
-    return Index("safetensors", records, metadata)
+    remarks = (f"{source.name}: {data.size - end:,} bytes follow the last tensor",) if end < data.size else ()
+    return Index("safetensors", records, metadata, remarks=remarks)
 
 
 def _decode(header: bytes) -> tuple[dict[str, _Entry | None], dict[str, Any]]:

@@ -30,26 +30,22 @@ class Shard:
         self, place: Place, exists: bool, limits: Limits, read_index: Callable[[Source, Limits], Index]
     ) -> None:
         self.place = place
-        self.globals: tuple[str, ...] = ()
         self._exists = exists
         self._limits = limits
         self._read_index = read_index
-        self._records: Mapping[str, Record | Pending] | None = None
+        self._index: Index | None = None
         self._lock = Lock()
 
-    def prepare(self) -> None:
+    def prepare(self) -> Index:
         with self._lock:
-            if self._records is not None:
-                return
-            if not self._exists:
-                raise FileNotFoundError(errno.ENOENT, "The index names a shard that is missing", self.place.name)
-            index = self._read_index(self.place.open(), self._limits)
-            self.globals, self._records = index.globals, index.records
+            if self._index is None:
+                if not self._exists:
+                    raise FileNotFoundError(errno.ENOENT, "The index names a shard that is missing", self.place.name)
+                self._index = self._read_index(self.place.open(), self._limits)
+            return self._index
 
     def record(self, name: str) -> Record:
-        if self._records is None:
-            self.prepare()
-        record = (self._records or {}).get(name)
+        record = (self._index or self.prepare()).records.get(name)
         if not isinstance(record, Record):
             with blame(self.place.name, name):
                 raise FormatError("the index places it in this shard, which does not hold it")
@@ -111,4 +107,6 @@ def join(indexes: Sequence[Index]) -> Index:
             records[unique(name, records, clashes)] = record
     metadata = {key: value for index in indexes for key, value in index.metadata.items()}
     named = tuple(dict.fromkeys(name for index in indexes for name in index.globals))
-    return Index("sharded", records, metadata, globals=named)
+    checksums = tuple(checksum for index in indexes for checksum in index.checksums)
+    remarks = tuple(remark for index in indexes for remark in index.remarks)
+    return Index("sharded", records, metadata, globals=named, checksums=checksums, remarks=remarks)

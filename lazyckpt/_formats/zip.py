@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from lazyckpt._errors import FormatError, IntegrityError
-from lazyckpt._index.records import Blob, Guess
+from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sources.base import Source
 from lazyckpt._sources.inflate import Inflated
@@ -56,12 +56,27 @@ class Member(Blob):
             raise FormatError(f"the header of the zip member {self.text!r} disagrees with the directory")
         self.offset = offset
 
+    def checksums(self) -> tuple[Checksum, ...]:
+        return _crc(self, self.crc) if self.method == _STORED else ()
+
     @property
     def text(self) -> str:
         try:
             return self.name.decode()
         except UnicodeDecodeError:
             return self.name.decode("cp437")
+
+
+class _Decoded(Blob):
+    crc: int
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        return _crc(self, self.crc)
+
+
+def _crc(blob: Blob, crc: int) -> tuple[Checksum, ...]:
+    # torch writes 0 when it is told not to compute one.
+    return (Checksum("crc32", f"{crc:08x}", byte_record(blob, 0, blob.size)),) if crc or not blob.size else ()
 
 
 class Archive:
@@ -94,7 +109,7 @@ class Archive:
             )
         if member not in self._inflated:
             source = Inflated(self._source, member.locate, member.size, member.decoded_size, member.crc)
-            self._inflated[member] = Blob(source, 0, source.size)
+            self._inflated[member] = _Decoded(source, 0, source.size, member.crc)
         return self._inflated[member]
 
     def read(self, members: Sequence[Member]) -> list[bytes]:
@@ -125,7 +140,6 @@ class Archive:
                     data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.decoded_size + 1)
                 except zlib.error as error:
                     raise FormatError(f"the zip member {member.text!r} is damaged ({error})") from None
-            # torch writes a CRC of 0 when told not to compute one.
             if len(data) != member.decoded_size or member.crc not in (0, zlib.crc32(data)):
                 raise _DamagedIndex(f"the zip member {member.text!r} does not match its CRC; it is damaged")
             found[member] = data

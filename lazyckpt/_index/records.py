@@ -30,6 +30,14 @@ class Guess(msgspec.Struct, frozen=True):
     settle: Callable[[bytes], None]
 
 
+class Checksum(msgspec.Struct, frozen=True):
+    """What a file says that some of its bytes hash to."""
+
+    algorithm: Literal["crc32", "sha256"]
+    digest: str  # in lower-case hex
+    covers: "Record"  # its elements as stored, in C order
+
+
 class Blob(msgspec.Struct, eq=False, gc=False):
     """A run of bytes in a source."""
 
@@ -40,6 +48,9 @@ class Blob(msgspec.Struct, eq=False, gc=False):
     def guess(self) -> Guess | None:
         """`None` once `offset` is certain."""
         return None
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        return ()
 
     def locate(self) -> int:
         if guess := self.guess():
@@ -79,6 +90,12 @@ class Record(msgspec.Struct, eq=False, gc=False):
         for part in self.encoding.parts if self.encoding else ():
             yield from part.sources()
 
+    def checksums(self) -> tuple[Checksum, ...]:
+        """All that vouch for this tensor's bytes. One may cover other tensors too."""
+        if self.encoding:
+            return self.encoding.checksums()
+        return self.blob.checksums() if self.blob else ()
+
     @property
     def file(self) -> str | None:
         return next((source.name for source in self.sources()), None)
@@ -105,6 +122,9 @@ class Encoding(ABC):
     def check_readable(self) -> None:  # noqa: B027
         """Raise if there are no values to be had."""
 
+    def checksums(self) -> tuple[Checksum, ...]:
+        return tuple(checksum for part in self.parts for checksum in part.checksums())
+
     def stored(self) -> tuple[Record, ...]:
         """The parts that `raw()` gives. One part of the tensor's own shape can be sliced."""
         return self.parts
@@ -114,12 +134,11 @@ class Deferred(Protocol):
     """A group of records, such as a shard's, whose index is read when first needed."""
 
     place: Place
-    globals: tuple[str, ...]
 
     def record(self, name: str) -> Record: ...
 
-    def prepare(self) -> None:
-        """Read the index, if that has not been done."""
+    def prepare(self) -> "Index":
+        """Its index, read the first time only."""
 
 
 class Pending(msgspec.Struct, frozen=True, gc=False):
@@ -137,6 +156,8 @@ class Index(msgspec.Struct):
     metadata: dict[str, Any] = {}
     tree: Any = msgspec.UNSET  # the saved structure with records for leaves, unless it is flat
     globals: tuple[str, ...] = ()
+    checksums: tuple[Checksum, ...] = ()  # those that belong to no one tensor
+    remarks: tuple[str, ...] = ()  # flaws that do not stop it from opening, for `verify` to report
 
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:
