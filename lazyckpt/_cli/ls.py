@@ -3,40 +3,61 @@
 examples:
   lazyckpt ls model.safetensors
   lazyckpt ls last.ckpt 'state_dict.layers.{0..3}.*'
+  lazyckpt ls s3://bucket/run7/last.ckpt --all
   lazyckpt ls model-folder --json
 """
 
 import argparse
+import sys
 
+from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._cli.options import add_source_options, open_source
-from lazyckpt._cli.output import format_shape, print_json, print_lines, printable
+from lazyckpt._cli.output import print_json, print_lines
+from lazyckpt._display.overview import foreign_names, overview
+from lazyckpt._display.text import format_shape, plural, printable
 from lazyckpt._sizes import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a file, a folder or a shard index")
+    parser.add_argument("source", metavar="SOURCE", help="a file, a folder, a shard index or a URL")
     parser.add_argument("patterns", metavar="PATTERN", nargs="*", default=[], help="list only the names that match")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--all", action="store_true", help="a line for each tensor; the default in a pipe")
+    layout.add_argument("--tree", action="store_true", help="a folded tree; the default on a terminal")
     add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     with open_source(arguments.source, arguments) as root:
         checkpoint = root.select(*arguments.patterns) if arguments.patterns else root
-        tensors = dict(checkpoint.items())
-        total = sum(tensor.nbytes for tensor in tensors.values())
         if arguments.json:
-            listed = [
-                {"name": name, "shape": tensor.shape, "dtype": tensor.stored_as, "nbytes": tensor.nbytes}
-                for name, tensor in tensors.items()
-            ]
-            about = {"format": root.format, "metadata": root.metadata, "globals": checkpoint.globals}
-            print_json({**about, "nbytes": total, "tensors": listed})
-            return 0
+            _print_json(checkpoint)
+        elif arguments.tree or (sys.stdout.isatty() and not arguments.all):
+            from lazyckpt._display.terminal import print_overview
+
+            print_overview(overview(checkpoint))
+        else:
+            _print_lines(checkpoint)
+    return 0
+
+
+def _print_json(checkpoint: Checkpoint) -> None:
+    tensors = [
+        {"name": name, "shape": tensor.shape, "dtype": tensor.stored_as, "nbytes": tensor.nbytes}
+        for name, tensor in checkpoint.items()
+    ]
+    about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "globals": checkpoint.globals}
+    print_json({**about, "foreign": foreign_names(checkpoint), "nbytes": checkpoint.nbytes, "tensors": tensors})
+
+
+def _print_lines(checkpoint: Checkpoint) -> None:
+    sizes = [tensor.stored_nbytes for tensor in checkpoint.values()]
     rows = [
-        (printable(name) or '""', format_shape(tensor.shape), printable(tensor.stored_as), format_size(tensor.nbytes))
-        for name, tensor in tensors.items()
+        (printable(name) or '""', format_shape(tensor.shape), printable(tensor.stored_as), format_size(size))
+        for (name, tensor), size in zip(checkpoint.items(), sizes)
     ]
     a, b, c, d = (min(72, max((len(row[column]) for row in rows), default=0)) for column in range(4))
     print_lines(f"{name:{a}}  {shape:{b}}  {dtype:{c}}  {size:>{d}}" for name, shape, dtype, size in rows)
-    print(f"{len(rows):,} tensor{'' if len(rows) == 1 else 's'}, {format_size(total)}, {root.format}")
-    return 0
+    print(f"{plural(len(rows), 'tensor')}, {format_size(sum(sizes))}, {checkpoint.format}")
+    if foreign := foreign_names(checkpoint):
+        print(printable(f"Named by the pickle, and not run: {', '.join(foreign)}"))

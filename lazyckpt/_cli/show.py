@@ -1,4 +1,4 @@
-"""Print a tensor's values, with their min, max, mean and NaN count.
+"""Print a tensor's values, with their min, max, mean, NaN count and histogram.
 
 examples:
   lazyckpt show model.safetensors model.norm.weight
@@ -8,6 +8,8 @@ examples:
 
 import argparse
 import ast
+import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ import numpy as np
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._cli.options import add_source_options, open_source
-from lazyckpt._cli.output import format_shape, print_json, print_lines, printable
-from lazyckpt._cli.summary import summarise, widened
+from lazyckpt._cli.output import print_json, print_lines
+from lazyckpt._cli.summary import histogram, summarise, widened
+from lazyckpt._display.text import bar, format_shape, printable
 from lazyckpt._sizes import format_size
 
 _EDGE = 3
@@ -25,7 +28,7 @@ _MAX_IN_JSON = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a file, a folder or a shard index")
+    parser.add_argument("source", metavar="SOURCE", help="a file, a folder, a shard index or a URL")
     parser.add_argument("name", metavar="NAME[SLICE]", help="a tensor's name, and an index as numpy writes it")
     add_source_options(parser)
 
@@ -33,11 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with open_source(arguments.source, arguments) as checkpoint:
         tensor = _find(checkpoint, arguments.name)
-        summary = summarise(tensor)
+        summary, finite_range = summarise(tensor)
+        bins = histogram(tensor, *finite_range) if finite_range else []
         if arguments.json:
             values = widened(tensor.numpy()).tolist() if _cells(tensor) <= _MAX_IN_JSON else None
             about = {"name": arguments.name, "shape": tensor.shape, "dtype": tensor.stored_as}
-            print_json({**about, "nbytes": tensor.nbytes, **summary, "values": values})
+            print_json({**about, "nbytes": tensor.nbytes, **summary, "histogram": bins, "values": values})
             return 0
         title = f"{arguments.name}  {format_shape(tensor.shape)}  {tensor.stored_as}  {format_size(tensor.nbytes)}"
         figures = "  ".join(
@@ -45,8 +49,22 @@ def run(arguments: argparse.Namespace) -> int:
             for label, value in zip(("min", "max", "mean", "NaN", "inf"), summary.values())
             if value is not None
         )
-        print_lines(map(printable, [title.strip(), *_preview(tensor).splitlines(), figures]))
+        print_lines(map(printable, [title.strip(), *_preview(tensor).splitlines(), figures, *_drawn(bins)]))
     return 0
+
+
+def _drawn(bins: list[dict[str, Any]]) -> list[str]:
+    if len(bins) < 2:
+        return []
+    tallest = max(each["count"] for each in bins)
+    blocks = (sys.stdout.encoding or "").lower().startswith("utf")
+    lines = [""]
+    for each in bins:
+        share = max(each["count"] / tallest, 1 / 320) if each["count"] else 0  # a lone outlier must show
+        drawn = bar(share, 40) if blocks else "#" * math.ceil(share * 40)
+        span = f"{each['low']:.4g}" if each["low"] == each["high"] else f"{each['low']:.4g} to {each['high']:<10.4g}"
+        lines.append(f"{span:>24} {drawn:40} {each['count']:,}")
+    return lines
 
 
 def _cells(tensor: LazyTensor) -> int:

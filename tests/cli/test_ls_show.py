@@ -49,6 +49,31 @@ def test_show_a_large_tensor(capsys, path):
     assert ("\x1b" in text, "..." in text, "4.999999e+06]]" in text) == (False, True, True)
 
 
+def test_the_histogram_counts_the_finite_values(capsys, saved):
+    values = torch.cat([torch.randn(5000).double(), torch.tensor([float("inf"), float("nan")])])
+    path = str(saved({"w": values, "few": torch.tensor([3, 5, 5])}))
+    bins = run(capsys, "show", path, "w", "--json")["histogram"]
+    assert [each["count"] for each in bins] == torch.histc(values[:5000], 12).tolist()
+    assert [list(each.values()) for each in run(capsys, "show", path, "few", "--json")["histogram"]] == [
+        [3, 3, 1],
+        [4, 4, 0],
+        [5, 5, 2],
+    ]
+    assert "█" * 40 in run(capsys, "show", path, "w")
+
+
+def test_show_refuses_to_walk_a_tensor_that_is_mostly_repeats(capsys, saved):
+    assert main(["show", str(saved({"w": torch.ones(1).expand(10**7, 10**7)})), "w"]) == 2
+    assert "show a slice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["ls", "show", "verify", "diff", "--version"])
+def test_help(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert ("lazyckpt 0." if command == "--version" else f"examples:\n  lazyckpt {command} ") in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

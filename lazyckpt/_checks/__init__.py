@@ -1,0 +1,1 @@
+"""Checking checkpoints against their checksums and against each other."""

@@ -1,0 +1,211 @@
+"""`lazyckpt.verify`."""
+
+import hashlib
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
+from lazyckpt._errors import CheckpointError, blame
+from lazyckpt._index.dtypes import FLOAT32
+from lazyckpt._index.encodings import Cast
+from lazyckpt._index.records import Checksum, Record
+from lazyckpt._index.sparse import Sparse
+from lazyckpt._index.walk import reachable
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._reading.engine import as_bytes
+from lazyckpt._reading.view import View
+from lazyckpt._sources.base import Context, Place
+from lazyckpt._sources.resolve import resolve
+
+
+@dataclass
+class Verification:
+    """True if nothing is wrong."""
+
+    #: Each damaged tensor's name, with the cause.
+    damaged: dict[str, str] = field(default_factory=dict)
+    #: What is wrong with the file and belongs to no named tensor.
+    problems: list[str] = field(default_factory=list)
+    #: How many tensors had a checksum, and how many had none.
+    checked: int = 0
+    unchecked: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged and not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class _Digest:
+    """One checksum being computed, and the tensors that depend on it."""
+
+    def __init__(self, algorithm: str, expected: str, view: View, origin: str) -> None:
+        self.algorithm, self.expected, self.view, self.origin = algorithm, expected.lower(), view, origin
+        self.names: list[str] = []
+        self.error: Exception | None = None
+        self._crc, self._sha = 0, hashlib.sha256()
+
+    def take(self, part: np.ndarray) -> None:
+        if self.algorithm == "crc32":
+            self._crc = zlib.crc32(as_bytes(part).data, self._crc)
+        else:
+            self._sha.update(as_bytes(part).data)
+
+    def take_little_endian(self, part: np.ndarray) -> None:
+        self.take(part.astype(part.dtype.newbyteorder("<"), copy=False))
+
+    def failed(self, error: Exception) -> None:
+        self.error = error
+
+    def fault(self) -> str | None:
+        if self.error:
+            return _cause(self.error)
+        found = f"{self._crc:08x}" if self.algorithm == "crc32" else self._sha.hexdigest()
+        if found == self.expected:
+            return None
+        return f"its {self.algorithm} is {found}, and {self.origin} says {self.expected}"
+
+
+def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bool = False) -> Verification:
+    """Check a checkpoint's structure and checksums, in bounded memory.
+
+    `obj` may also be a path, or any structure of tensors, those in memory too. `manifest` is the path or
+    bytes of a YAML file of digests, as `save(manifest=True)` writes. `finite` also looks for NaN and infinity.
+    """
+    checkpoint, result = as_checkpoint(obj), Verification()
+    views = _views(checkpoint, result)
+    digests: dict[Any, _Digest] = {}
+
+    def digest_of(checksum: Checksum, name: str) -> _Digest:
+        view = View.whole(checksum.covers, name)
+        made = _Digest(checksum.algorithm, checksum.digest, view, "the file")
+        return digests.setdefault((view.identity(), checksum.algorithm, checksum.digest), made)
+
+    for name, view in views.items():
+        for checksum in view.record.checksums():
+            digest_of(checksum, name).names.append(name)
+    whole_files = [digest_of(checksum, "") for checksum in _unnamed_checksums(checkpoint, result)]
+    jobs = [Job((each.view,), each.take, each.failed) for each in digests.values()]
+    listed = [] if manifest is None else list(_against_manifest(views, manifest, checkpoint._limits, result))
+    jobs += [Job((each.view,), each.take_little_endian, each.failed) for each in listed]
+    vouched = {name for each in (*digests.values(), *listed) for name in each.names}
+    jobs += [job for name, view in views.items() for job in _value_jobs(name, view, finite, name in vouched, result)]
+    scan(jobs, "Verifying", progress)
+
+    for each in (*digests.values(), *listed):
+        if fault := each.fault():
+            result.damaged.update(dict.fromkeys(each.names, fault))
+            if each in whole_files and not each.names:
+                result.problems.append(f"{each.view.record.file}: data that has no tensor's name: {fault}")
+    result.checked = len(vouched)
+    result.unchecked = len(views) - len(vouched)
+    order = {name: n for n, name in enumerate(checkpoint)}
+    result.damaged = dict(sorted(result.damaged.items(), key=lambda item: order.get(item[0], len(order))))
+    return result
+
+
+def _cause(error: Exception) -> str:
+    return str(error.args[0]) if isinstance(error, CheckpointError) and error._tensor is not None else str(error)
+
+
+def _views(checkpoint: Checkpoint, result: Verification) -> dict[str, View]:
+    with suppress(*DAMAGE):
+        checkpoint._open_shards()  # side by side; a damaged one is met again below
+    views = {}
+    for name in checkpoint:
+        try:
+            views[name] = checkpoint[name]._view
+        except DAMAGE as error:
+            result.damaged[name] = _cause(error)
+    return views
+
+
+def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator[Checksum]:
+    """Those of the files as a whole, and of tensors that are only in the tree."""
+    indexes = [checkpoint._index]
+    for shard in checkpoint._shards():
+        with suppress(*DAMAGE):
+            indexes.append(shard.prepare())
+    for index in indexes if checkpoint._is_root else ():
+        result.problems += index.remarks
+        yield from index.checksums
+    for node in reachable(checkpoint._saved_tree):
+        if isinstance(node, Record):
+            yield from node.checksums()
+
+
+def _against_manifest(views: dict[str, View], manifest: Any, limits: Limits, result: Verification) -> Iterator[_Digest]:
+    from lazyckpt._formats.pt_loader import listed_tensors
+
+    target = resolve(manifest, Context())
+    source = target.open() if isinstance(target, Place) else target
+    with blame(source.name):
+        enforce(limits, "max_index_bytes", source.size, "the size of the manifest")
+        listed = listed_tensors(bytes(source.read(0, source.size)), limits)
+    for name, entry in listed.items():
+        view = views.get(name)
+        if view is None:
+            result.damaged.setdefault(name, "the manifest lists it, and it is missing")
+            continue
+        record = view.record
+        if entry.dtype.name == "float32" and record.dtype.name in ("float16", "bfloat16"):  # as exports widen them
+            view = replace(view, record=Record(FLOAT32, record.shape, encoding=Cast(record, FLOAT32)))
+        if (view.record.dtype.name, view.shape) != (entry.dtype.name, tuple(entry.shape)):
+            found, expected = f"{record.dtype.name} {view.shape}", f"{entry.dtype.name} {tuple(entry.shape)}"
+            result.damaged[name] = f"it is {found}, and the manifest says {expected}"
+        elif not _has_values(record):
+            result.damaged[name] = "the manifest lists it, and it has no values"
+        else:
+            digest = _Digest("sha256", entry.sha256, view, "the manifest")
+            digest.names.append(name)
+            yield digest
+
+
+def _has_values(record: Record) -> bool:
+    try:
+        if record.encoding:
+            record.encoding.check_readable()
+    except CheckpointError:
+        return False
+    return True
+
+
+def _value_jobs(name: str, view: View, finite: bool, vouched: bool, result: Verification) -> Iterator[Job]:
+    """Decode what only decoding can check, and look for values that are not finite."""
+    record = view.record
+    if not view.size or not _has_values(record):
+        return
+
+    def failed(error: Exception) -> None:
+        result.damaged.setdefault(name, _cause(error))
+
+    if isinstance(record.encoding, Sparse):  # any one element has all the indices checked
+        yield Job((view.index((0,) * len(view.axes)),), lambda part: None, failed)
+        view = View.whole(record.encoding.parts[-1], name)
+    elif record.encoding is None:  # an axis that only repeats need not be walked
+        strides = record.byte_strides + (0,) * len(view.box)
+        view = replace(view, box=tuple(pick if stride else pick[:1] for pick, stride in zip(view.box, strides)))
+    dtype = view.record.dtype
+    if finite and (dtype.is_float or dtype.name.startswith("complex")):
+        yield Job((view,), partial(_count_not_finite, name, view, [0, 0], result), failed)
+    elif not vouched and (view.record.encoding or (view.record.blob and view.record.blob.guess())):
+        probe = view if view.record.encoding else view.index((slice(1),) * len(view.axes))
+        yield Job((probe,), lambda part: None, failed)
+
+
+def _count_not_finite(name: str, view: View, counts: list[int], result: Verification, part: np.ndarray) -> None:
+    values = numbers(part, view)
+    if not np.isfinite(values).all():
+        counts[0] += int(np.isnan(values).sum())
+        counts[1] += int(np.isinf(values).sum())
+        result.damaged[name] = f"it has {counts[0]:,} NaN and {counts[1]:,} infinite values"

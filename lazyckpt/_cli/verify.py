@@ -1,0 +1,55 @@
+"""Check a checkpoint's structure and every checksum that it has. The exit status is 1 if it is damaged.
+
+examples:
+  lazyckpt verify last.ckpt
+  lazyckpt verify last.ckpt --finite
+  lazyckpt verify model.safetensors --manifest model.yaml
+"""
+
+import argparse
+import dataclasses
+import sys
+
+from lazyckpt._cli.options import add_source_options, open_source
+from lazyckpt._cli.output import print_json, print_lines
+from lazyckpt._display.text import plural, printable
+from lazyckpt._errors import FormatError, IntegrityError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a file, a folder, a shard index or a URL")
+    parser.add_argument("--finite", action="store_true", help="also look for NaN and infinity")
+    parser.add_argument("--manifest", metavar="FILE", help="also check against this YAML file of digests")
+    add_source_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from lazyckpt._checks.verify import Verification, verify
+
+    try:
+        checkpoint = open_source(arguments.source, arguments)
+    except (FormatError, IntegrityError) as error:  # to find that out is what was asked
+        result = Verification(problems=[str(error)])
+    else:
+        with checkpoint:
+            result = verify(
+                checkpoint, manifest=arguments.manifest, finite=arguments.finite, progress=sys.stderr.isatty()
+            )
+    if arguments.json:
+        print_json({"ok": result.ok, **dataclasses.asdict(result)})
+        return 0 if result.ok else 1
+    lines = [*result.problems, *(f"{name}: {cause}" for name, cause in result.damaged.items())]
+    verdict = (
+        "No damage found"
+        if result.ok
+        else f"{plural(len(result.damaged), 'tensor')} damaged"
+        if result.damaged
+        else "The file is damaged"
+    )
+    if result.checked:
+        others = f", and {result.unchecked:,} had no checksum" if result.unchecked else ""
+        verdict += f". {plural(result.checked, 'tensor')} had a checksum checked{others}"
+    elif result.unchecked:
+        verdict += ". There was no checksum to check, so changed values would go unnoticed"
+    print_lines(map(printable, [*lines, verdict + "."]))
+    return 0 if result.ok else 1

@@ -1,0 +1,1 @@
+"""Describing a checkpoint to a person, from its index alone."""

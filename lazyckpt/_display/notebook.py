@@ -1,0 +1,69 @@
+"""An overview as a collapsible tree. It needs no script, and takes its colours from the notebook's theme."""
+
+from html import escape
+from typing import Any
+
+from lazyckpt._display.outline import Branch, pruned
+from lazyckpt._display.overview import overview
+from lazyckpt._display.text import clipped, plural, printable
+from lazyckpt._errors import CheckpointError
+from lazyckpt._sizes import format_size
+
+_MAX_ROWS = 1000
+_STYLE = """<style>
+.lazyckpt { font: 13px/1.7 ui-monospace, monospace; max-width: 62em }
+.lazyckpt .row { display: grid; grid-template-columns: 1fr 13em 8em 6em 7em; gap: 1em; align-items: center }
+.lazyckpt .row:hover { background: #8882 }
+.lazyckpt .row > :first-child, .lazyckpt .value { overflow-wrap: anywhere }
+.lazyckpt summary { cursor: pointer; list-style: none }
+.lazyckpt summary b::before { content: "▸ "; margin-left: -2ch }
+.lazyckpt details[open] > summary b::before { content: "▾ " }
+.lazyckpt .size { text-align: right }
+.lazyckpt .bar { height: .7em; background: #4a90d9 }
+.lazyckpt .dim { opacity: .65 }
+.lazyckpt .value { padding-left: 4ch }
+</style>"""
+
+
+def render(checkpoint: Any) -> str:
+    try:
+        about = overview(checkpoint)
+    except (CheckpointError, OSError) as error:  # a shard is missing or damaged
+        return f"<pre>{_text(repr(checkpoint))}\n{_text(str(error))}</pre>"
+    root = pruned(about.root, _MAX_ROWS)
+    values = [f'{_text(name)} <span class="dim">{_text(value)}</span>' for name, value in about.values]
+    return (
+        f'{_STYLE}<div class="lazyckpt"><b>{_text(about.title)}</b><div class="dim">{_text(about.totals)}</div>'
+        + "".join(_branch(branch, 0, root.nbytes) for branch in root.children)
+        + _section("Other values", values)
+        + _section("Named by the pickle, and not run", [_text(clipped(name, 200)) for name in about.foreign[:200]])
+        + "</div>"
+    )
+
+
+def _text(text: str) -> str:
+    # A notebook would typeset what lies between dollar signs.
+    return escape(printable(text)).replace("$", "<span>$</span>")
+
+
+def _branch(branch: Branch, depth: int, total: int) -> str:
+    label = _text(clipped(branch.label, 200))
+    label = f"<b>{label}</b>" if branch.children else label
+    if branch.tied_to:
+        label += f' <span class="dim">= {_text(branch.tied_to)}</span>'
+    cells = (
+        f'<span style="padding-left: {2 * depth + 2}ch">{label}</span>'
+        f'<span class="dim">{clipped(branch.shape, 60) or plural(branch.count, "tensor")}</span>'
+        f'<span class="dim">{_text(branch.dtype)}</span>'
+        f'<span class="size">{"tied" if branch.tied_to else format_size(branch.nbytes)}</span>'
+        f'<span class="bar" style="width: {100 * branch.nbytes / max(1, total):.1f}%"></span>'
+    )
+    if not branch.children:
+        return f'<div class="row">{cells}</div>'
+    inside = "".join(_branch(child, depth + 1, total) for child in branch.children)
+    return f'<details{" open" if depth == 0 else ""}><summary class="row">{cells}</summary>{inside}</details>'
+
+
+def _section(title: str, lines: list[str]) -> str:
+    inside = "".join(f'<div class="value">{line}</div>' for line in lines)
+    return inside and f'<details><summary style="padding-left: 2ch"><b>{title}</b></summary>{inside}</details>'
