@@ -4,21 +4,67 @@ import re
 
 from lazyckpt._formats.probe import Probe
 
-_KNOWN = {
-    rb"\Z": "the file is empty; download or copy it again",
+
+def _compressed(name: str, command: str) -> str:
+    return f"it is compressed with {name}, which cannot be read by range; run {command} on it first"
+
+
+def _foreign(what: str) -> str:
+    return f"it is {what}, which lazyckpt does not read"
+
+
+_TENSORFLOW = _foreign("part of a TensorFlow bundle (a checkpoint or SavedModel)")
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_TABLE_FOOTER = (0xDB4775248B80FB57).to_bytes(8, "little")  # LevelDB's, which a bundle's index borrows
+
+_BY_NAME = {
+    r"\.data-\d{5}-of-\d{5}\Z|(\A|[/\\])saved_model\.pb\Z": _TENSORFLOW,
+    r"\.msgpack\Z": _foreign("a MessagePack file, as Flax writes"),
+}
+_BY_HEAD = {
     rb"version https://git-lfs": "it is a Git LFS pointer and not the checkpoint; run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error|head)": (
         "it is an HTML or XML page, probably an error from a download; check the address and download it again"
     ),
-    rb"\x1f\x8b": "it is compressed with gzip, which cannot be read by range; run gunzip on it first",
-    rb"\x89HDF\r\n": "it is HDF5, which lazyckpt does not read",
+    rb"\x1f\x8b": _compressed("gzip", "gunzip"),
+    rb"BZh[1-9]": _compressed("bzip2", "bunzip2"),
+    rb"\xfd7zXZ\0": _compressed("xz", "unxz"),
+    rb"\x28\xb5\x2f\xfd": _compressed("zstd", "unzstd"),
+    rb"\x04\x22\x4d\x18": _compressed("lz4", "unlz4"),
+    rb"7z\xbc\xaf\x27\x1c": _compressed("7-Zip", "`7z x`"),
+    rb"Rar!\x1a\x07": _compressed("RAR", "`unrar x`"),
+    rb"(?s).{257}ustar": "it is a tar archive, but not one that torch.save wrote; extract it first",
+    rb"\x89HDF\r\n": _foreign("HDF5"),
+    # A protocol buffer whose first field is the IR version, and whose second is one that a model may have next.
+    rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": _foreign("an ONNX model"),
+    rb"(?s).{4}TFL3": _foreign("a TensorFlow Lite model"),
+    rb"lmgg|fmgg|tjgg": _foreign("in a GGML format from before GGUF"),
 }
 
 
-def describe(probe: Probe) -> str:
-    for pattern, cause in _KNOWN.items():
-        if re.match(pattern, probe.head):
+def identify(probe: Probe) -> str | None:
+    """Why it cannot be opened, if it is of a kind that is known."""
+    for head, cause in _BY_HEAD.items():
+        if re.match(head, probe.head):
             return cause
+    for name, cause in _BY_NAME.items():
+        if re.search(name, probe.source.name):
+            return cause
+    if probe.archive is not None:
+        is_keras = b"model.weights.h5" in probe.archive.members
+        return _foreign("a Keras model, with its weights in HDF5") if is_keras else None
+    if probe.tail(len(_TABLE_FOOTER)).endswith(_TABLE_FOOTER):
+        return _TENSORFLOW
+    if probe.source.size >= 512 + len(_HDF5) and probe.read(512, len(_HDF5)) == _HDF5:  # after a user block
+        return _foreign("HDF5")
+    return None
+
+
+def describe(probe: Probe) -> str:
+    if not probe.head:
+        return "the file is empty; download or copy it again"
+    if cause := identify(probe):
+        return cause
     if probe.archive is not None:
         names = ", ".join(repr(member.text) for member in list(probe.archive.members.values())[:5])
         return f"it is a zip file, but not a checkpoint; it holds {names or 'nothing'}"

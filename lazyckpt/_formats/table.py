@@ -38,6 +38,9 @@ FORMATS = (
 )
 #: Those that are folders also have `matches_folder(folder, listing)` and `read_folder(folder, listing, limits)`.
 FOLDER_FORMATS = ("torch-dcp", "zarr")
+#: Those whose files may name their own continuations also have `join_parts(source, index, read_all)` and
+#: `is_later_part(source)`.
+SPLIT_FORMATS = ("gguf",)
 
 
 def _module(format: str) -> Any:
@@ -47,42 +50,66 @@ def _module(format: str) -> Any:
     return importlib.import_module(name)
 
 
-def open_index(target: Place | Source, limits: Limits, format: str | None = None) -> Index:
-    """The index of a file or folder."""
+def open_index(target: Place | Source, limits: Limits, format: str | None = None, whole: bool = True) -> Index:
+    """The index of a file or folder. Unless `whole` is off, one part of a split file brings the others."""
     if format is not None and format not in FORMATS:
         raise ValueError(f"{format!r} is not a format; use one of {', '.join(FORMATS)}")
-    if isinstance(target, Source):
-        return read_index(target, limits, format)
     try:
-        source = target.open()
+        found: Source | Index | None = target if isinstance(target, Source) else target.open()
     except IsADirectoryError:
-        pass
-    else:
-        return read_index(source, limits, format)
+        found = None
     with blame(target.name):
-        return _read_folder(target, limits, format)
+        if found is None:
+            assert isinstance(target, Place)
+            found = _read_folder(target, limits, format)
+    if isinstance(found, Index):
+        return found
+    index = read_index(found, limits, format)
+    return _join_parts(found, index, limits) if whole and index.format in SPLIT_FORMATS else index
 
 
-def _read_folder(folder: Place, limits: Limits, format: str | None) -> Index:
+def _join_parts(source: Source, index: Index, limits: Limits) -> Index:
+    def read_all(places: Sequence[Place]) -> list[Index]:
+        return run_parallel(lambda place: read_index(place.open(), limits, index.format), places, SIDE_BY_SIDE)
+
+    with blame(source.name):
+        joined = _module(index.format).join_parts(source, index, read_all)
+        _enforce_limits(joined, limits)
+    return joined
+
+
+def _read_folder(folder: Place, limits: Limits, format: str | None) -> Source | Index:
+    """The folder's index if it is of a folder format, else the file in it that is the checkpoint."""
     listing = folder.listing()
     if format not in FOLDER_FORMATS and (source := folders.standard_file(folder, listing)):
-        return read_index(source, limits, format)
+        return source
     for name in FOLDER_FORMATS:
         if format in (None, name) and _module(name).matches_folder(folder, listing):
             index = _module(name).read_folder(folder, listing, limits)
             _enforce_limits(index, limits)
             return index
-    source = folders.only_checkpoint(
-        listing,
-        lambda file: _recognise(Probe(file, limits, read_index)) is not None,
-        lambda file: _shard_names(read_index(file, limits)),
-    )
-    return read_index(source, limits, format)
+    recognised: list[bool] = []
+    causes: dict[str, str] = {}
+
+    def is_checkpoint(file: Source) -> bool:
+        probe = Probe(file, limits, read_index)
+        found = _recognise(probe)
+        recognised.append(found is not None)
+        if found is None and (cause := strangers.identify(probe)):
+            causes[file.name] = cause
+        return found is not None and not (found in SPLIT_FORMATS and _module(found).is_later_part(file))
+
+    try:
+        return folders.only_checkpoint(listing, is_checkpoint, lambda file: _shard_names(read_index(file, limits)))
+    except FormatError as error:
+        if any(recognised) or not causes:
+            raise
+        raise FormatError(f"{error}. As for {min(causes)}, {causes[min(causes)]}") from None
 
 
 def open_shards(targets: Sequence[Place | Source], limits: Limits, format: str | None = None) -> Index:
     targets = [target.as_shard() if isinstance(target, Place) else target for target in targets]
-    index = sharded.join(run_parallel(lambda target: open_index(target, limits, format), targets, SIDE_BY_SIDE))
+    index = sharded.join(run_parallel(lambda target: open_index(target, limits, format, False), targets, SIDE_BY_SIDE))
     with blame(f"{targets[0].name} and the other shards"):
         _enforce_limits(index, limits)
     return index

@@ -6,14 +6,16 @@ member's data offset is worked out from the directory, and confirmed when the me
 
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
 from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import KIB
 from lazyckpt._sources.base import Source
 from lazyckpt._sources.inflate import Inflated
+from lazyckpt._threads import run_parallel
 
 _END = struct.Struct("<4s6xH2IH")
 _LOCATOR = struct.Struct("<4s4xQ4x")
@@ -24,6 +26,8 @@ _ENTRY_MAGIC = 0x02014B50
 _OVERFLOW = 0xFFFFFFFF
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
 _STORED, _DEFLATED = 0, 8
+_MAX_READ_AHEAD = 128 * KIB  # between two heads: beyond this, opening would turn into downloading
+_DEFLATE_TABLES = 512  # bytes that may come before a deflated block's first output
 
 
 class Member(Blob):
@@ -132,18 +136,52 @@ class Archive:
     def _extract(self, run: list[Member], start: int, window: bytes) -> dict[Member, bytes]:
         found = {}
         for member in run:
-            if guess := member.guess():
-                guess.settle(window[member.header - start :][: guess.proof_size])
-            data = window[member.offset - start : member.offset - start + member.size]
-            if self.content(member) is not member:
-                try:
-                    data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.decoded_size + 1)
-                except zlib.error as error:
-                    raise FormatError(f"the zip member {member.text!r} is damaged ({error})") from None
+            stored = _stored_in(memoryview(window)[member.header - start :], member)
+            is_plain = self.content(member) is member
+            data = bytes(stored) if is_plain else _inflate(member, stored, member.decoded_size + 1)
             if len(data) != member.decoded_size or member.crc not in (0, zlib.crc32(data)):
                 raise _DamagedIndex(f"the zip member {member.text!r} does not match its CRC; it is damaged")
             found[member] = data
         return found
+
+    def heads(self, sizes: Mapping[Member, int]) -> dict[Member, bytes]:
+        """The first decoded bytes of members. Those that lie close share a request, and requests go side by side."""
+        costs = self._source.costs
+        gap, longest = min(costs.gap, _MAX_READ_AHEAD), min(costs.piece, self._limits.max_index_bytes or costs.piece)
+        runs: list[list[Member]] = []
+        ends: list[int] = []
+        for member in sorted(sizes, key=attrgetter("header")):
+            guess = member.guess()
+            stored = sizes[member] + (0 if self.content(member) is member else _DEFLATE_TABLES)
+            end = (guess.offset if guess else member.offset) + min(member.size, stored)
+            if runs and member.header - ends[-1] <= gap and end - runs[-1][0].header <= longest:
+                runs[-1].append(member)
+                ends[-1] = end
+            else:
+                runs.append([member])
+                ends.append(end)
+
+        def read(n: int) -> list[tuple[Member, bytes]]:
+            start = runs[n][0].header
+            window = memoryview(self._read(start, ends[n] - start))
+            return [(member, self._head(member, sizes[member], window[member.header - start :])) for member in runs[n]]
+
+        found = run_parallel(read, range(len(runs)), 1 if costs.sequential else costs.workers)
+        return {member: head for run in found for member, head in run}
+
+    def _head(self, member: Member, size: int, window: memoryview) -> bytes:
+        """`window` starts at the member's header, and probably reaches far enough."""
+        size, content = min(size, member.decoded_size), self.content(member)
+        data = _stored_in(window, member)
+        if content is member:
+            head = bytes(data[:size])
+        else:
+            head = _inflate(member, data[: size + _DEFLATE_TABLES], size) if size else b""
+        if len(head) < size:
+            head = bytes(content.source.read(content.offset, size))
+            if content is not member:
+                content.source.release()
+        return head
 
     def _find_directory(self, tail: Callable[[int], bytes]) -> tuple[int, int]:
         for wanted in (_END.size + _LOCATOR.size + _END64.size, 0xFFFF + _END.size + _LOCATOR.size):
@@ -167,6 +205,20 @@ class Archive:
         if start + size > end:
             raise FormatError("the zip directory lies outside the file; bytes are missing from it")
         return start, size
+
+
+def _stored_in(window: memoryview, member: Member) -> memoryview:
+    """As much of a member's stored bytes as lies in a window that starts at its header."""
+    if guess := member.guess():
+        guess.settle(bytes(window[: guess.proof_size]))
+    return window[member.offset - member.header :][: member.size]
+
+
+def _inflate(member: Member, stored: memoryview, most: int) -> bytes:
+    try:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, most)
+    except zlib.error as error:
+        raise FormatError(f"the zip member {member.text!r} is damaged ({error})") from None
 
 
 class _DamagedIndex(FormatError, IntegrityError):

@@ -15,12 +15,12 @@ _MAX_RATIO = 1032  # the most that deflate can achieve
 class Inflated(Source):
     """Decodes from the start, in bounded memory. Reads that go forward carry on where the last stopped."""
 
-    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=1, peek=512, sequential=True)
-
     def __init__(self, outer: Source, locate: Callable[[], int], stored_size: int, size: int, crc: int) -> None:
         if size > (stored_size + 1) * _MAX_RATIO:
             raise FormatError(f"{stored_size:,} deflated bytes cannot hold the {size:,} that they claim")
         super().__init__(outer.name, size, outer.context)
+        # Each stream is read in order, but several are decoded side by side.
+        self.costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=outer.costs.workers, peek=512, sequential=True)
         self._outer = outer
         self._locate = locate
         self._stored_size = stored_size
