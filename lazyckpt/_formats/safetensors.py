@@ -110,25 +110,39 @@ def _decode(header: bytes) -> tuple[dict[str, _Entry | None], dict[str, Any]]:
 
 
 def _record(entry: _Entry, data: Blob, first: int, last: int) -> Record:
-    if entry.dtype in CODES:
-        name = CODES[entry.dtype]
-        bits = 8 * DTYPES[name].itemsize
-    elif entry.dtype in _NARROW:
-        name, bits = _NARROW[entry.dtype]
-    else:
-        raise FormatError(f"{entry.dtype!r} is not a safetensors dtype")
-    shape = checked_shape(entry.shape, max(1, bits // 8))
-    if math.prod(shape) * bits != (last - first) * 8:
+    shape, bits = measure(entry.dtype, entry.shape)
+    if bits != (last - first) * 8:
         raise FormatError(f"{entry.dtype} of shape {shape} does not fill the {last - first:,} bytes it is given")
-    if bits >= 8:
-        return Record(DTYPES[name], shape, data, first)
-    if bits == 4 and shape[-1] % 2 == 0:
-        return Record(DTYPES["float4_e2m1fn_x2"], (*shape[:-1], shape[-1] // 2), data, first)
-    if last > data.size:
+    if entry.dtype in _NARROW and last > data.size:
         raise cut_short(data.offset + last, data.source.size)
-    why = "its rows end within a byte" if bits == 4 else "safetensors does not say how it is packed"
+    return coded_record(entry.dtype, shape, data, first, last - first)
+
+
+def measure(code: str, shape: Any) -> tuple[Shape, int]:
+    """The checked shape of a tensor whose type is spelled as in safetensors, and its size in bits."""
+    if code not in CODES and code not in _NARROW:
+        raise FormatError(f"{code[:40]!r} is not a safetensors dtype")
+    bits = 8 * DTYPES[CODES[code]].itemsize if code in CODES else _NARROW[code][1]
+    shape = checked_shape(shape, max(1, bits // 8))
+    return shape, math.prod(shape) * bits
+
+
+def array_form(code: str, shape: Shape) -> tuple[DType, Shape] | None:
+    """The type and shape of the array that a measured tensor makes, if it makes one."""
+    if code in CODES:
+        return DTYPES[CODES[code]], shape
+    if code == "F4" and shape and shape[-1] % 2 == 0:
+        return DTYPES["float4_e2m1fn_x2"], (*shape[:-1], shape[-1] // 2)
+    return None
+
+
+def coded_record(code: str, shape: Shape, data: Blob, offset: int, size: int) -> Record:
+    if form := array_form(code, shape):
+        return Record(*form, data, offset)
+    name = _NARROW[code][0]
+    why = "its rows end within a byte" if code == "F4" else "safetensors does not say how it is packed"
     reason = f"this {name} tensor cannot be an array, since {why}; raw() gives its bytes"
-    return Record(BYTE, shape, encoding=Unreadable(reason, byte_record(data, first, last - first), name))
+    return Record(BYTE, shape, encoding=Unreadable(reason, byte_record(data, offset, size), name))
 
 
 def _check_apart(ranges: dict[str, Any]) -> int:

@@ -58,6 +58,15 @@ class Blob(msgspec.Struct, eq=False, gc=False):
         return self.offset
 
 
+class Vouched(Blob):
+    """A blob whose checksums are known from the start."""
+
+    vouchers: tuple[Checksum, ...]
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        return self.vouchers
+
+
 class Record(msgspec.Struct, eq=False, gc=False):
     """One tensor: elements at fixed strides in a blob, or else the output of an encoding."""
 
