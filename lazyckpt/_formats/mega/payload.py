@@ -1,0 +1,84 @@
+"""From a directory entry to a record, by way of the sources that undo its compression, shuffle and chunks."""
+
+from operator import itemgetter
+
+from lazyckpt._errors import FormatError
+from lazyckpt._formats.mega.header import Entry, Extent
+from lazyckpt._formats.safetensors import array_form, coded_record
+from lazyckpt._index.dtypes import BYTE
+from lazyckpt._index.encodings import Unreadable
+from lazyckpt._index.records import Blob, Checksum, Record, Vouched, byte_record
+from lazyckpt._sources.base import Source
+from lazyckpt._sources.decoded import Decoded, Zstd
+from lazyckpt._sources.derived import Checked, Joined, Unshuffled, Window
+
+_MAX_WIDTH = 16  # that of the widest element, and each byte of it may need a decoder
+
+
+def make_record(entry: Entry, payload: Blob, big_endian: bool) -> Record:
+    extent = entry.extent
+    if entry.storage == "raw_dense":
+        extents = [extent]
+    elif entry.storage == "chunked_raw_dense":
+        extents = _chunks(entry)
+    else:
+        reason = f"its storage format, {entry.storage[:80]!r}, is not known; raw() gives its bytes"
+        stored = byte_record(_plain(extent, payload), 0, extent.stored_size)
+        dtype, shape = array_form(entry.code, entry.shape) or (BYTE, entry.shape)
+        return Record(dtype, shape, encoding=Unreadable(reason, stored, entry.storage))
+    for each in extents:
+        _check(each, entry.width)
+    if len(extents) == 1 and not (extents[0].compressed or extents[0].shuffled):
+        blob = _plain(extents[0], payload)
+    elif extent.size:
+        parts = [_decoded(each, entry.width, payload) for each in extents]
+        blob = Vouched(Joined(parts) if len(parts) > 1 else parts[0], 0, extent.size, _checksums(extents, payload))
+    else:
+        blob = Vouched(payload.source, payload.offset, 0, _checksums(extents, payload))
+    record = coded_record(entry.code, entry.shape, blob, 0, extent.size)
+    record.attributes = entry.attributes
+    if big_endian:
+        record.dtype = record.dtype.big_endian
+    return record
+
+
+def _chunks(entry: Entry) -> list[Extent]:
+    chunks = sorted(entry.chunks or (), key=itemgetter(0))
+    end = 0
+    for place, chunk in chunks:
+        if place != end or not chunk.size:
+            raise FormatError(f"its chunks do not follow one another at byte {end:,}")
+        end += chunk.size
+    if end != entry.extent.size:
+        raise FormatError(f"its chunks hold {end:,} bytes, and it has {entry.extent.size:,}")
+    return [chunk for _, chunk in chunks]
+
+
+def _check(extent: Extent, width: int) -> None:
+    if not extent.compressed and extent.stored_size != extent.size:
+        raise FormatError(f"{extent.size:,} bytes of it are stored in {extent.stored_size:,}, without compression")
+    if extent.shuffled and (not 0 < width <= _MAX_WIDTH or extent.size % width):
+        raise FormatError(f"{extent.size:,} bytes cannot be shuffled with a width of {width:,}")
+
+
+def _checksums(extents: list[Extent], payload: Blob) -> tuple[Checksum, ...]:
+    return tuple(
+        Checksum(*extent.digest, Record(BYTE, (extent.stored_size,), payload, extent.offset))
+        for extent in extents
+        if extent.digest
+    )
+
+
+def _plain(extent: Extent, payload: Blob) -> Blob:
+    return Vouched(payload.source, payload.offset + extent.offset, extent.stored_size, _checksums([extent], payload))
+
+
+def _decoded(extent: Extent, width: int, payload: Blob) -> Source:
+    where = payload.source, payload.offset + extent.offset, extent.stored_size
+    # Damage need not stop a decoder, and all of a stream passes by in order anyway.
+    stored = Checked(*where, *extent.digest) if extent.compressed and extent.digest else Window(*where)
+    planes = [
+        Decoded(stored, extent.size, Zstd) if extent.compressed else stored
+        for _ in range(width if extent.shuffled else 1)
+    ]
+    return Unshuffled(planes) if len(planes) > 1 else planes[0]
