@@ -38,6 +38,8 @@ def stored_parts(view: View) -> list[View]:
         return [view]
     with blame(record.file, view.name):
         parts = record.encoding.stored()
+    if not parts:  # only a container's compression lies between the file and the elements
+        return [view]
     if len(parts) == 1 and parts[0].shape == record.shape:
         return stored_parts(replace(view, record=parts[0]))
     if not view.is_whole:
@@ -57,8 +59,10 @@ def stored_size(view: View) -> int:
 
 def _whole_size(record: Record) -> int:
     assert record.encoding is not None
-    parts = record.encoding.stored() if any(part.nbytes for part in record.encoding.parts) else ()
-    return sum(stored_size(View.whole(part, "")) for part in parts)
+    if not any(part.nbytes for part in record.encoding.parts):
+        return 0
+    parts = record.encoding.stored()
+    return sum(stored_size(View.whole(part, "")) for part in parts) if parts else record.nbytes
 
 
 def raw(view: View) -> memoryview:
