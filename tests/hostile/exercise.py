@@ -1,0 +1,73 @@
+"""All that a user might do with a stranger's file. Any exception that gets out of here is a fault."""
+
+import io
+import shutil
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import lazyckpt
+from lazyckpt._display.notebook import render
+
+#: Enough for every sample. A file may honestly claim more, and then costs what it claims.
+MOST_READ = 1 << 20
+# A damaged index can name a file that is not there, or a folder.
+REFUSALS = (lazyckpt.CheckpointError, FileNotFoundError, IsADirectoryError)
+
+
+def exercise(source, thorough=True):
+    """True if it opened."""
+    try:
+        checkpoint = lazyckpt.open(source)
+    except REFUSALS as error:
+        assert str(error)
+        return False
+    with checkpoint:
+        small = {}
+        for name in list(checkpoint)[:30]:
+            with suppress(*REFUSALS):
+                tensor = checkpoint[name]
+                assert tensor.stored_nbytes >= 0 and repr(tensor)
+                if max((tensor.nbytes, tensor.stored_nbytes, *tensor.shape)) <= MOST_READ:
+                    array = tensor.numpy()
+                    assert (array.shape, array.dtype) == (tensor.shape, tensor.dtype)
+                    small[name] = tensor
+                if 0 not in tensor.shape and tensor.dtype.itemsize <= MOST_READ:
+                    tensor[(-1,) * tensor.ndim].numpy()
+        if thorough:
+            with suppress(*REFUSALS):
+                assert render(checkpoint)
+                _ = checkpoint.tree, checkpoint.globals
+            with suppress(*REFUSALS):
+                lazyckpt.materialize(small)
+                lazyckpt.verify(lazyckpt.Checkpoint(small), finite=True)
+    return True
+
+
+def parts(sample):
+    """What can be altered: a file as a whole and each member of a zip, or each file of a folder."""
+    if isinstance(sample, dict):
+        return dict(sample)
+    found = {None: sample}
+    if sample.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(sample)) as archive:
+            found |= {name: archive.read(name) for name in archive.namelist()}
+    return found
+
+
+def assemble(original, part, content, folder):
+    """A source with one of the parts replaced. A zip gets fresh CRCs, so that the change reaches the parser."""
+    if part is None:
+        return bytes(content)
+    files = original | {part: content}
+    if None in original:
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for name, data in files.items():
+                if name is not None:
+                    archive.writestr(name, data)
+        return buffer.getvalue()
+    shutil.rmtree(root := Path(folder) / "checkpoint", ignore_errors=True)
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    return root

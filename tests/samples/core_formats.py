@@ -1,0 +1,50 @@
+"""Small valid checkpoints in safetensors, torch's zip and shards."""
+
+import argparse
+import datetime
+import io
+import json
+import warnings
+import zipfile
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from tests.reference import rezip
+
+
+def torch_bytes(obj, **options):
+    torch.save(obj, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+def samples():
+    weight = torch.arange(12.0).reshape(3, 4)
+    flat = {"w": weight, "b": torch.ones(2, dtype=torch.bfloat16), "n": torch.tensor(3)}
+    with warnings.catch_warnings(action="ignore"):
+        encoded = [
+            weight.to_sparse(),
+            weight.to_sparse_bsr((1, 2)),
+            torch.quantize_per_channel(weight, torch.ones(3), torch.zeros(3, dtype=torch.long), 0, torch.qint8),
+            torch.quantize_per_tensor(weight, 1.0, 0, torch.quint4x2),
+            torch.ones(2, dtype=torch.complex64).conj(),
+            torch.ones(2, device="meta"),
+            torch.ones(2, dtype=torch.uint16),
+        ]
+    values = [argparse.Namespace(a={1}), np.ones(2, [("x", "f4")]), np.float32(1), datetime.date(2020, 1, 1)]
+    index = {"metadata": {"total_size": 1}, "weight_map": {"w": "a", "b": "a", "n": "b"}}
+    return {
+        "safetensors": save(flat, {"format": "pt"}),
+        "torch-zip": torch_bytes({"w": weight.T[1:], "b": flat["b"]}),
+        "torch-zip deflated": rezip(
+            io.BytesIO(torch_bytes(flat)), io.BytesIO(), compression=zipfile.ZIP_DEFLATED
+        ).getvalue(),
+        "torch-zip encodings": torch_bytes(encoded),
+        "torch-zip objects": torch_bytes([torch.nn.Linear(1, 1), values], pickle_protocol=5),
+        "sharded": {
+            "model.safetensors.index.json": json.dumps(index).encode(),
+            "a": save(flat),
+            "b": torch_bytes(flat),
+        },
+    }
