@@ -1,51 +1,175 @@
 """`lazyckpt.save`."""
 
+import io
 import os
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+import posixpath
+import stat
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from lazyckpt._writers import safetensors
-from lazyckpt._writers.tensors import flatten
+import msgspec
+
+from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._index.dtypes import parse_dtype
+from lazyckpt._progress import progress_bar
+from lazyckpt._sizes import parse_size
+from lazyckpt._writers import table
+from lazyckpt._writers.base import Contents, FileWriter, FolderWriter, ManifestWriter, Origin
+from lazyckpt._writers.commit import FolderReplacement, Replacement
+from lazyckpt._writers.destination import Destination, locate
+from lazyckpt._writers.feed import Feed
+from lazyckpt._writers.gather import expansions, gather, split
+from lazyckpt._writers.stores.stream import StreamSink
+from lazyckpt._writers.tasks import Task, run_all
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 def save(
     obj: Any,
-    dest: str | os.PathLike[str],
+    dest: str | os.PathLike[str] | BinaryIO,
     *,
     format: str | None = None,
-    metadata: Mapping[str, str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
+    tied: str = "copy",
+    manifest: bool = False,
     overwrite: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    executor: "Executor | None" = None,
+    progress: bool = False,
 ) -> list[str]:
-    """Write a checkpoint, or a nested structure of arrays and tensors, and return the paths written.
+    """Stream a checkpoint, or a nested structure of arrays and tensors, to `dest`, and return the paths written.
 
-    `dest` may be the file that the tensors come from. It is replaced only by a complete file.
+    `dest` is a path, a URL or a writable binary file, and may be where the tensors come from. Whatever happens,
+    it opens afterwards as the old checkpoint or the new one. The format comes from its extension.
+
+    A single `dtype` casts the floats of 16 bits or more; `dtype(name, tensor)` chooses for each. `max_shard_size`
+    cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
+    the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
     """
-    path = os.path.expanduser(dest)
-    if (format or os.path.splitext(path)[1].lower().removeprefix(".")) != "safetensors":
-        raise ValueError(f"{path}: only safetensors can be written; end the name with .safetensors")
-    if not overwrite and os.path.lexists(path):
-        raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
-    header, tensors = safetensors.lay_out(flatten(obj), metadata)
-    with _replacing(path) as file:
-        file.write(header)
-        for tensor in tensors:
-            file.writelines(tensor.chunks())
-    return [path]
+    if tied not in ("copy", "drop"):
+        raise ValueError(f"tied is 'copy' or 'drop', not {tied!r}")
+    if dtype is not None and (isinstance(dtype, type) or not callable(dtype)):
+        parse_dtype(dtype)
+    most = None if max_shard_size is None else parse_size(max_shard_size)
+    is_path = isinstance(dest, str | os.PathLike)
+    destination = None if not is_path or _is_device(dest) else locate(dest, format, storage_options)  # type: ignore[arg-type]
+    row = destination.row if destination else _stream_format(dest, format)
+    if destination is None and (most or manifest or executor or row.is_folder):
+        raise ValueError("an open file takes one file alone: shards, a manifest, a folder or an executor need a path")
+    writer = row.writer
+    if most and not writer.shardable:
+        raise ValueError(f"{row.name} cannot be sharded")
+    if manifest and row.is_folder:
+        raise ValueError(f"{row.name} cannot have a manifest")
+    if metadata and not writer.takes_metadata:
+        raise ValueError(f"{row.name} has no place for metadata")
+
+    prepared, metadata = writer.prepare(obj, dict(metadata or {}))
+    whole = gather(prepared, writer, row.name, writer.nested and not most, dtype, tied)
+    whole.metadata = metadata
+    _warn(expansions(whole, writer))
+    if destination is None:
+        _warn(_spoiled(_save_stream(writer(whole), dest, progress)))
+        return []
+    paths, spoiled = _save_files(whole, destination, most, obj if manifest else None, overwrite, executor, progress)
+    _warn(_spoiled(spoiled))
+    return paths
 
 
-@contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
-    folder = os.path.dirname(path) or "."
-    os.makedirs(folder, exist_ok=True)
-    temporary = os.path.join(folder, f".lazyckpt-{secrets.token_hex(8)}.tmp")
+def _save_files(
+    whole: Contents,
+    destination: Destination,
+    most: int | None,
+    described: Any,
+    overwrite: bool,
+    executor: Any,
+    progress: bool,
+) -> tuple[list[str], dict[str, str]]:
+    store, name, row, _ = destination
+    writer = row.writer
+    shards = split(whole, most) if most else [whole]
+    stem, extension = posixpath.splitext(name)
+    numbered = [f"{stem}-{n:05}-of-{len(shards):05}{extension}" for n in range(1, len(shards) + 1)]
+    files = dict(zip(numbered if len(shards) > 1 else [name], shards))
+    weight_map = {tensor: file for file, shard in files.items() for tensor in shard.tensors}
+    replacement: Replacement | FolderReplacement
+    if issubclass(writer, FolderWriter):
+        replacement = FolderReplacement(store, name, writer.owns, overwrite)
+    else:
+        replacement = Replacement(store, name, list(files), described is not None, overwrite)
+    manifest = None if described is None else _manifest(described, row.name, whole)
+    if manifest and writer.takes_metadata:
+        whole.metadata.update(manifest.metadata() | whole.metadata)  # the shards share this dict
+    tasks = [Task(writer(shard), store, replacement.staged[file], bool(manifest)) for file, shard in files.items()]
+
+    def index(names: dict[str, str]) -> bytes:
+        content = writer.index(whole, {tensor: names[file] for tensor, file in weight_map.items()}, stem, most or 0)
+        return msgspec.json.format(msgspec.json.encode(content), indent=2) + b"\n"
+
     try:
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
+        with progress_bar(progress, "Writing", whole.nbytes) as advance:
+            outcomes = run_all(tasks, executor, advance)
+        digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
+        rendered: Any = manifest and manifest.render(replacement.entry, weight_map, digests)
+        written = replacement.commit(index, rendered)
+    except BaseException as error:
+        replacement.abandon()
+        if isinstance(error, OSError) and error.errno and (error.filename is None or ".lazyckpt-" in str(error)):
+            error.filename = store.url(name)  # and not none, as for a full disk, or a temporary one
+        raise
+    return list(map(store.url, written)), {key: to for outcome in outcomes for key, to in outcome.spoiled.items()}
+
+
+def _manifest(obj: Any, format: str, whole: Contents) -> ManifestWriter:
+    views = [tensor.view for tensor in whole.tensors.values() if tensor.view]
+    sources = list(dict.fromkeys(source for view in views for source in view.record.sources()))
+    if isinstance(obj, Checkpoint):
+        origin = Origin(format, whole, obj.tree, obj, sources, obj.globals)
+    else:
+        origin = Origin(format, whole, obj, None, sources, ())
+    return table.manifest_writer()(origin)
+
+
+def _is_device(path: Any) -> bool:
+    """A pipe or a device, such as /dev/stdout, is written into and must never be replaced."""
+    with suppress(OSError, ValueError):
+        mode = os.stat(path).st_mode
+        return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+    return False
+
+
+def _stream_format(dest: Any, format: str | None) -> table.Row:
+    if isinstance(dest, str | os.PathLike):
+        return table.choose(format, os.fsdecode(dest))
+    if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
+        raise TypeError(f"expected a path, a URL or a file that is open with mode 'wb', not {type(dest).__name__}")
+    name = getattr(dest, "name", None) or getattr(dest, "path", None)
+    return table.choose(format, name if isinstance(name, str) else f"<{type(dest).__name__}>")
+
+
+def _save_stream(writer: Any, dest: Any, progress: bool) -> dict[str, str]:
+    assert isinstance(writer, FileWriter)
+    if isinstance(dest, str | os.PathLike):
+        with open(dest, "wb") as file:
+            return _save_stream(writer, file, progress)
+    with progress_bar(progress, "Writing", writer.contents.nbytes) as advance, closing(Feed(advance)) as feed:
+        writer.write(StreamSink(dest), feed)
+    if hasattr(dest, "flush"):
+        dest.flush()
+    return feed.spoiled
+
+
+def _spoiled(targets: dict[str, str]) -> Iterable[str]:
+    for name, target in targets.items():
+        yield f"tensor {name!r} has values that {target} cannot hold; they became infinite, NaN, clamped or wrapped"
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)

@@ -2,60 +2,83 @@
 
 import math
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._frameworks.table import is_torch_tensor
-from lazyckpt._index.dtypes import from_numpy, parse_dtype
-from lazyckpt._index.names import children, unique
-from lazyckpt._index.values import Opaque
-from lazyckpt._reading.engine import as_bytes
-from lazyckpt._reading.view import blocks
-from lazyckpt._sizes import MIB
+from lazyckpt._index.casts import check_castable
+from lazyckpt._index.dtypes import DType, from_numpy
+from lazyckpt._index.records import Encoding
+from lazyckpt._reading.view import View
+from lazyckpt._writers import in_memory
 
-_CHUNK = 16 * MIB
+
+def is_tensor(value: Any) -> bool:
+    if isinstance(value, LazyTensor | np.ndarray | np.generic) or is_torch_tensor(value):
+        return True
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
 
 
 class Outgoing:
-    def __init__(self, value: Any) -> None:
-        self._value = value
-        self.shape = tuple(value.shape)
+    """A tensor on its way out. `shape`, `dtype` and `nbytes` are as it will be written; a `Feed` gives its bytes."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name = name
+        #: What the caller passed.
+        self.value = value
+        self.shape: tuple[int, ...] = tuple(value.shape)
+        #: Where the engine finds the values, unless they are dense and in memory.
+        self.view: View | None = None
+        self.is_parameter = False
+        self.requires_grad = bool(getattr(value, "requires_grad", False))
         if isinstance(value, LazyTensor):
-            self.dtype = value._record.dtype
+            self.view = value._view
+            self.is_parameter = value._record.kind == "parameter"
+        elif is_torch_tensor(value):
+            self.view = in_memory.encoded_view(name, value)
+            self.is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
+        elif isinstance(value, np.ma.MaskedArray) or value.dtype.hasobject:
+            raise TypeError(f"{name!r} is an array of objects or has a mask, and no format holds those")
+        if self.view is not None:
+            self.source_dtype = self.view.record.dtype.native
         else:
-            self.dtype = parse_dtype(value.dtype) if is_torch_tensor(value) else from_numpy(value.dtype)
-        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+            self.source_dtype = in_memory.dtype_of(value) if is_torch_tensor(value) else from_numpy(value.dtype).native
+        self.dtype = self.source_dtype
 
-    def chunks(self) -> Iterator[memoryview]:
-        """The values in C order and little-endian, a bounded part at a time."""
-        for block in blocks(self.shape, _CHUNK // self.dtype.itemsize) if self.nbytes else ():
-            part = self._value[(*block, ...)]
-            if is_torch_tensor(part):
-                part = part.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-                part = part.view(sys.modules["torch"].uint8).numpy().view(self.dtype.carrier)
-            elif isinstance(part, LazyTensor):
-                part = part.numpy(copy=True).view(self.dtype.carrier)
-            elif self.dtype.in_ml_dtypes:
-                part = part.view(self.dtype.stored)
-            yield as_bytes(np.ascontiguousarray(part, self.dtype.carrier.newbyteorder("<"))).data
+    def cast_to(self, dtype: DType) -> None:
+        if dtype.name != self.source_dtype.name:
+            try:
+                check_castable(self.source_dtype, dtype)
+            except TypeError as error:
+                raise TypeError(f"tensor {self.name!r}: {error}") from None
+        self.dtype = dtype
 
+    @property
+    def is_cast(self) -> bool:
+        return self.dtype.name != self.source_dtype.name
 
-def flatten(obj: Any) -> dict[str, Outgoing]:
-    """The tensors of a structure by name, for formats that hold nothing else."""
-    found: dict[str, Outgoing] = {}
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
-    def walk(node: Any, path: tuple[str, ...], walking: set[int]) -> None:
-        name = ".".join(path)
-        if isinstance(node, LazyTensor | np.ndarray | np.generic) or is_torch_tensor(node):
-            found[unique(name, found, {})] = Outgoing(node)
-        elif isinstance(node, Opaque) or id(node) in walking or (items := children(node)) is None:
-            raise TypeError(f"{name!r} is a {type(node).__name__}, and this format holds only tensors")
-        else:
-            for label, item in items:
-                walk(item, (*path, label), walking | {id(node)})
+    @property
+    def encoding(self) -> Encoding | None:
+        return None if self.view is None else self.view.record.encoding
 
-    walk(obj, (), set())
-    return found
+    @property
+    def identity(self) -> Any:
+        """Equal for tied tensors: the same elements in the same arrangement, written as the same type."""
+        if isinstance(self.value, LazyTensor):
+            return self.value._view.identity(), self.dtype.name
+        if self.view is not None or not self.nbytes:
+            return id(self.value), self.dtype.name
+        return in_memory.identity(self.value), self.dtype.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outgoing, (self.name, self.value), {"dtype": self.dtype}
+
+    def __repr__(self) -> str:
+        return f"Outgoing({self.name!r}, shape={self.shape}, dtype={self.dtype.name})"

@@ -1,0 +1,65 @@
+"""From what the caller passed to a store, a name within it, and a format."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lazyckpt._errors import require
+from lazyckpt._writers import table
+from lazyckpt._writers.stores.base import Store
+from lazyckpt._writers.stores.local import LocalStore
+
+INDEX_SUFFIX = ".index.json"
+_URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
+
+
+class Destination(NamedTuple):
+    store: Store
+    name: str  # of the checkpoint, were it one file
+    row: table.Row
+    is_in_folder: bool  # whether the caller named a folder, and not the checkpoint
+
+
+def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[str, Any] | None) -> Destination:
+    """A folder stands for the format's standard name within it, and a shard index for its checkpoint."""
+    path = re.sub(r"^(file|local)://", "", os.fsdecode(dest))
+    if not path:
+        raise ValueError("the destination is empty")
+    is_local = not _URL.match(path)
+    if is_local:
+        path = path if os.path.lexists(path) else os.path.expanduser(path)
+    bare = path.rstrip("/" + os.sep) or path
+    name = os.path.basename(bare) if is_local else bare.partition("://")[2].rpartition("/")[2]
+    folder = bare[: len(bare) - len(name)]
+    if name.lower().endswith(INDEX_SUFFIX):
+        name = name[: -len(INDEX_SUFFIX)]
+    named = table.choose(format, name) if format else table.by_extension(name)
+    is_folder = bare != path or (is_local and os.path.isdir(path))
+    is_in_folder = is_folder and not (named and named.is_folder)
+    if is_in_folder:
+        row = table.choose(format or "safetensors", "")
+        folder, name = bare if bare.endswith("/") else bare + "/", row.standard_name
+    else:
+        row = named or table.choose(None, path)
+    return Destination(store_at(folder, options), name, row, is_in_folder)
+
+
+def store_at(folder: str, options: Mapping[str, Any] | None) -> Store:
+    if not _URL.match(folder):
+        return LocalStore(folder)
+    import fsspec
+
+    from lazyckpt._writers.stores.remote import RemoteStore
+    from lazyckpt._writers.stores.s3 import S3Store
+
+    protocol = folder.partition(":")[0]
+    if protocol in _EXTRAS:
+        require(*_EXTRAS[protocol])
+    fs, path = fsspec.core.url_to_fs(folder, **(options or {}))
+    if not hasattr(fs, "call_s3"):
+        return RemoteStore(fs, path, folder)
+    if not path:
+        raise ValueError(f"{folder}: name a bucket and a key")
+    return S3Store(fs, path, folder)

@@ -1,0 +1,72 @@
+"""A folder in any filesystem that fsspec has."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from lazyckpt._writers.base import Sink
+from lazyckpt._writers.stores.base import Store
+from lazyckpt._writers.stores.stream import StreamSink
+
+#: Where a file that is opened with `autocommit=False` is known to replace another in one step.
+_ATOMIC = ("memory",)
+
+
+class RemoteStore(Store):
+    def __init__(self, fs: Any, folder: str, shown: str) -> None:
+        self.fs = fs
+        self._folder = folder
+        self._shown = shown
+
+    @property
+    def replaces_atomically(self) -> bool:  # type: ignore[override]
+        return self.fs.protocol in _ATOMIC
+
+    def url(self, name: str) -> str:
+        return self._shown + name
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self._folder, name)
+
+    def listing(self) -> dict[str, bool]:
+        self.fs.invalidate_cache()
+        try:
+            entries = self.fs.ls(self._folder, detail=True)
+        except FileNotFoundError:
+            return {}
+        finally:
+            self.fs.invalidate_cache()  # the instance may be shared, and this listing is about to be stale
+        inside = [entry for entry in entries if entry["name"].strip("/") != self._folder.strip("/")]
+        return {posixpath.basename(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in inside}
+
+    def read(self, name: str, most: int) -> bytes:
+        size = self.fs.size(self.path(name))
+        return self.fs.cat_file(self.path(name), start=0, end=min(size, most)) if size else b""
+
+    @contextmanager
+    def create(self, name: str, expected_size: int) -> Iterator[Sink]:
+        path, deferred = self.path(name), self.replaces_atomically
+        self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        file = self.fs.open(path, "wb", **({"autocommit": False} if deferred else {}))
+        try:
+            with file:
+                yield StreamSink(file)
+        except BaseException:
+            with suppress(Exception):
+                file.discard() if deferred else self.remove(name)
+            raise
+        if deferred:
+            file.commit()
+
+    def duplicate(self, source: str, name: str) -> None:
+        self.fs.cp_file(self.path(source), self.path(name))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path(name))
+
+    def remove_folder(self, name: str) -> None:
+        self.fs.invalidate_cache()
+        for path in self.fs.find(self.path(name)):  # not `rm`, which takes brackets for a pattern
+            self.fs.rm_file(path)
