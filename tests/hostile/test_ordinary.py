@@ -27,6 +27,7 @@ def test_a_class_from_a_package_that_is_not_installed(tmp_path):
     assert (checkpoint.tree["config"].name, checkpoint["w"].numpy().tolist()) == ("gone.Config", [0, 1, 2])
 
 
+@pytest.mark.skipif("CI" not in os.environ, reason="writes 4 GB; set CI=true to run it")
 def test_over_4_gb_with_a_member_appended(tmp_path):
     path, small = tmp_path / "model.pt", torch.randn(5)
     large = torch.from_numpy(np.zeros(2**32 + 100, np.uint8))  # pages that are only read take no memory
