@@ -5,9 +5,15 @@ Threads live for one call, so a forked child inherits no pool that has lost its 
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+POLL = 0.1  # seconds between looks at whether a wait was cancelled
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -49,8 +55,49 @@ _local = threading.local()
 
 def check_cancelled() -> None:
     """Raise if the work that this thread serves was abandoned. Slow tasks call it between steps."""
-    if any(stop.is_set() for stop in getattr(_local, "stops", ())):
-        raise Cancelled
+    for stop in getattr(_local, "stops", ()):
+        if stop.is_set():
+            raise Cancelled
+
+
+def pause(seconds: float) -> None:
+    """Sleep, unless cancelled."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        check_cancelled()
+        time.sleep(min(left, POLL))
+
+
+def wait_for(future: "Future[R]", timeout: float = float("inf")) -> R:
+    """The future's result, unless cancelled."""
+    done, deadline = threading.Event(), time.monotonic() + timeout
+    future.add_done_callback(lambda _: done.set())
+    try:
+        while not done.wait(POLL):
+            check_cancelled()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer in {timeout:g} seconds")
+    except BaseException:
+        future.cancel()
+        raise
+    return future.result()
+
+
+def interruptible(function: Callable[[], R], timeout: float = float("inf")) -> R:
+    """Make a call that blocks, and leave it behind if cancelled. It must not write to the caller's memory."""
+    from concurrent.futures import Future
+
+    future: Future[R] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="lazyckpt", daemon=True).start()
+    return wait_for(future, timeout)
 
 
 class Background(Generic[R]):

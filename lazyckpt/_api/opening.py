@@ -1,30 +1,53 @@
 """`lazyckpt.open`."""
 
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._formats.table import open_index, open_shards
+from lazyckpt._formats.table import SIDE_BY_SIDE, open_index, open_shards
 from lazyckpt._limits import Limits
+from lazyckpt._sizes import parse_size
 from lazyckpt._sources.base import Context
 from lazyckpt._sources.resolve import resolve
+from lazyckpt._threads import run_parallel
+
+CACHE_SIZE = "100GB"
 
 
-def open(source: Any, *, format: str | None = None, limits: Limits | None = None, mmap: bool = True) -> Checkpoint:
+def open(
+    source: Any,
+    *,
+    format: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+    cache: str | os.PathLike | None = None,
+    cache_size: int | str = CACHE_SIZE,
+    mmap: bool = True,
+) -> Checkpoint:
     """Read a checkpoint's index, and no tensor data.
 
-    `source` is a path to a file, a folder or a shard index, a list of shards, a bytes-like object, or a
-    seekable binary file, which is read from its current position and is not closed. The format comes from
+    `source` is a path or fsspec URL of a file, a folder or a shard index, a list of shards, a bytes-like object,
+    or a seekable binary file, which is read from its current position and is not closed. The format comes from
     the content; `format` insists on one. With `mmap=False` nothing is mapped, so that a file which shrinks
     gives an exception and never a signal.
+
+    `storage_options` go to a URL's filesystem. `cache` is a folder that keeps remote bytes between runs, and
+    drops those used longest ago to stay within `cache_size`.
     """
-    context, limits = Context(mmap), limits or Limits()
+    context, limits = Context(mmap, storage_options), limits or Limits()
+    if cache is not None:
+        from lazyckpt._sources.cache import cache_at
+
+        context.cache = cache_at(os.path.abspath(os.path.expanduser(cache)), parse_size(cache_size))
+        os.makedirs(context.cache.root, exist_ok=True)
     try:
         if not isinstance(source, list | tuple):
             target = resolve(source, context)
             return Checkpoint._opened(open_index(target, limits, format), target.name, context, limits)
         if not source:
             raise ValueError("the list of shards is empty")
-        shards = [resolve(shard, context) for shard in source]
+        shards = run_parallel(lambda shard: resolve(shard, context), source, SIDE_BY_SIDE)
         return Checkpoint._opened(open_shards(shards, limits, format), shards[0].name, context, limits)
     except BaseException:
         context.close()

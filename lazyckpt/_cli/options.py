@@ -1,15 +1,32 @@
 """The options that say how to open a source, shared by all commands."""
 
 import argparse
+import json
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._api.opening import open
+from lazyckpt._api.opening import CACHE_SIZE, open
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 
+#: Endings of options whose values are text even when they look like numbers.
+_ALWAYS_TEXT = ("key", "secret", "token", "password", "name", "profile", "revision", "_id", "Id", "Owner")
+
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--anon", action="store_true", help="read a public bucket without credentials")
+    parser.add_argument(
+        "--storage-option",
+        action="append",
+        default=[],
+        type=_storage_option,
+        metavar="KEY=VALUE",
+        help="an option for a URL's filesystem, such as profile=research or client_kwargs.region_name=eu-west-1",
+    )
+    parser.add_argument("--cache", metavar="DIR", help="keep remote bytes in this folder between runs")
+    parser.add_argument(
+        "--cache-size", default=CACHE_SIZE, metavar="SIZE", help="the most that the cache holds (default: %(default)s)"
+    )
     parser.add_argument(
         "--limit",
         action="append",
@@ -21,7 +38,41 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 
 def open_source(source: str, arguments: argparse.Namespace) -> Checkpoint:
-    return open(source, limits=Limits(**dict(arguments.limit)))
+    return open(
+        source,
+        storage_options=storage_options(arguments),
+        limits=Limits(**dict(arguments.limit)),
+        cache=arguments.cache,
+        cache_size=arguments.cache_size,
+    )
+
+
+def storage_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What `--anon` and `--storage-option` say. Dots in a key nest."""
+    options: dict[str, Any] = {"anon": True} if arguments.anon else {}
+    for key, value in arguments.storage_option:
+        *parents, last = key.split(".")
+        level = options
+        for parent in parents:
+            level = level.setdefault(parent, {})
+            if not isinstance(level, dict):
+                raise ValueError(f"--storage-option {key} does not fit the value given for {parent}")
+        level[last] = value
+    return options
+
+
+def _storage_option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:  # the text may be a secret, and is not repeated
+        raise argparse.ArgumentTypeError("write it as KEY=VALUE")
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
+    if key.rpartition(".")[2].endswith(_ALWAYS_TEXT):
+        return key, value
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
 
 
 def _limit(text: str) -> tuple[str, Any]:

@@ -3,13 +3,16 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
 from lazyckpt._threads import Lock
+
+if TYPE_CHECKING:
+    from lazyckpt._sources.cache import Cache
 
 
 class Stats(msgspec.Struct, frozen=True):
@@ -27,13 +30,19 @@ class Costs(msgspec.Struct, frozen=True):
     workers: int  # requests worth having in flight
     peek: int  # bytes worth reading at either end of a file in the hope that they hold the index
     sequential: bool = False  # requests must come one at a time, in order
+    wide_gap: int = 0  # replaces `gap` within a slice that would take more requests than can be in flight
+    ahead: int = 0  # bytes worth reading past the end of an index, where a small part of it may follow
 
 
 class Context:
     """What the sources of one `open` share: its options, its counters and its lifetime."""
 
-    def __init__(self, mmap: bool = True) -> None:
+    def __init__(
+        self, mmap: bool = True, storage_options: Mapping[str, Any] | None = None, cache: "Cache | None" = None
+    ) -> None:
         self.mmap = mmap
+        self.storage_options = dict(storage_options or {})
+        self.cache = cache
         self.stats = Stats()
         self.closed = False
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
@@ -55,7 +64,7 @@ class Context:
             source.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Context, (self.mmap,)
+        return Context, (self.mmap, self.storage_options, self.cache)
 
 
 class Place(ABC):

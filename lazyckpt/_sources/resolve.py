@@ -1,13 +1,20 @@
 """From what the user passed to a place or a source."""
 
+import importlib
 import io
 import os
+import re
 from typing import Any
+from urllib.parse import unquote
 
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._sources.base import Context, Place, Source
 from lazyckpt._sources.local import Handle, LocalFile, LocalPlace
 from lazyckpt._sources.memory import BufferSource, FileObjectSource
+
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+#: The modules whose `place(url, context)` serves a scheme. fsspec serves all others.
+_FIRST_CLASS = {"s3": "s3", "s3a": "s3", "http": "web", "https": "web", "hf": "hub"}
 
 
 def resolve(target: Any, context: Context) -> Place | Source:
@@ -19,14 +26,25 @@ def resolve(target: Any, context: Context) -> Place | Source:
         if hasattr(target, "read"):
             return _file_object(target, context)
         kind = type(target).__name__
-        raise TypeError(f"expected a path, bytes, a binary file or a list of them, not {kind}") from None
+        raise TypeError(f"expected a path, a URL, bytes, a binary file or a list of them, not {kind}") from None
     return BufferSource(target, context)
 
 
 def _place(name: str, context: Context) -> Place:
     if not name:
         raise FileNotFoundError("the path is empty")
+    if _URL.match(name) and not os.path.lexists(name):
+        scheme, _, rest = name.partition("://")
+        if scheme.lower() not in ("file", "local"):
+            return _remote_place(scheme.lower(), name, context)
+        name = rest if os.path.lexists(rest) else unquote(rest)  # as fsspec spells it, or as `Path.as_uri` does
     return LocalPlace(name if os.path.lexists(name) else os.path.expanduser(name), context)
+
+
+def _remote_place(scheme: str, url: str, context: Context) -> Place:
+    is_chain = re.search(r"::\w+://", url)
+    module = "filesystems" if is_chain or url.startswith("hf://buckets/") else _FIRST_CLASS.get(scheme, "filesystems")
+    return importlib.import_module(f"lazyckpt._sources.{module}").place(url, context)
 
 
 def _file_object(file: Any, context: Context) -> Source:
