@@ -46,7 +46,7 @@ def read_index(probe: Probe) -> Index:
         return replace(npy.read_index(probe), format="metatensor")
     index = npz.read_index(probe)
     try:
-        tree = _Assembler(index.records, probe.limits).assemble()
+        tree = assemble(index.records, probe.limits)
     except FormatError as error:
         raise FormatError(f"{error}; format='npz' opens its members as they are") from None
     except RecursionError:
@@ -59,9 +59,15 @@ def read_index(probe: Probe) -> Index:
     return replace(index, format="metatensor", metadata=info, tree=tree)
 
 
-class _Assembler:
-    """Arranges the members as blocks, and checks that their shapes agree."""
+def assemble(members: Mapping[str, Any], limits: Limits, strict: bool = False) -> dict[str, Any]:
+    """Arrange members, which have a `shape` and a `DType`, as a map or a block, and check that their shapes agree.
 
+    Unless `strict`, members that lie outside the blocks are passed over.
+    """
+    return _Assembler(members, limits).assemble(strict)
+
+
+class _Assembler:
     def __init__(self, records: Mapping[str, Any], limits: Limits) -> None:
         self._unused: dict[str, Record] = dict(records)
         self._limits = limits
@@ -71,7 +77,7 @@ class _Assembler:
             if name.endswith("/samples") and (found := _GRADIENT.fullmatch(name)):
                 self._parameters.setdefault(found[1], []).append(found[2])
 
-    def assemble(self) -> dict[str, Any]:
+    def assemble(self, strict: bool) -> dict[str, Any]:
         tree: dict[str, Any]
         if "keys" in self._unused and "values" not in self._unused:
             keys = self._labels("keys", None)
@@ -79,7 +85,7 @@ class _Assembler:
         else:
             tree = self._block("", None, 1)
         for name in self._unused:
-            if name.startswith(("blocks/", "gradients/", "components/")):
+            if strict or name.startswith(("blocks/", "gradients/", "components/")):
                 raise FormatError(f"the member {name!r} belongs to no block")
         return tree
 

@@ -18,11 +18,14 @@ from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._formats import zarr_codecs, zarr_stores
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.encodings import Unreadable
-from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, checked_shape
+from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, c_strides, checked_shape
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import MIB
 
 _MAX_CHUNK = 4 << 30  # a chunk is decoded whole, however little of it is wanted
+_DECODED_WHOLE = 32 * MIB
+_SHORT_RUN = 1 << 19  # elements
 _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
 
 
@@ -58,8 +61,6 @@ class _Refused(Unreadable):
 
 
 class Chunks(Encoding):
-    divisible = False  # the engine's cuts would not fall between chunks
-
     def __init__(
         self, store: zarr_stores.Store, path: str, document: dict[str, Any], blob: Blob, limits: Limits
     ) -> None:
@@ -89,6 +90,13 @@ class Chunks(Encoding):
         if dtype.hasobject or dtype.subdtype or not dtype.itemsize or has_no_chunks:
             raise ValueError("its elements or chunks have no fixed size")
         return from_numpy(dtype).native
+
+    @cached_property
+    def divisible(self) -> bool:  # type: ignore[override]
+        """Cuts do not fall between chunks, so one that is cut is decoded twice. Few are, if each is a short run."""
+        shape, chunk = self._metadata.shape, self._metadata.chunks
+        span = sum((min(pair) - 1) * stride for pair, stride in zip(zip(shape, chunk), c_strides(shape, 1)))
+        return span < _SHORT_RUN and math.prod(shape) * self.element_type().itemsize > _DECODED_WHOLE
 
     def stored(self) -> tuple[Record, ...]:
         return ()

@@ -1,12 +1,21 @@
+import bz2
 import gzip
 import io
+import lzma
+import tarfile
 import zipfile
 
 import pytest
 import torch
+import zstandard
 from safetensors.torch import save
 
 import lazyckpt
+from tests.samples.array_formats import samples, zip_bytes
+
+ONNX = b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x00"
+BUNDLE_INDEX = b"\0\0\6\x08\x01\x1a\x02\x08\x01" + bytes(40) + b"\x57\xfb\x80\x8b\x24\x75\x47\xdb"
+HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(100)
 
 
 def torch_bytes(obj):
@@ -37,15 +46,50 @@ def test_a_file_cut_at_any_length(write):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>404</title>", "HTML"),
         (gzip.compress(b"anything", mtime=0), "gzip"),
+        (bz2.compress(b"anything"), "bunzip2"),
+        (lzma.compress(b"anything"), "unxz"),
+        (zstandard.compress(b"anything"), "unzstd"),
+        (tarfile.TarInfo("model.pt").tobuf() + bytes(1024), "tar"),
+        (HDF5, "HDF5"),
+        (b"MATLAB 7.3".ljust(512) + HDF5, "HDF5"),
+        (zip_bytes({"model.weights.h5": HDF5}), "Keras"),
+        (ONNX, "ONNX"),
+        (BUNDLE_INDEX, "TensorFlow bundle"),
         (zip_of_text(), "zip file.*notes.txt"),
         (b'{"architectures": []}', "weight_map"),
         (b"\x89PNG\r\n\x1a\n" + bytes(50), "starts with.*PNG"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_foreign_file(tmp_path, data, cause):
     (tmp_path / "model.safetensors").write_bytes(data)
     with pytest.raises(lazyckpt.FormatError, match=f"model.safetensors: .*{cause}"):
         lazyckpt.open(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"ckpt-1.index": BUNDLE_INDEX, "ckpt-1.data-00000-of-00001": b"any floats"}, "TensorFlow bundle"),
+        ({"saved_model.pb": b"\x08\x01\x12 and the graph"}, "TensorFlow bundle"),
+        ({"config.json": b"{}", "model.onnx": ONNX}, "ONNX"),
+    ],
+)
+def test_a_foreign_folder(tmp_path, files, cause):
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(lazyckpt.FormatError, match=cause):
+        lazyckpt.open(tmp_path)
+    (tmp_path / "last.pt").write_bytes(torch_bytes({}))
+    assert lazyckpt.open(tmp_path).format == "torch-zip"
+
+
+@pytest.mark.parametrize("field", ["max_index_bytes", "max_tensors", "max_tensor_bytes", "max_file_bytes"])
+def test_each_array_format_is_known_and_has_limits(field):
+    for name, data in samples().items():
+        assert name.startswith(lazyckpt.open(data, limits=lazyckpt.Limits(**{field: 10_000})).format)
+        with pytest.raises(lazyckpt.LimitError, match=field):
+            lazyckpt.open(data, limits=lazyckpt.Limits(**{field: 0}))
 
 
 def test_the_content_decides_unless_a_format_is_demanded(tmp_path):

@@ -1,0 +1,42 @@
+"""The layout of an npz file. Members are stored and aligned, so that every array maps."""
+
+import itertools
+from collections.abc import Mapping
+
+from lazyckpt._writers import npy
+from lazyckpt._writers.base import Contents, FileWriter, Sink
+from lazyckpt._writers.feed import Feed
+from lazyckpt._writers.tensors import Outgoing
+from lazyckpt._writers.zip import ZipWriter, check_member_name
+
+#: By name without its extension, each member's header and tensor.
+Members = Mapping[str, tuple[bytes, Outgoing]]
+
+
+def check_names(members: Members) -> None:
+    for name in members:
+        check_member_name(name + ".npy")
+        if "\\" in name or name.startswith("__MACOSX/"):
+            raise ValueError(f"{name!r} would not come back from a zip under that name; rename it")
+
+
+def add_members(archive: ZipWriter, members: Members, feed: Feed) -> None:
+    for (tensor, chunks), (name, (header, _)) in zip(feed(each for _, each in members.values()), members.items()):
+        archive.add_chunks(name + ".npy", len(header) + tensor.nbytes, itertools.chain([header], chunks))
+
+
+class Npz(FileWriter):
+    shardable = True
+    holds = staticmethod(npy.numpy_holds)
+
+    def __init__(self, contents: Contents) -> None:
+        super().__init__(contents)
+        self._members = {
+            name: (npy.header(npy.descr(tensor), tensor.shape), tensor) for name, tensor in contents.tensors.items()
+        }
+        check_names(self._members)
+
+    def write(self, sink: Sink, feed: Feed) -> None:
+        archive = ZipWriter(sink)
+        add_members(archive, self._members, feed)
+        archive.close()
