@@ -4,16 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._errors import CheckpointError, blame
-from lazyckpt._frameworks.base import Framework, Order
-from lazyckpt._frameworks.table import get_framework, order_into
+from lazyckpt._frameworks.base import Framework, Order, carry_out
+from lazyckpt._frameworks.placement import goes_by_name
+from lazyckpt._frameworks.table import get_framework, orders_into
 from lazyckpt._index.dtypes import DType, parse_dtype
 from lazyckpt._index.names import children, name_leaves
 from lazyckpt._index.structure import Rebuilder
 from lazyckpt._limits import Limits
-from lazyckpt._progress import progress_bar
-from lazyckpt._reading.engine import fill
-from lazyckpt._reading.memory import check_memory
+from lazyckpt._reading.memory import check_room
 from lazyckpt._reading.view import View
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
@@ -25,46 +23,42 @@ class Wanted(NamedTuple):
     name: str
     view: View
     dtype: DType | None
+    placed: Framework | None = None  # the framework for its device, where devices go by name
+
+
+def is_function(dtype: Any) -> bool:
+    return callable(dtype) and not isinstance(dtype, type)
 
 
 def wanted(tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any) -> list[Wanted]:
-    """Settle what type each tensor is to have."""
-    if callable(dtype) and not isinstance(dtype, type):
+    """Settle what type each tensor is to have, and on what device."""
+    placing = framework.placing
+    if is_function(dtype):
         chosen = ((name, tensor, dtype(name, tensor)) for name, tensor in tensors)
-        return [Wanted(name, t._view, None if each is None else parse_dtype(each)) for name, t, each in chosen]
+        return [Wanted(n, t._view, None if each is None else parse_dtype(each), placing(n)) for n, t, each in chosen]
     target = None if dtype is None else parse_dtype(dtype)
     return [
-        Wanted(name, tensor._view, target if target and framework.is_castable_float(tensor._record) else None)
-        for name, tensor in tensors
+        Wanted(name, t._view, target if target and framework.is_castable_float(t._record) else None, placing(name))
+        for name, t in tensors
     ]
 
 
-def read(items: Sequence[Wanted], framework: Framework, progress: bool = False) -> list[Any]:
-    """A result for each item, from one plan. Tied tensors are read once, and are one object."""
+def read(
+    items: Sequence[Wanted], framework: Framework, progress: bool = False, also: Sequence[Order] = ()
+) -> list[Any]:
+    """A result for each item, from one plan with the orders in `also`. Tied tensors are read once, as one object."""
     distinct: dict[Any, int] = {}
-    slots = [distinct.setdefault((item.view.identity(), item.dtype), n) for n, item in enumerate(items)]
+    slots = [
+        distinct.setdefault((view.identity(), dtype, placed), n) for n, (_, view, dtype, placed) in enumerate(items)
+    ]
     firsts = [items[n] for n in distinct.values()]
-    for _, view, _ in firsts:
-        if view.record.encoding:
-            with blame(view.record.file, view.name):
-                view.record.encoding.check_readable()
-    sizes = [framework.size(view, dtype) for _, view, dtype in firsts]
-    try:
-        check_memory(sum(sizes))
-    except CheckpointError:
-        largest = firsts[sizes.index(max(sizes))].view
-        with blame(largest.record.file, largest.name if 2 * max(sizes) > sum(sizes) else None):
-            raise
-    orders = [framework.order(view, dtype) for _, view, dtype in firsts]
-    results = dict(zip(distinct.values(), _carry_out(orders, progress)))
+    for item in firsts:
+        item.view.check_readable()
+    sizes = [framework.size(view, dtype) if (placed or framework).on_host else 0 for _, view, dtype, placed in firsts]
+    check_room([item.view for item in firsts], sizes)
+    orders = [(placed or framework).order(view, dtype) for _, view, dtype, placed in firsts]
+    results = dict(zip(distinct.values(), carry_out([*orders, *also], progress)))
     return [results[slot] for slot in slots]
-
-
-def _carry_out(orders: list[Order], progress: bool) -> list[Any]:
-    transfers = [transfer for order in orders for transfer in order.transfers]
-    with progress_bar(progress, "Reading", sum(transfer.out.nbytes for transfer in transfers)) as advance:
-        fill(transfers, advance if progress else None)
-    return [order.finish() for order in orders]
 
 
 def stream(items: Sequence[Wanted], framework: Framework, max_memory: int) -> Iterator[tuple[str, Any]]:
@@ -121,16 +115,15 @@ def materialize(
 
     obj = Rebuilder(collect)(obj)  # a copy that holds still: a Checkpoint makes its tensors anew on each look
     names = {}
-    if callable(dtype) and not isinstance(dtype, type):
+    if is_function(dtype) or goes_by_name(device):
         named = name_leaves(obj, Limits(max_depth=None, max_tensors=None), leaf=LazyTensor)
         names = {tensor: name for name, tensor in reversed(named.items())}
     pairs = [] if into is None else list(_pair(obj, into, "", set()))
     targets = dict(reversed(pairs))
     fresh = [tensor for tensor in tensors if tensor not in targets]
     items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
-    orders = [order_into(tensor._view, target) for tensor, target in pairs]
-    results = dict(zip(fresh, read(items, chosen, progress and bool(items))))
-    _carry_out(orders, progress and bool(orders))
+    orders = orders_into((tensor._view, target) for tensor, target in pairs)
+    results = dict(zip(fresh, read(items, chosen, progress, orders)))
     results.update(targets)
     return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)
 

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -12,7 +12,7 @@ from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import blame
 from lazyckpt._formats.table import SIDE_BY_SIDE
-from lazyckpt._frameworks.table import get_framework
+from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.names import children, subtrees, unique
 from lazyckpt._index.records import Deferred, Index, Pending, Record
 from lazyckpt._index.structure import Rebuilder
@@ -20,6 +20,9 @@ from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 from lazyckpt._sources.base import Context, Stats
 from lazyckpt._threads import run_parallel
+
+if TYPE_CHECKING:
+    from lazyckpt._api.models.loading import LoadResult
 
 Entry = Record | Pending | LazyTensor
 
@@ -186,6 +189,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """All the tensors, in memory of their own, read in one plan. Tied tensors stay tied.
 
         A single `dtype` casts the floats of 16 bits or more. `dtype(name, tensor)` chooses for each.
+        `device` is one device, a function of the name, or a map from prefixes of names to devices.
         """
         chosen = get_framework(framework, device)
         return dict(zip(self._entries, bulk.read(bulk.wanted(self.items(), chosen, dtype), chosen, progress)))
@@ -196,6 +200,21 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """`(name, array)` pairs in order, read ahead within `max_memory`. A larger tensor is read alone."""
         chosen = get_framework(framework, device)
         return bulk.stream(bulk.wanted(self.items(), chosen, dtype), chosen, parse_size(max_memory))
+
+    def load_into(
+        self, module: Any, *, strict: bool = True, device: Any = None, dtype: Any = None, progress: bool = False
+    ) -> "LoadResult":
+        """Fill a `torch.nn.Module`, checking names and shapes first. Gives the names that did not match.
+
+        Real tensors are filled in place. Meta tensors are replaced by new ones on `device`, of the module's
+        type unless `dtype` says otherwise, and stay tied. Of a DTensor, only this rank's shard is read.
+        """
+        torch_module()
+        from lazyckpt._api.models.loading import load_into
+
+        tree = None if self._saved_tree is msgspec.UNSET else self.tree
+        with blame(self._name):
+            return load_into(dict(self.items()), tree, module, strict, device, dtype, progress)
 
     def close(self) -> None:
         """Close the files, if this is the checkpoint that `open` returned. Arrays stay valid."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._errors import blame
-from lazyckpt._frameworks.base import Framework
+from lazyckpt._frameworks.base import Framework, carry_out
 from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.dtypes import DType, parse_dtype
 from lazyckpt._index.encodings import Meta, Quantized
@@ -16,7 +16,6 @@ from lazyckpt._index.records import Record, Shape
 from lazyckpt._index.structure import Rebuilder
 from lazyckpt._index.values import TorchValue
 from lazyckpt._reading import single
-from lazyckpt._reading.engine import fill
 from lazyckpt._reading.view import View
 
 
@@ -144,12 +143,11 @@ class LazyTensor:
         return single.raw(self._view)
 
     def _read(self, framework: Framework, dtype: DType | None) -> Any:
+        view = self._view
+        view.check_readable()
         with blame(self._record.file, self._name):
-            if self._record.encoding:
-                self._record.encoding.check_readable()
-            order = framework.order(self._view, dtype)
-        fill(order.transfers)
-        return order.finish()
+            order = framework.placing(self._name).order(view, dtype)
+        return carry_out([order])[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self.numpy(copy=bool(copy))

@@ -1,15 +1,20 @@
 """What a framework does for a read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Record
+from lazyckpt._progress import progress_bar
+from lazyckpt._reading.engine import fill
 from lazyckpt._reading.plan import Transfer
 from lazyckpt._reading.view import View
+
+if TYPE_CHECKING:
+    from lazyckpt._devices.link import Delivery
 
 
 class Order(msgspec.Struct):
@@ -17,9 +22,32 @@ class Order(msgspec.Struct):
 
     transfers: list[Transfer]
     finish: Callable[[], Any]
+    deliveries: "Sequence[Delivery]" = ()  # what goes to a device's memory instead
+
+
+def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
+    """The orders' results."""
+    transfers = [transfer for order in orders for transfer in order.transfers]
+    deliveries = [delivery for order in orders for delivery in order.deliveries]
+    total = progress and sum(each.out.nbytes for each in transfers) + sum(each.target.nbytes for each in deliveries)
+    with progress_bar(progress, "Reading", total) as advance:
+        fill(transfers, advance if progress else None)
+        if deliveries:
+            from lazyckpt._devices.transfer import deliver
+
+            deliver(deliveries, advance if progress else None)
+    return [order.finish() for order in orders]
 
 
 class Framework(ABC):
+    device: Any = None
+    #: Whether results take the host's memory.
+    on_host = True
+
+    def placing(self, name: str) -> "Framework":
+        """The framework that puts the tensor of this name on its device."""
+        return self
+
     @abstractmethod
     def order(self, view: View, dtype: DType | None) -> Order:
         """Read into new memory, as `dtype` or else as saved."""

@@ -1,11 +1,14 @@
 """Results as torch tensors. This module imports torch, so it is itself imported on demand."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from lazyckpt._frameworks import torch_native
+from lazyckpt._devices import table as devices
+from lazyckpt._devices.link import Delivery, Link
+from lazyckpt._frameworks import torch_native, torch_shards
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.numpy import needs_cast
 from lazyckpt._index.dtypes import DType, parse_dtype
@@ -13,29 +16,47 @@ from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.records import Record
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.values import TorchDevice, TorchSize, TorchValue
-from lazyckpt._reading.memory import empty_for
+from lazyckpt._reading.memory import advise_huge_pages, check_memory, empty_for
 from lazyckpt._reading.plan import Convert, Transfer
 from lazyckpt._reading.single import mapped, stored_size
 from lazyckpt._reading.view import View
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CAST_ON_DEVICE = {"float16", "bfloat16", "float32"}  # every device has these, and rounds them as the CPU does
+
+Links = dict[torch.device, Link | None]
 
 
 class Torch(Framework):
-    def __init__(self, device: Any = None) -> None:
-        self.device = torch.device("cpu" if device is None else device)
+    def __init__(self, device: Any = None, resizable: bool = False) -> None:
+        self.device = parse_device(device)
+        self._link = devices.link_to(self.device)
+        self._resizable = resizable
+        self.on_host = self._link is None
 
     def order(self, view: View, dtype: DType | None) -> Order:
-        encoding = view.record.encoding
+        encoding, link = view.record.encoding, self._link
+        if self.device.type == "meta":
+            nothing = self.empty(view, dtype)
+            return Order([], lambda: nothing)
         if isinstance(encoding, Sparse):
             order = torch_native.sparse(view, encoding, dtype, dense_order)
         elif isinstance(encoding, Quantized) and dtype is None:
             order = torch_native.quantized(view, encoding, dense_order)
+        elif link is None and not self._resizable:
+            return dense_order(view, dtype)
         else:
-            order = dense_order(view, dtype)
-        if self.device.type == "cpu":
-            return order
-        return Order(order.transfers, lambda: order.finish().to(self.device))
+            tensor = self.empty(view, dtype)
+            return _filling(view, tensor, dtype or view.record.dtype, link, lambda: tensor)
+        return order if link is None else Order(order.transfers, lambda: order.finish().to(link.device))
+
+    def empty(self, view: View, dtype: DType | None) -> torch.Tensor:
+        """A tensor for the view, from torch's own allocator."""
+        target = dtype or view.record.dtype
+        _check_supported(view, target)
+        if self._link is not None:
+            return self._link.empty(view.shape, getattr(torch, target.name))
+        check_memory(view.size * target.itemsize)
+        return about_to_be_filled(torch.empty(view.shape, dtype=getattr(torch, target.name), device="cpu"))
 
     def size(self, view: View, dtype: DType | None) -> int:
         encoding = view.record.encoding
@@ -53,6 +74,11 @@ class Torch(Framework):
         return torch.Size(value) if isinstance(value, TorchSize) else value
 
 
+def has_own_form(record: Record) -> bool:
+    """Whether torch holds it as something other than a dense array."""
+    return isinstance(record.encoding, Sparse | Quantized)
+
+
 def dense_order(view: View, dtype: DType | None) -> Order:
     target = dtype or view.record.dtype
     _check_supported(view, target)
@@ -60,27 +86,105 @@ def dense_order(view: View, dtype: DType | None) -> Order:
     return Order([Transfer.of(view, out, _converter(view, target))], lambda: wrap(out, target))
 
 
-def order_into(view: View, tensor: torch.Tensor) -> Order:
+def order_into(view: View, tensor: torch.Tensor, links: Links) -> Order:
+    """`links` are those that the other orders of this read use."""
     if tensor.is_meta:
         raise ValueError(f"the tensor for {view.name!r} is on the meta device and has no memory to fill")
-    target = parse_dtype(tensor.dtype)
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if ordinary and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
-        bits = tensor.detach().view(_INTEGERS.get(target.itemsize, tensor.dtype))
-        transfer = Transfer.of(view, bits.numpy().view(target.carrier), _converter(view, target))
-
-        def touched() -> torch.Tensor:
-            torch.autograd.graph.increment_version(tensor)  # autograd must learn that it has changed
-            return tensor
-
-        return Order([transfer], touched)
-    order = dense_order(view, target)
+    if torch_shards.is_distributed(tensor):
+        local, key = torch_shards.local_part(tensor, view.name)
+        if key is None:
+            return Order([], lambda: tensor)
+        for step in key:
+            view = view.index(step)
+        order = order_into(view, local, links)
+        return Order(order.transfers, lambda: (order.finish(), _touched(tensor))[1], order.deliveries)
+    if is_ordinary(tensor):
+        if tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
+            raise ValueError(f"the storage of the tensor for {view.name!r} has been freed")
+        if tensor.device not in links:
+            links[tensor.device] = devices.link_to(tensor.device)
+        target = parse_dtype(tensor.dtype)
+        return _filling(view, tensor.detach(), target, links[tensor.device], lambda: _touched(tensor))
+    whole = dense_order(view, parse_dtype(tensor.dtype)) if _is_dense(tensor) else Torch().order(view, None)
 
     def copied() -> torch.Tensor:
         with torch.no_grad():
-            return tensor.copy_(order.finish())
+            return tensor.copy_(whole.finish())
 
-    return Order(order.transfers, copied)
+    return Order(whole.transfers, copied)
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    """The bytes of storage that a tensor needs. Offloading libraries take them away and keep the shape."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its values are simply its memory, and no class has a say in how they are written."""
+    kind = type(tensor)
+    plain = kind is torch.Tensor or (
+        kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+    return plain and _is_dense(tensor) and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _touched(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)  # autograd must learn that it has changed
+    return tensor
+
+
+def _filling(view: View, tensor: torch.Tensor, target: DType, link: Link | None, finish: Callable[[], Any]) -> Order:
+    source, convert = view.record.dtype, _converter(view, target)
+    if not view.size:
+        return Order([], finish)
+    if link is None:
+        return Order([Transfer.of(view, np.asarray(_Memory(tensor, target)).view(target.carrier), convert)], finish)
+    if convert and link.is_async and {source.name, target.name} <= _CAST_ON_DEVICE:
+        return Order([], finish, [Delivery(view, tensor, link, source)])
+    return Order([], finish, [Delivery(view, tensor, link, target, convert)])
+
+
+class _Memory:
+    """A CPU tensor's elements, for numpy. `Tensor.numpy()` would forbid resizing its storage ever after."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
+        self._owner = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple([stride * dtype.itemsize for stride in tensor.stride()]),
+            "typestr": f"|V{dtype.itemsize}",
+        }
+
+
+def about_to_be_filled(tensor: torch.Tensor) -> torch.Tensor:
+    """Prepare a new tensor's memory."""
+    if tensor.is_cpu and is_ordinary(tensor):
+        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def parse_device(device: Any) -> torch.device:
+    """An integer is a GPU's number, as in accelerate and safetensors."""
+    if device is None:
+        return torch.device("cpu")
+    if isinstance(device, str) and device == "disk":
+        raise ValueError("'disk' is not a device; use 'meta', and read those tensors when they are needed")
+    try:
+        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{device!r} is not a torch device") from None
+    if not devices.is_present(parsed):
+        raise RuntimeError(f"torch {torch.__version__} finds no device {str(parsed)!r} on this machine")
+    return parsed
 
 
 def map_privately(view: View) -> torch.Tensor | None:

@@ -1,18 +1,23 @@
 """Memory for results."""
 
+import ctypes
 import functools
 import math
+import mmap
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from lazyckpt._errors import LimitError
+from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.records import Shape
 from lazyckpt._reading.view import View
 from lazyckpt._sizes import MIB, format_size
 from lazyckpt._sources.pages import allocate
+
+_HUGE_PAGE = 2 * MIB
 
 
 @functools.cache
@@ -38,6 +43,16 @@ def check_memory(nbytes: int) -> None:
         )
 
 
+def check_room(views: Sequence[View], sizes: Sequence[int]) -> None:
+    """`check_memory` for the results of one load. The error names a tensor that is most of it."""
+    try:
+        check_memory(sum(sizes))
+    except LimitError:
+        largest = views[sizes.index(max(sizes))]
+        with blame(largest.record.file, largest.name if 2 * max(sizes) > sum(sizes) else None):
+            raise
+
+
 def empty(shape: Shape, dtype: np.dtype, phase: int = 0) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     check_memory(nbytes)
@@ -46,9 +61,29 @@ def empty(shape: Shape, dtype: np.dtype, phase: int = 0) -> np.ndarray:
 
 def empty_for(view: View, dtype: np.dtype) -> np.ndarray:
     """Memory for a view's values, placed so that direct I/O can fill it where the file allows."""
-    record, phase = view.record, 0
-    if record.blob is not None and view.size * dtype.itemsize >= MIB:
-        guess = record.blob.guess()
-        phase = (guess.offset if guess else record.blob.offset) + record.offset
-        phase += sum(int(pick[0]) * stride for pick, stride in zip(view.box, record.byte_strides))
-    return empty(view.shape, dtype, phase)
+    shape = view.shape
+    return empty(shape, dtype, phase_of(view, math.prod(shape) * dtype.itemsize) or 0)
+
+
+def phase_of(view: View, nbytes: int) -> int | None:
+    """Where a view starts in its file, if `nbytes` are enough for direct I/O to care."""
+    record = view.record
+    if record.blob is None or nbytes < MIB:
+        return None
+    guess = record.blob.guess()
+    start = (guess.offset if guess else record.blob.offset) + record.offset
+    return start + sum(int(pick[0]) * stride for pick, stride in zip(view.box, record.byte_strides))
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return function
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """For new memory from another allocator, which is about to be filled: huge pages fault far less often."""
+    lead = -address % _HUGE_PAGE
+    if nbytes - lead >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise()(address + lead, (nbytes - lead) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from lazyckpt._errors import blame
 from lazyckpt._index.records import MAX_RANK, Box, Pick, Record, Shape, positions
 
 
@@ -45,6 +46,11 @@ class View(msgspec.Struct, eq=False, gc=False):
         stored = (record.encoding, record.blob, record.offset, record.strides, record.shape, record.dtype)
         # Empty tensors have no bytes to share, though their offsets may agree.
         return (record if 0 in record.shape else stored), _frozen(self.box), self.axes
+
+    def check_readable(self) -> None:
+        if self.record.encoding:
+            with blame(self.record.file, self.name):
+                self.record.encoding.check_readable()
 
     def transposed(self) -> "View":
         return View(self.record, self.name, self.box, self.axes[::-1])

@@ -1,0 +1,1 @@
+"""Functions with the arguments and results of torch's and safetensors' own, for every format and source."""

@@ -1,0 +1,154 @@
+"""A checkpoint as `torch.load` would give it: whole storages, and tensors that are views of them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+
+from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._frameworks.base import Order, carry_out
+from lazyckpt._frameworks.numpy import Numpy
+from lazyckpt._frameworks.table import orders_into
+from lazyckpt._frameworks.torch import Torch, has_own_form, map_privately
+from lazyckpt._index.dtypes import BYTE
+from lazyckpt._index.encodings import Meta
+from lazyckpt._index.names import children
+from lazyckpt._index.records import Record
+from lazyckpt._index.structure import Rebuilder
+from lazyckpt._index.values import Opaque
+from lazyckpt._reading.memory import check_room
+from lazyckpt._reading.view import View
+from lazyckpt._standins.locations import Locations
+
+
+class Restorer:
+    def __init__(self, checkpoint: Checkpoint, map_location: Any, mmap: bool) -> None:
+        self._locations = Locations(map_location)
+        self._mmap = mmap and not self._locations.is_function
+        # Only in a saved structure is a blob one storage. In a flat format it may be all the data.
+        self._has_storages = checkpoint._saved_tree is not msgspec.UNSET
+        records = {name: tensor._record for name, tensor in checkpoint.items()}
+        self._tree = checkpoint._saved_tree if self._has_storages else records
+        self._names = {record: name for name, record in reversed(records.items())}
+        self._limits = checkpoint._limits
+
+    def restore(self) -> Any:
+        records = self._records()
+        values = {record: self._dressed(record, value) for record, value in self._read(records).items()}
+        plain = Torch().plain
+        rebuild = Rebuilder(lambda leaf: values[leaf] if isinstance(leaf, Record) else plain(leaf), True, self._limits)
+        for record in records:
+            if record.attributes and isinstance(values[record], torch.Tensor):
+                state = rebuild(record.attributes)
+                for part in state if type(state) is tuple else (state,):  # its dict, and its slots
+                    if isinstance(part, dict):
+                        vars(values[record]).update({key: item for key, item in part.items() if type(key) is str})
+        return rebuild(self._tree)
+
+    def _records(self) -> list[Record]:
+        """All of them: those in keys and in other tensors' attributes too."""
+        found: list[Record] = []
+
+        def collect(leaf: Any) -> Any:
+            if isinstance(leaf, Record):
+                found.append(leaf)
+            return leaf
+
+        visit = Rebuilder(collect, True, self._limits)
+        visit(self._tree)
+        for record in found:  # which grows
+            visit(record.attributes)
+        return found
+
+    def _view(self, record: Record) -> View:
+        return View.whole(record, self._names.get(record, "(unnamed)"))
+
+    def _read(self, records: list[Record]) -> dict[Record, Any]:
+        values: dict[Record, Any] = {}
+        apart: dict[Record, Callable[[], Order]] = {}
+        shared: dict[Any, list[Record]] = {}
+        needs: list[tuple[View, int]] = []
+        for record in records:
+            view = self._view(record)
+            if isinstance(record.encoding, Meta):
+                values[record] = Torch("meta").empty(view, None)
+                continue
+            view.check_readable()
+            if (record.kind == "numpy" and self._has_storages) or has_own_form(record):
+                framework = Numpy() if record.kind == "numpy" else self._locations.framework_for(record.device)
+                apart[record] = partial(framework.order, view, None)
+                needs.append((view, framework.size(view, None)))
+            elif self._is_in_storage(record):
+                swapped = record.dtype.stored != record.dtype.carrier
+                shared.setdefault((record.blob, record.dtype if swapped else BYTE), []).append(record)
+            else:
+                shared.setdefault(view.identity(), []).append(record)
+        wholes = [(self._storage(key, users[0]), users) for key, users in shared.items()]
+        needs += [(view, view.record.nbytes) for view, _ in wholes if self._takes_memory(view.record)]
+        check_room([view for view, _ in needs], [size for _, size in needs])
+        fills = []
+        for view, users in wholes:
+            may_map = self._mmap and self._locations.framework(view.record.device).on_host
+            memory = map_privately(view) if may_map else None
+            if memory is None:
+                memory = self._locations.memory(view, {user.dtype.name for user in users})
+                fills += [] if memory.is_meta else [(view, memory)]
+            values |= {user: _over(memory, user) if self._is_in_storage(user) else memory for user in users}
+        return values | dict(zip(apart, carry_out([*(order() for order in apart.values()), *orders_into(fills)])))
+
+    def _takes_memory(self, record: Record) -> bool:
+        locations = self._locations
+        return not self._mmap and not locations.is_function and locations.framework(record.device).on_host
+
+    def _is_in_storage(self, record: Record) -> bool:
+        if not self._has_storages or record.blob is None or record.encoding or not record.dtype.in_torch:
+            return False
+        return all(step >= 0 and not step % record.dtype.itemsize for step in (record.offset, *(record.strides or ())))
+
+    def _storage(self, key: Any, first: Record) -> View:
+        view = self._view(first)
+        if not self._is_in_storage(first):
+            return view
+        blob, unit = key
+        return View.whole(Record(unit, (blob.size // unit.itemsize,), blob, device=first.device), view.name)
+
+    def _dressed(self, record: Record, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if record.kind == "storage":
+            return torch.TypedStorage(wrap_storage=value.untyped_storage(), dtype=value.dtype, _internal=True)
+        needs_grad = record.requires_grad and (value.is_floating_point() or value.is_complex())
+        if record.kind == "parameter":
+            return torch.nn.Parameter(value, needs_grad)
+        return value.detach().requires_grad_() if needs_grad else value
+
+
+def _over(memory: torch.Tensor, record: Record) -> torch.Tensor:
+    size = record.dtype.itemsize
+    start, left = divmod(int(memory.storage_offset()) * memory.element_size() + record.offset, size)
+    if left:
+        raise ValueError(f"map_location gave memory that is not aligned for {record.dtype.name}")
+    dtype = getattr(torch, record.dtype.name, None)
+    if dtype is None:
+        raise TypeError(f"torch {torch.__version__} has no {record.dtype.name}; read it with numpy()")
+    tensor = torch.empty(0, dtype=dtype, device=memory.device)
+    return tensor.set_(memory.untyped_storage(), start, record.shape, [step // size for step in record.byte_strides])
+
+
+def opaque_names(root: Any) -> list[str]:
+    """The classes and functions for which a result holds an `Opaque`."""
+    names, seen, pending = set(), {id(root): root}, [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Opaque):
+            names.add(node.name)
+        inner = [item for _, item in children(node) or ()]
+        inner += node if isinstance(node, Mapping) else ()
+        inner += vars(node).values() if isinstance(node, torch.Tensor | Mapping) and hasattr(node, "__dict__") else ()
+        for item in inner:
+            if id(item) not in seen:
+                seen[id(item)] = item
+                pending.append(item)
+    return sorted(names)

@@ -1,0 +1,48 @@
+"""Stand-ins for `torch.load` and `safetensors.torch.load_file`, for every format and source."""
+
+import warnings as _warnings
+from typing import Any as _Any
+
+from lazyckpt._api.opening import open as _open
+from lazyckpt._errors import blame as _blame
+from lazyckpt._frameworks.table import torch_module as _torch_module
+from lazyckpt._standins.safe_open import safe_open as _safe_open
+
+__all__ = ["load", "load_file"]
+
+
+def load(
+    f: _Any,
+    map_location: _Any = None,
+    pickle_module: _Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    encoding: str | None = None,
+    errors: str | None = None,
+    fix_imports: bool = True,
+    **options: _Any,
+) -> _Any:
+    """What `torch.load` gives, with nothing in the file imported or run. `options` are those of `lazyckpt.open`.
+
+    `map_location` is a device, a dict from saved devices to others, or `function(storage, location)`. The
+    function is called before the storage is filled, and gives a storage, a device, a tensor to fill, or `None`.
+
+    `weights_only` and the options for pickle are accepted, and change nothing: objects of unknown classes
+    become `lazyckpt.Opaque`, with a warning.
+    """
+    _torch_module()
+    from lazyckpt._standins.torch_load import Restorer, opaque_names
+
+    with _open(f, **options) as checkpoint, _blame(checkpoint._name):
+        result = Restorer(checkpoint, map_location, bool(mmap)).restore()
+    if names := opaque_names(result):
+        shown = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
+        _warnings.warn(f"{checkpoint._name}: no code is run, so lazyckpt.Opaque stands for {shown}", stacklevel=2)
+    return result
+
+
+def load_file(filename: _Any, device: _Any = "cpu", *, backend: str = "mmap", **options: _Any) -> dict[str, _Any]:
+    """What `safetensors.torch.load_file` gives: every tensor by its name."""
+    with _safe_open(filename, "torch", device, backend=backend, **options) as file:
+        return file.get_tensors()

@@ -1,0 +1,220 @@
+import itertools
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import lazyckpt
+from lazyckpt._devices import table
+from lazyckpt._devices.pool import Buffer, Pool
+from lazyckpt._index.dtypes import FLOAT32
+from lazyckpt._index.records import Blob, Encoding, Record
+from lazyckpt._sources.local import LocalFile
+from tests.devices.copiers import BUFFER, BUFFERS, NO_CUDA, LateCopy, LateLink, Rig, rig  # noqa: F401
+from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, random_tensor, rezip
+
+# ruff: noqa: F811
+
+
+def on_host(tensors):
+    return {name: tensor.cpu() for name, tensor in dict(tensors).items()}
+
+
+@pytest.fixture
+def tensors():
+    small = {f"small.{n}": torch.randn(n % 7, 5) for n in range(200)}
+    return small | {"rows": torch.randn(700, 301), "long": torch.randn(2, 50_001), "scalar": torch.tensor(3)}
+
+
+def test_load_stream_materialize_and_torch_agree_with_the_file(rig, saved, tensors):
+    checkpoint = lazyckpt.open(saved(tensors))
+    loaded = checkpoint.load("torch", device=rig.device)
+    assert rig.is_idle()
+    assert_all_same(on_host(loaded), tensors)
+    assert {tensor.device.type for tensor in loaded.values()} == {torch.device(rig.device).type}
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in loaded.values())
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in loaded.values())
+    assert_all_same(on_host(checkpoint.stream("torch", device=rig.device, max_memory="1MB")), tensors)
+    assert_all_same(on_host(lazyckpt.materialize(checkpoint.tree, "torch", device=rig.device)), tensors)
+    assert_same(checkpoint["rows"].torch(rig.device).cpu(), tensors["rows"])
+    assert 0 < len(rig.pool) <= BUFFERS
+
+
+def test_the_late_copier_catches_a_buffer_that_is_reused_too_early(saved, tensors, monkeypatch):
+    late = Rig("cpu", "cpu")
+    monkeypatch.setattr(table, "link_to", lambda device: LateLink(device, late))
+    monkeypatch.setattr(Buffer, "copy", property(lambda self: None, lambda self, copy: None), raising=False)
+    assert not torch.equal(lazyckpt.open(saved(tensors)).load("torch")["rows"], tensors["rows"])
+
+
+def test_small_tensors_share_a_buffer_and_a_large_one_spans_several(rig, saved, tensors):
+    checkpoint = lazyckpt.open(saved(tensors))
+    checkpoint.select("small.*").load("torch", device=rig.device)
+    assert len(rig.sent) == 1
+    checkpoint.select("rows").load("torch", device=rig.device)
+    assert tensors["rows"].nbytes / BUFFER < len(rig.sent) - 1 < 1.2 * tensors["rows"].nbytes / BUFFER
+
+
+def test_every_type(rig, saved):
+    tensors = {dtype: random_tensor((3, 9001), dtype) for dtype in NUMERIC + PACKED}
+    assert_all_same(on_host(lazyckpt.open(saved(tensors)).load("torch", device=rig.device)), tensors)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "float8_e4m3fn"])
+def test_casts(rig, saved, dtype):
+    tensors = {kind: torch.randn(300, 200).to(getattr(torch, kind)) for kind in ("float16", "float32", "float64")}
+    loaded = lazyckpt.open(saved(tensors)).load("torch", device=rig.device, dtype=dtype)
+    assert_all_same(on_host(loaded), {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()})
+
+
+def test_a_permuted_tensor_is_read_once(rig, saved):
+    weight = torch.randn(60, 70, 80).permute(2, 0, 1)
+    checkpoint = lazyckpt.open(saved(weight))
+    loaded = checkpoint[""].torch(rig.device)
+    assert loaded.is_contiguous()
+    assert_same(loaded.cpu(), weight)
+    assert checkpoint.stats.bytes_read < 1.05 * weight.nbytes
+
+
+def test_slices(rig, saved):
+    weight = torch.randn(400, 300)
+    lazy = lazyckpt.open(saved(weight))[""]
+    for key in np.s_[::-1, 5:], np.s_[:, [7, 3, 3] * 50], np.s_[None, 3], np.s_[3, 4], np.s_[:0], np.s_[:, None, ::2]:
+        assert_same(lazy[key].torch(rig.device).cpu().numpy(), weight.numpy()[key])
+        assert_same(lazy[key].T.torch(rig.device).cpu().numpy(), weight.numpy()[key].T)
+
+
+def test_other_layouts_of_the_file(rig, saved, tensors, tmp_path):
+    deflated = rezip(saved(tensors), tmp_path / "deflated.pt", compression=zipfile.ZIP_DEFLATED)
+    checkpoint = lazyckpt.open(deflated)
+    assert_all_same(on_host(checkpoint.load("torch", device=rig.device)), tensors)
+    assert checkpoint.stats.bytes_read < 2 * deflated.stat().st_size
+
+    def swap(name, data):
+        if name.endswith("byteorder"):
+            return name, b"big"
+        return name, np.frombuffer(data, "u4").byteswap().tobytes() if "/data/" in name else data
+
+    swapped = rezip(saved(tensors["rows"]), tmp_path / "big.pt", swap)
+    assert_same(lazyckpt.open(swapped)[""].torch(rig.device, "bfloat16").cpu(), tensors["rows"].bfloat16())
+
+
+@pytest.mark.parametrize("kind", ["pt", "safetensors"])
+def test_buffers_of_the_real_size(rig, saved, tmp_path, kind):
+    rig.pool.size = Pool().size
+    tensors = {"a": torch.randn(5), "b": torch.randn(3000, 1501), "c": torch.randn(300_001), "d": torch.randn(7)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    path = saved(tensors) if kind == "pt" else tmp_path / "model.safetensors"
+    assert_all_same(on_host(lazyckpt.open(path).load("torch", device=rig.device)), tensors)
+
+
+def test_what_cannot_be_cut_is_decoded_once(rig, saved):
+    weight, calls = torch.randn(300, 300), []
+    stored = lazyckpt.open(saved(weight))[""]._record
+    assert isinstance(stored.blob, Blob)
+
+    class Doubled(Encoding):
+        parts, divisible = (stored,), False
+
+        def decode(self, box, fetch):
+            calls.append(box)
+            return fetch([(stored, box)])[0] * 2
+
+    lazy = lazyckpt.LazyTensor(Record(FLOAT32, (300, 300), encoding=Doubled()), "w")
+    assert_same(lazy.torch(rig.device).cpu(), weight * 2)
+    assert len(calls) == 1
+
+
+def test_devices_by_name_are_fed_in_turn(rig, saved, monkeypatch):
+    monkeypatch.setattr(LocalFile, "costs", type(LocalFile.costs)(gap=1 << 15, piece=1 << 23, workers=1, peek=512))
+    tied = torch.randn(10)
+    tensors = {"a.w": torch.randn(100_000), "b.w": torch.randn(100_000), "a.t": tied, "b.t": tied, "b.u": tied}
+    loaded = lazyckpt.open(saved(tensors)).load("torch", device={"a": rig.device, "": rig.other})
+    assert_all_same(on_host(loaded), tensors)
+    assert [str(device) for device, _ in rig.sent[:4]] == [rig.device, rig.other] * 2
+    assert loaded["b.t"] is loaded["b.u"]
+    assert (loaded["a.t"] is loaded["b.t"]) == (rig.device == rig.other)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_an_error_drains_the_copies_and_frees_the_pool(rig, saved, tensors, monkeypatch, error):
+    checkpoint, count, fill = lazyckpt.open(saved(tensors)), itertools.count(), LocalFile._fill
+
+    def failing(*arguments):
+        if next(count) == 12:
+            raise error
+        fill(*arguments)
+
+    monkeypatch.setattr(LocalFile, "_fill", failing)
+    with pytest.raises(error):
+        checkpoint.load("torch", device=rig.device)
+    assert (len(rig.sent) > 0, rig.is_idle(), len(rig.pool)) == (True, True, 0)
+    assert_all_same(on_host(checkpoint.load("torch", device=rig.device)), tensors)
+
+
+def test_loads_in_several_threads_share_one_pool(rig, saved, tensors):
+    checkpoint = lazyckpt.open(saved(tensors))
+    with ThreadPoolExecutor(4) as threads:
+        for loaded in threads.map(lambda _: checkpoint.load("torch", device=rig.device), range(4)):
+            assert_all_same(on_host(loaded), tensors)
+    assert len(rig.pool) <= BUFFERS
+
+
+def test_a_full_pool_waits_for_the_oldest_copy():
+    pool, done = Pool(64, 2), []
+    for n in range(3):
+        with pool.borrow(lambda size: torch.empty(size, dtype=torch.uint8)) as buffer:
+            buffer.copy = LateCopy(lambda n=n: done.append((n, threading.current_thread())))
+    assert (done, len(pool)) == ([(0, threading.current_thread())], 2)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_models_and_other_targets(rig, saved, mode):
+    def build():
+        return torch.nn.Sequential(torch.nn.Conv2d(40, 90, 5), torch.nn.BatchNorm2d(90))
+
+    expected = build().state_dict()
+    checkpoint = lazyckpt.open(saved(expected))
+    with mode():
+        real = build().to(rig.device, memory_format=torch.channels_last)
+        with torch.device("meta"):
+            empty = build()
+        for model in (real, empty):
+            checkpoint.load_into(model, device=rig.device)
+            assert_all_same(on_host(model.state_dict()), expected)
+        fused = torch.zeros(90, 2, device=rig.device)
+        lazyckpt.materialize(checkpoint["0.bias"], into=fused[:, 1])
+    assert_same(fused.cpu(), torch.stack([torch.zeros(90), expected["0.bias"]], 1))
+    assert len(rig.sent) > 10
+    assert_all_same(on_host(lazyckpt.torch.load(saved(expected), rig.device)), expected)
+
+
+@NO_CUDA
+def test_cuda_copies_wait_for_the_callers_stream(saved):
+    weight = torch.randn(2000, 2000)
+    lazy = lazyckpt.open(saved(weight))[""]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        target = torch.empty_like(weight, device="cuda")
+        torch.cuda._sleep(1_000_000_000)
+        target.zero_()
+        lazyckpt.materialize(lazy, into=target)
+        assert_same(target.cpu(), weight)
+
+
+def test_device_maps_and_functions(saved):
+    checkpoint = lazyckpt.open(saved({"layers": {"1": {"w": torch.ones(2)}, "10": {"w": torch.ones(9000)}}}))
+    before = checkpoint.stats.bytes_read
+    for device in ({"layers": "meta", "layers.1": "cpu"}, lambda name: "meta" if "10" in name else None):
+        assert [tensor.is_meta for tensor in checkpoint.load("torch", device=device).values()] == [False, True]
+        layers = lazyckpt.materialize(checkpoint.tree, "torch", device=device)["layers"]
+        assert (layers["1"]["w"].tolist(), layers["10"]["w"].is_meta) == ([1, 1], True)
+    assert checkpoint.stats.bytes_read - before < 9000
+    for device, cause in [({"layers.1": "cpu"}, "no prefix of 'layers.10.w'"), ({"": "disk"}, "meta"), ("x", "'x'")]:
+        with pytest.raises(ValueError, match=cause):
+            checkpoint.load("torch", device=device)
+    with pytest.raises(RuntimeError, match="no device 'cuda:99'"):
+        checkpoint.load("torch", device={"": 99})
