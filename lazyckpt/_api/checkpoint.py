@@ -234,6 +234,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         origin = f" {self._name!r}, {self.format}," if self.format else ""
         return f"<Checkpoint{origin} {len(self):,} tensor{'' if len(self) == 1 else 's'}>"
 
+    def _repr_html_(self) -> str:
+        from lazyckpt._display.notebook import render
+
+        return render(self)
+
 
 class _Items(ItemsView[str, LazyTensor]):
     _mapping: Checkpoint

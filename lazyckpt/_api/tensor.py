@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,10 @@ class LazyTensor:
 
     def __getitem__(self, key: Any) -> "LazyTensor":
         return LazyTensor(self._record, self._name, self._view.index(key))
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        """For torch's `DataLoader`, to which a lazy tensor is a dataset of rows: a batch, from one plan."""
+        return list(self[rows].torch())
 
     @property
     def T(self) -> "LazyTensor":
