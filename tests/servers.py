@@ -79,15 +79,31 @@ def s3_server(tmp_path_factory):
         yield endpoint
 
 
+def aim_at(endpoint, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    for name, value in aws_environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+
+
+def write_certificates(folder):
+    """A certificate for loopback as MinIO wants it. Gives the path of the authority's."""
+    import trustme
+
+    authority, folder = trustme.CA(), Path(folder)
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / "public.crt")
+    issued.private_key_pem.write_to_path(folder / "private.key")
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    return str(folder / "authority.pem")
+
+
 @pytest.fixture
 def s3(s3_server, monkeypatch):
     """A new bucket, with the environment set to reach it."""
     import s3fs
 
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in aws_environment(s3_server).items():
-        monkeypatch.setenv(name, value)
+    aim_at(s3_server, monkeypatch)
     s3fs.S3FileSystem.clear_instance_cache()
     fs, name = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False), uuid.uuid4().hex
     fs.mkdir(name)

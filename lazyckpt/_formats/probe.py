@@ -19,6 +19,7 @@ class Probe:
         self.read_index = read_index
         self.head = bytes(source.read(0, min(source.size, source.costs.peek)))
         self._tail = self.head if len(self.head) == source.size else b""
+        self._beyond = 0, b""  # the offset of what came just after the last read, and those bytes
 
     def read(self, offset: int, length: int) -> bytes:
         """Bytes of the index. Only those that are not at hand are fetched."""
@@ -30,7 +31,16 @@ class Probe:
         start = offset + len(before)
         stop = max(start, min(end, tail_start))
         after = self._tail[stop - tail_start : end - tail_start] if stop < end else b""
-        return b"".join((before, self.source.read(start, stop - start), after))
+        return b"".join((before, self._fetch(start, stop, tail_start), after))
+
+    def _fetch(self, start: int, stop: int, limit: int) -> memoryview:
+        """Read a little further too: a zip keeps some tiny members of the index just after the large one."""
+        at, kept = self._beyond
+        if start == stop or at <= start <= stop <= at + len(kept):
+            return memoryview(kept)[start - at : stop - at]
+        data = self.source.read(start, max(stop, min(limit, stop + self.source.costs.ahead)) - start)
+        self._beyond = stop, bytes(data[stop - start :])
+        return memoryview(data)[: stop - start]
 
     def tail(self, length: int) -> bytes:
         """The last `length` bytes or more, unless the file is shorter."""

@@ -1,10 +1,12 @@
 """From transfers to requests: cut, sorted and merged. No I/O."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from operator import attrgetter
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from lazyckpt._index.records import Blob, Box, Guess, Record
 from lazyckpt._reading import geometry
@@ -82,7 +84,13 @@ def _pieces(transfer: Transfer, start: int, source: Source) -> Iterator[Piece]:
         yield Piece(start + record.offset, out.nbytes, out, transfer)
         return
     offset, axes, out = geometry.in_file_order(*geometry.lay_out(record, transfer.box), out)
-    for at, span, part, into in geometry.cut(start + offset, axes, out, itemsize, source.costs):
+    costs = source.costs
+    if costs.wide_gap:
+        # Requests that run side by side are nearly free. Those that have to queue are worth a wider gap.
+        narrow = replace(costs, piece=max(costs.piece, geometry.measure(axes, itemsize)[0]))
+        if next(islice(geometry.cut(0, axes, out, itemsize, narrow), costs.workers, None), None):
+            costs = replace(costs, gap=costs.wide_gap)
+    for at, span, part, into in geometry.cut(start + offset, axes, out, itemsize, costs):
         in_place = as_stored and into.flags.c_contiguous and geometry.is_dense(part, itemsize)
         yield Piece(at, span, into, transfer, None if in_place else part)
 

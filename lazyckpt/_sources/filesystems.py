@@ -31,7 +31,7 @@ _one_at_a_time = Lock()  # Blocking filesystems are shared by fsspec, and many k
 
 def place(url: str, context: Context) -> RemotePlace:
     store = FilesystemStore(url, context)
-    return RemotePlace(store, store.given)
+    return RemotePlace(store, store.given, is_folder=url.partition("::")[0].endswith("/"))
 
 
 class FilesystemStore(Store):

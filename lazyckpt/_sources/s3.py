@@ -14,7 +14,7 @@ from lazyckpt._sources.base import Context
 from lazyckpt._sources.connections import Client
 from lazyckpt._sources.faults import Transient, log
 from lazyckpt._sources.remote import RemotePlace
-from lazyckpt._sources.s3_session import Session
+from lazyckpt._sources.s3_session import REGION_HEADER, Session
 from lazyckpt._sources.sink import Held
 from lazyckpt._sources.store import Reply, Store, Version, ranged
 from lazyckpt._threads import Lock
@@ -22,6 +22,7 @@ from lazyckpt._threads import Lock
 R = TypeVar("R")
 
 _MOST_SIGNED = 1024  # URLs kept
+_MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
 _ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]+"
 
 
@@ -85,17 +86,26 @@ class S3Store(Store):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def _with_session(self, path: str, work: Callable[[Session], R]) -> R:
-        """If access is refused, look for credentials anew and try once more: they may have been replaced."""
-        session = None
-        for is_last in (False, True):
+        """Follow the bucket to its region. If access is refused, look once for credentials that have changed."""
+        session = stale = None
+        for _ in range(3):
             try:
-                session = self._connected(stale=session)
+                session = self._connected(stale)
                 return work(session)
             except Exception as error:
-                failure = s3_session.translated(error, self.name(path))
-                if is_last or not isinstance(failure, PermissionError) or self.context.storage_options.get("anon"):
-                    break
+                failure, answer = s3_session.translated(error, self.name(path)), s3_session.answer_in(error)
+            if session and answer and self._follow(session, answer[0], answer[2].get(REGION_HEADER)):
+                continue
+            if stale or not session or not isinstance(failure, PermissionError) or session.fs.anon:
+                break
+            stale = session
         raise failure from None
+
+    def _follow(self, session: Session, status: int, region: str | None) -> bool:
+        if status not in _MISDIRECTED or not region or region == session.client.meta.region_name:
+            return False
+        self._region, self._session = region, None
+        return True
 
     def _connected(self, stale: Session | None = None) -> Session:
         with self._lock:
@@ -126,12 +136,11 @@ class S3Store(Store):
             if status in (200, 206, 416):
                 return ranged(status, headers, _tag(headers.get("etag")), response)
             body = response.text()
-            code, region = _element(body, "Code"), headers.get("x-amz-bucket-region") or _element(body, "Region")
+            code, region = _element(body, "Code"), headers.get(REGION_HEADER) or _element(body, "Region")
             failure = faults.refusal(status, self.name(path), s3_session.ADVICE, code, headers.get("retry-after"))
-            if status not in (301, 307, 400, 401, 403) or isinstance(failure, Transient):
+            if status not in _MISDIRECTED or isinstance(failure, Transient):
                 raise failure
-            if region and region != session.client.meta.region_name:
-                self._region, self._session = region, None
+            if self._follow(session, status, region):
                 session = self._connected()
             elif "Token" in code:
                 raise failure

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextvars
+import functools
 import logging
 import os
 from collections.abc import Coroutine, Mapping
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from lazyckpt._errors import require
@@ -20,6 +22,7 @@ ADVICE = (
     "for a public bucket pass storage_options={'anon': True} or --anon"
 )
 TRUST_ADVICE = "set AWS_CA_BUNDLE to the bundle that vouches for it"
+REGION_HEADER = "x-amz-bucket-region"
 SIGNATURE_SECONDS = 900
 _MOST_SESSIONS = 16
 
@@ -28,9 +31,10 @@ _inherited: list["Session"] = []  # Collecting one in a forked child would distu
 _lock = Lock()
 _ours = contextvars.ContextVar("_ours", default=False)
 
-for _logger in ("auth", "endpoint", "parsers"):  # At debug level, these print signatures and session tokens.
-    for _package in ("botocore", "aiobotocore"):
-        logging.getLogger(f"{_package}.{_logger}").addFilter(lambda record: not _ours.get())
+# At debug level these print signatures and session tokens, so they say nothing of our calls.
+_TALKERS = ("auth", "endpoint", "httpsession", "parsers")
+for _logger in ("s3fs", *(f"{package}.{part}" for package in ("botocore", "aiobotocore") for part in _TALKERS)):
+    logging.getLogger(_logger).addFilter(lambda record: not _ours.get())
 
 
 def _after_fork() -> None:
@@ -61,12 +65,15 @@ class Session:
         self.pid = os.getpid()
         # One attempt for each call: the retries are ours, where they resume, are counted, and end in time.
         config = {"signature_version": "s3v4", "max_pool_connections": NETWORK.workers, "read_timeout": faults.TIMEOUT}
+        config |= {"http_session_cls": _unredirected()}
         config |= {**(options.get("config_kwargs") or {}), "retries": {"total_max_attempts": 1}}
         client = {**(options.get("client_kwargs") or {}), **({"region_name": region} if region else {})}
         ours = {"config_kwargs": config, "client_kwargs": client, "cache_regions": False, "skip_instance_cache": True}
         self.fs = require("s3fs", "s3").S3FileSystem(**{**options, **ours, "asynchronous": False})
         self.fs.retries = 1
         self.client = self.run(self.fs.set_session())
+        self.client.meta.events.register("before-parameter-build.s3.GetObject", _prefer_regional)
+        self.client.meta.events.register("before-call.s3", _stay_in_region)
         self.timeout: float = config["read_timeout"] or faults.TIMEOUT  # type: ignore[assignment]
 
     def run(self, work: Coroutine[Any, Any, R]) -> R:
@@ -103,9 +110,33 @@ class Session:
             "s3_additional_kwargs": accepted.keys() & fs.s3_additional_kwargs.keys(),
             "a session of the caller's": fs.storage_options.get("session"),
             "another signature version": config["signature_version"] != "s3v4",
-            "connection options": config.keys() & {"client_cert", "connector_args", "http_session_cls"},
+            "connection options": config.keys() & {"client_cert", "connector_args"},
+            "another HTTP client": config["http_session_cls"] is not _unredirected(),
         }
         return next((reason for reason, present in found.items() if present), None)
+
+
+def _prefer_regional(context: dict[str, Any], **_: Any) -> None:
+    """botocore signs URLs for the global endpoint, which does not serve the newer regions."""
+    context["use_global_endpoint"] = False
+
+
+def _stay_in_region(context: dict[str, Any], **_: Any) -> None:
+    """Keep botocore from following a bucket to its region unseen: our signed URLs have to follow too."""
+    context.setdefault("s3_redirect", {})["redirected"] = True
+
+
+@functools.cache
+def _unredirected() -> Any:
+    """aiohttp would follow a redirect to any host with the session token and the customer's key."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    class Unredirected(AIOHTTPSession):  # type: ignore[misc]
+        async def _get_session(self, *arguments: Any, **named: Any) -> Any:
+            session = await super()._get_session(*arguments, **named)
+            return SimpleNamespace(request=functools.partial(session.request, allow_redirects=False))
+
+    return Unredirected
 
 
 def answer_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None:
@@ -113,8 +144,9 @@ def answer_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None
     response = getattr(error.__cause__ or error, "response", None)
     if not isinstance(response, dict) or "HTTPStatusCode" not in response.get("ResponseMetadata", {}):
         return None
-    about = response["ResponseMetadata"]
-    return about["HTTPStatusCode"], str(response.get("Error", {}).get("Code") or ""), about.get("HTTPHeaders", {})
+    about, details = response["ResponseMetadata"], response.get("Error", {})
+    headers = {REGION_HEADER: details.get("Region"), **about.get("HTTPHeaders", {})}
+    return about["HTTPStatusCode"], str(details.get("Code") or ""), headers
 
 
 def translated(error: Exception, name: str) -> Exception:

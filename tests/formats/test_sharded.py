@@ -105,3 +105,12 @@ def test_which_file_a_folder_opens(tmp_path):
     assert list(lazyckpt.open(tmp_path)) == ["bin"]
     save_file({"safe": torch.ones(1)}, tmp_path / "diffusion_pytorch_model.safetensors")
     assert list(lazyckpt.open(tmp_path)) == ["safe"]
+
+
+def test_limits_name_the_shard_that_exceeds_them(index, tensors):
+    last = shards(index)[-1]
+    save_file({"layers.4.weight": torch.zeros(2000), **{f"extra.{n}": torch.zeros(1) for n in range(7)}}, last)
+    for limit in ({"max_tensor_bytes": 4000}, {"max_tensors": 7}):
+        for source in (index.parent, index, shards(index)):
+            with pytest.raises(lazyckpt.LimitError, match=f"{last.name}: .*{next(iter(limit))}"):
+                lazyckpt.open(source, limits=lazyckpt.Limits(**limit)).load()

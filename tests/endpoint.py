@@ -1,0 +1,207 @@
+"""A folder served on loopback, as S3 buckets and as a web site at once. It keeps count, and can misbehave."""
+
+import json
+import re
+import socket
+import ssl
+import sys
+import threading
+import time
+from contextlib import suppress
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from xml.sax.saxutils import escape
+
+STEP = 1 << 20
+FOLDER = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>"
+FILE = "<Contents><Key>{}</Key><Size>{}</Size><ETag>{}</ETag></Contents>"
+
+
+def etag(path):
+    status = path.stat()
+    return f'"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"'
+
+
+class Exchange(BaseHTTPRequestHandler):
+    """One connection. An endpoint's `intercept` may answer a request with `reply`, `fail`, `serve` or `stall`."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def setup(self):
+        super().setup()
+        self.server.connections.append(self.connection)
+
+    def do_GET(self):
+        parts = urlsplit(self.path)
+        self.key, self.query = unquote(parts.path).lstrip("/"), dict(parse_qsl(parts.query, keep_blank_values=True))
+        self.is_listing, self.answered = "list-type" in self.query or "prefix" in self.query, False
+        self.seen = Seen(self.key, self.path, self.headers, self.is_listing)
+        self.server.log.append(self.seen)
+        time.sleep(self.server.latency)
+        self.server.intercept(self)
+        if not self.answered:
+            self.list() if self.is_listing else self.serve()
+
+    do_HEAD = do_GET
+
+    def start(self, status, headers):
+        self.answered = True
+        self.send_response(status)
+        for name, value in headers.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+
+    def reply(self, status, body="", headers=None):
+        self.start(status, {"Content-Length": len(body.encode()), **(headers or {})})
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def fail(self, status, code, headers=None):
+        """S3 quotes the request in its errors, signature and all."""
+        quoted = escape(f"{self.path} {self.headers}")
+        self.reply(status, f"<Error><Code>{code}</Code><Message>{quoted}</Message></Error>", headers)
+
+    def stall(self):
+        self.answered = self.close_connection = True
+        self.server.stopping.wait()
+
+    def hang_up(self):
+        self.answered = self.close_connection = True
+
+    def serve(self, key=None, cut_after=None, ranges=True, conditions=True, shift=0, headers=None):
+        path = self.server.root / (key or self.key)
+        if not path.is_file():
+            return self.fail(404, "NoSuchKey")
+        size, tag = path.stat().st_size, etag(path)
+        if conditions and self.headers.get("If-Match", tag) != tag:
+            return self.fail(412, "PreconditionFailed")
+        about = {"ETag": tag, "Last-Modified": formatdate(path.stat().st_mtime, usegmt=True)}
+        start, stop = 0, size
+        if wanted := ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            start, stop = int(wanted[1]) + shift, min(size, int(wanted[2] or size) + 1)
+            if start >= size:
+                return self.fail(416, "InvalidRange")
+            about["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        self.start(206 if wanted else 200, {**about, "Content-Length": stop - start, **(headers or {})})
+        if cut_after is not None and cut_after < stop - start:
+            stop, self.close_connection = start + cut_after, True
+        if self.command == "GET":
+            self.send_range(path, start, stop)
+
+    def send_range(self, path, start, stop):
+        began = time.monotonic()
+        with path.open("rb") as file:
+            for offset in range(start, stop, STEP):
+                count = min(STEP, stop - offset)
+                if self.server.rate:
+                    time.sleep(max(0, began + (offset + count - start) / self.server.rate - time.monotonic()))
+                self.seen.sent += count  # first, so that it is counted by the time that the client has it
+                self.connection.sendfile(file, offset, count)
+
+    def list(self):
+        prefix, first = self.query.get("prefix", ""), int(self.query.get("continuation-token", 0))
+        folder = self.server.root / self.key / prefix.rpartition("/")[0]
+        named = {path.relative_to(self.server.root / self.key).as_posix(): path for path in folder.glob("*")}
+        items = [
+            (FOLDER if path.is_dir() else FILE).format(escape(key), path.stat().st_size, etag(path))
+            for key, path in sorted(named.items())
+            if key.startswith(prefix)
+        ]
+        last = first + self.server.page
+        more = f"<NextContinuationToken>{last}</NextContinuationToken>" if last < len(items) else ""
+        cut = f"<IsTruncated>{str(bool(more)).lower()}</IsTruncated>"
+        self.reply(200, f"<ListBucketResult>{cut}{more}{''.join(items[first:last])}</ListBucketResult>")
+
+    def log_message(self, *_):
+        pass
+
+
+class Seen:
+    def __init__(self, key, target, headers, is_listing):
+        self.key, self.target, self.headers, self.is_listing = key, target, headers, is_listing
+        self.sent = 0
+
+
+class Endpoint(ThreadingHTTPServer):
+    """`latency` is the seconds before each reply, and `rate` the bytes a second of each connection."""
+
+    request_queue_size = 512
+
+    def __init__(self, root, latency=0, rate=None, certs=None, port=0):
+        super().__init__(("127.0.0.1", port), Exchange)
+        self.latency, self.rate = latency, rate
+        self.url = f"{'https' if certs else 'http'}://127.0.0.1:{self.server_port}"
+        self.reset(root)
+        self.stopping = threading.Event()
+        if certs:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(Path(certs) / "public.crt", Path(certs) / "private.key")
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+
+    def reset(self, root):
+        self.root, self.page, self.log, self.connections = Path(root), 1000, [], []
+        self.then()
+
+    @property
+    def totals(self):
+        """The requests, and the bytes of files sent."""
+        return len(self.log), sum(seen.sent for seen in self.log)
+
+    def then(self, *answers):
+        """Give the next requests these answers, one each, and serve those after them."""
+        pending = iter(answers)
+        self.intercept = lambda exchange: next(pending, lambda _: None)(exchange)
+
+    def drop_connections(self):
+        for connection in self.connections:
+            if connection.fileno() >= 0:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), OSError):  # clients hang up
+            super().handle_error(request, client_address)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopping.set()
+        self.shutdown()
+        self.drop_connections()
+        self.server_close()
+
+
+class Hub:
+    """The part of the Hugging Face Hub that readers use, as an `intercept`. The repository is org/model, each
+    commit is a folder of the root, and files redirect to `files`, an endpoint with the same root."""
+
+    def __init__(self, files, branches):
+        self.files, self.branches = files, branches
+        self.signature = "first-signature"
+
+    def __call__(self, exchange):
+        root = exchange.server.root
+        if match := re.fullmatch(r"api/models/org/model/revision/(.+)", exchange.key):
+            commit = self.branches.get(match[1], match[1])
+            if not (root / commit).is_dir():
+                return exchange.reply(404, "", {"X-Error-Code": "RevisionNotFound"})
+            exchange.reply(200, json.dumps({"id": "org/model", "sha": commit}))
+        elif match := re.fullmatch(r"api/models/org/model/tree/(\w+)/?(.*)", exchange.key):
+            if not (folder := root / match[1] / match[2]).is_dir():
+                return exchange.reply(404, "", {"X-Error-Code": "EntryNotFound"})
+            items = [
+                {"type": "directory" if path.is_dir() else "file", "oid": "0", "size": path.stat().st_size}
+                | {"path": path.relative_to(root / match[1]).as_posix()}
+                for path in folder.iterdir()
+            ]
+            exchange.reply(200, json.dumps(items))
+        elif match := re.fullmatch(r"org/model/resolve/(.+)", exchange.key):
+            exchange.reply(302, "", {"Location": f"{self.files.url}/{quote(match[1])}?Signature={self.signature}"})
+        else:
+            exchange.reply(401, "", {"X-Error-Code": "RepoNotFound"})

@@ -1,0 +1,135 @@
+import os
+import random
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import lazyckpt
+from lazyckpt._sources import cache as caching
+from lazyckpt._sources.base import Context
+from lazyckpt._sources.resolve import resolve
+from tests.endpoint import Endpoint
+from tests.reference import assert_all_same, assert_same
+
+URL = "s3://models/last.pt"
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def entries(cache):
+    return sorted(cache.glob("lazyckpt-v1/*/*"), key=lambda path: path.stat().st_size)
+
+
+def test_a_second_run_fetches_no_tensor_bytes(endpoint, weights, cache):
+    assert_all_same(lazyckpt.open(URL, cache=cache).load(), weights)
+    endpoint.log.clear()
+    checkpoint = lazyckpt.open(URL, cache=cache)
+    assert_all_same(checkpoint.load(), weights)
+    assert_same(checkpoint["a"][400:, 7].numpy(), weights["a"][400:, 7])
+    assert (checkpoint.stats.requests, checkpoint.stats.bytes_read) == endpoint.totals == (1, 1)
+
+
+def test_any_ranges_are_fetched_once(endpoint, folder, cache, monkeypatch):
+    monkeypatch.setattr(caching, "_ZONE", 30_000)
+    monkeypatch.setattr(caching, "_BLOCK", 1000)
+    rng = random.Random(0)
+    (folder / "data.bin").write_bytes(data := rng.randbytes(100_000))
+    source = resolve("s3://models/data.bin", Context(cache=caching.cache_at(str(cache), 10**9))).open()
+    covered = {0}
+    for offset in [0] + [rng.randrange(len(data)) for _ in range(150)]:
+        length = min(len(data) - offset, rng.choice([1, 999, 1000, 2500, 12_000]) + 1)
+        assert source.read(offset, length) == data[offset : offset + length]
+        covered |= set(range(offset, offset + length))
+        assert len(covered) <= endpoint.totals[1] <= len(covered) + 1
+
+
+def test_other_versions_servers_and_queries_are_kept_apart(endpoint, folder, cache):
+    def tagged(key):
+        return lambda exchange: exchange.serve(key or exchange.query["id"], conditions=False, headers={"ETag": '"1"'})
+
+    for n in range(3):
+        torch.save({"w": torch.full((9,), n)}, folder / "last.pt")
+        os.utime(folder / "last.pt", (n, n))
+        assert lazyckpt.open(URL, cache=cache)["w"].numpy()[0] == n
+        (folder / "last.pt").rename(folder / f"{n}.pt")
+    endpoint.intercept = tagged(None)
+    with Endpoint(endpoint.root) as first, Endpoint(endpoint.root) as second:
+        for n, server in enumerate((first, second)):
+            server.intercept = tagged(f"models/{n}.pt")
+            assert lazyckpt.open(URL, cache=cache, storage_options={"endpoint_url": server.url})["w"].numpy()[0] == n
+            assert lazyckpt.open(f"{endpoint.url}/get?id=models/{n}.pt", cache=cache)["w"].numpy()[0] == n
+
+
+def test_a_file_with_no_version_is_not_kept(endpoint, weights, cache):
+    endpoint.intercept = lambda exchange: exchange.serve(headers={"ETag": None, "Last-Modified": None})
+    assert_all_same(lazyckpt.open(f"{endpoint.url}/models/last.pt", cache=cache).load(), weights)
+    assert not entries(cache)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-5], lambda data: bytes(len(data)), lambda data: data[:700_000] + b"????" + data[700_004:]],
+)
+def test_a_damaged_entry_is_fetched_again(endpoint, weights, cache, damage):
+    lazyckpt.open(URL, cache=cache).load()
+    largest = entries(cache)[-1]
+    largest.write_bytes(damage(largest.read_bytes()))
+    for _ in range(2):
+        assert_all_same(lazyckpt.open(URL, cache=cache).load(), weights)
+
+
+def test_processes_share_it_and_one_may_be_killed(endpoint, weights, cache):
+    url, halfway = f"{endpoint.url}/models/last.pt", threading.Event()
+    program = [
+        sys.executable,
+        "-c",
+        f"import lazyckpt; print(lazyckpt.open({url!r}, cache={str(cache)!r}).load()['c'])",
+    ]
+
+    def stop_halfway(exchange):
+        exchange.serve(cut_after=600_000)
+        if exchange.close_connection:
+            halfway.set()
+            exchange.stall()
+
+    endpoint.intercept = stop_halfway
+    with subprocess.Popen(program) as child:
+        halfway.wait(60)
+        child.kill()
+    assert entries(cache)[-1].suffix == ".part"
+    endpoint.then()
+    children = [subprocess.Popen(program, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    assert [child.communicate()[0] for child in children] == ["[0 1 2 3 4]\n"] * 3
+    endpoint.log.clear()
+    assert_all_same(lazyckpt.open(url, cache=cache).load(), weights)
+    assert endpoint.totals == (1, 1)
+
+
+def test_the_bound_drops_what_was_used_longest_ago(endpoint, folder, cache):
+    weight = torch.randn(40, 25_000)
+    torch.save({"w": weight}, folder / "last.pt")
+    (cache / "notes").mkdir(parents=True)
+    tensor = lazyckpt.open(URL, cache=cache, cache_size="1MB")["w"]
+    for row in range(1, 40):
+        for path in entries(cache):  # the clock may be too coarse to order them
+            os.utime(path, (0, path.stat().st_mtime - 1))
+        assert_same(tensor[row].numpy(), weight[row])
+        assert sum(path.stat().st_size for path in entries(cache)) <= 1_000_000
+        endpoint.log.clear()
+        assert_same(tensor[1].numpy(), weight[1])
+        assert not endpoint.log
+    assert_same(tensor.numpy(), weight)
+    assert (cache / "notes").exists()
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_a_read(endpoint, weights, cache):
+    checkpoint = lazyckpt.open(URL, cache=cache)
+    cache.rename(cache.with_name("moved"))
+    cache.touch()
+    assert_all_same(checkpoint.load(), weights)
