@@ -23,7 +23,8 @@ from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 
-_MAX_CHUNK = 4 << 30  # a chunk is decoded whole, however little of it is wanted
+# A chunk is decoded whole, however little of it is wanted. Beyond the first size, its array must be large too.
+_ANY_CHUNK, _MAX_CHUNK = 128 * MIB, 4096 * MIB
 _DECODED_WHOLE = 32 * MIB
 _SHORT_RUN = 1 << 19  # elements
 _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
@@ -102,14 +103,15 @@ class Chunks(Encoding):
         return ()
 
     def check_readable(self) -> None:
-        limits, metadata = self._limits, self._metadata
-        limits = replace(limits, max_tensor_bytes=limits.max_tensor_bytes or _MAX_CHUNK)
-        size = math.prod(metadata.chunks) * metadata.dtype.to_native_dtype().itemsize
-        enforce(limits, "max_tensor_bytes", size, "the size of a chunk")
+        itemsize = self.element_type().itemsize
+        usual = min(max(_ANY_CHUNK, 4 * math.prod(self._metadata.shape) * itemsize), _MAX_CHUNK)
+        limits = replace(self._limits, max_tensor_bytes=self._limits.max_tensor_bytes or usual)
+        enforce(limits, "max_tensor_bytes", math.prod(self._metadata.chunks) * itemsize, "the size of a chunk")
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
         selection, orders = zip(*map(_ascending, box)) if box else ((), ())
-        threads = ThreadPoolExecutor(self._blob.source.costs.workers, "lazyckpt")
+        # A share of what the source takes, since the engine decodes several boxes at once.
+        threads = ThreadPoolExecutor(max(2, self._blob.source.costs.workers // 4), "lazyckpt")
         try:
             bridge = _Bridge(self._store, self._path, threads, self._limits)
             array = zarr.Array(zarr.AsyncArray(self._metadata, StorePath(bridge)))
@@ -117,17 +119,21 @@ class Chunks(Encoding):
         except Exception as error:
             if error is bridge.failure or isinstance(error, CheckpointError):
                 raise
-            self._store.confirm(self._blob)
+            self._confirm()
             raise FormatError(f"a chunk is damaged ({str(error)[:200] or type(error).__name__})") from None
         finally:
             threads.shutdown(cancel_futures=True)
         # The chunks of a store that was removed or rewritten would pass for fill values, or for this array's.
-        self._store.confirm(self._blob)
+        self._confirm()
         dtype = self.element_type()
         values = np.asarray(found, dtype.numpy).view(dtype.carrier)
         for axis, order in enumerate(orders):
             values = values[(*[slice(None)] * axis, order)]
         return values
+
+    def _confirm(self) -> None:
+        name = "zarr.json" if self._metadata.zarr_format == 3 else ".zarray"
+        self._store.confirm(self._path + name, self._blob)
 
 
 def _ascending(pick: range | np.ndarray) -> tuple[Any, Any]:

@@ -29,6 +29,7 @@ _STREAMS: dict[str, Callable[[dict[str, Any]], Any]] = {
 _COMPRESSORS = {*_STREAMS, "blosc", "lz4", "zstd"}
 _WIDENING = {"astype", "delta", "fixedscaleoffset", "packbits", "quantize"}
 _NUMBER = re.compile(r"[<>|=]?[biufcmM]\d\d?(\[\w+\])?|(u?int|float|complex|bool)\d*")
+_WIDEST = 16  # bytes that a filter, or an entry in a shard's index, can add to an element
 _MAX_WIDENING = 3  # each can multiply a chunk's size
 _PLAIN = "adler32 bitround bytes crc32 crc32c fletcher32 jenkins_lookup3 sharding_indexed shuffle transpose"
 #: numcodecs also has one that unpickles, and any package may register more.
@@ -64,7 +65,7 @@ def with_bounds(metadata: Any) -> Any:
     if metadata.zarr_format == 3:
         codecs = _bound_all(metadata.codecs, metadata.chunk_grid.chunk_shape, itemsize)
         return dataclasses.replace(metadata, codecs=codecs)
-    most = _most(metadata.chunks, itemsize)
+    most = _most(metadata.chunks, itemsize + _WIDEST * bool(metadata.filters))
     *filters, compressor = [
         _BoundedV2(codec.get_config(), most) if codec and codec.codec_id in _COMPRESSORS else codec
         for codec in (*(metadata.filters or ()), metadata.compressor)
@@ -73,9 +74,8 @@ def with_bounds(metadata: Any) -> Any:
 
 
 def _most(shape: tuple[int, ...], itemsize: int) -> int:
-    # A filter may store elements in a wider type, and a checksum or a shard's index adds to them.
-    # The slack also covers zstd's last block, which is counted as full.
-    return math.prod(shape) * (itemsize + 16) + 256 * KIB
+    # The slack is for checksums, an inner compressor's overhead, and zstd's last block, which is counted as full.
+    return math.prod(shape) * itemsize * 65 // 64 + 256 * KIB
 
 
 def _bound_all(codecs: Any, shape: tuple[int, ...], itemsize: int) -> tuple[Any, ...]:
@@ -87,6 +87,8 @@ def _bound_all(codecs: Any, shape: tuple[int, ...], itemsize: int) -> tuple[Any,
             codec = dataclasses.replace(codec, codecs=_bound_all(codec.codecs, codec.chunk_shape, itemsize))
         elif name in _COMPRESSORS:
             codec = _BoundedV3({**described.get("configuration", {}), "id": name}, _most(shape, itemsize))
+        if name in _WIDENING or isinstance(codec, ShardingCodec):
+            itemsize += _WIDEST
         bounded.append(codec)
     return tuple(bounded)
 

@@ -1,5 +1,6 @@
 """Where a zarr hierarchy's documents and chunks are found by key: in a folder, or in a zip of one."""
 
+import copy
 from typing import Protocol
 
 from lazyckpt._errors import SourceChangedError
@@ -14,7 +15,7 @@ class Store(Protocol):
     def children(self, path: str) -> list[str] | None:
         """The names below a path, which is empty or ends with a slash. `None` where nothing can be listed."""
 
-    def confirm(self, document: Blob) -> None:
+    def confirm(self, key: str, document: Blob) -> None:
         """Raise if a document has been replaced or removed since it was found."""
 
 
@@ -33,10 +34,12 @@ class Folder:
         listing = (self._place.child(path[:-1]) if path else self._place).listing()
         return None if listing is None else list(listing)
 
-    def confirm(self, document: Blob) -> None:
+    def confirm(self, key: str, document: Blob) -> None:
         assert document.source.place is not None
         try:
             document.source.place.open().read(0, 1)
+            if self._place.context.cache:  # which may have answered that
+                copy.copy(self._place).child(key).open()  # a copy remembers no listing
         except (FileNotFoundError, NotADirectoryError):
             raise SourceChangedError("the array has been removed since the checkpoint was opened") from None
 
@@ -59,7 +62,7 @@ class Zipped:
     def children(self, path: str) -> list[str]:
         return list(self._folders.get(path, ()))
 
-    def confirm(self, document: Blob) -> None:
+    def confirm(self, key: str, document: Blob) -> None:
         """The zip is one file, which its source pins."""
 
 

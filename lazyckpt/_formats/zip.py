@@ -14,7 +14,7 @@ from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import KIB
 from lazyckpt._sources.base import Source
-from lazyckpt._sources.inflate import Inflated
+from lazyckpt._sources.inflate import inflated
 from lazyckpt._threads import run_parallel
 
 _END = struct.Struct("<4s6xH2IH")
@@ -112,7 +112,7 @@ class Archive:
                 "zip it again with deflate or with no compression"
             )
         if member not in self._inflated:
-            source = Inflated(self._source, member.locate, member.size, member.decoded_size, member.crc)
+            source = inflated(self._source, member.locate, member.size, member.decoded_size, member.crc)
             self._inflated[member] = _Decoded(source, 0, source.size, member.crc)
         return self._inflated[member]
 

@@ -149,7 +149,7 @@ def test_huge_claims_are_listed_and_refused(tmp_path):
     assert tensor[-1, :2].numpy().tolist() == [0, 0]
     with pytest.raises(lazyckpt.LimitError, match="memory"):
         tensor.numpy()
-    zarr.create_array(tmp_path / "chunk", shape=(2,), chunks=(2**40,), dtype="f4")
+    zarr.create_array(tmp_path / "chunk", shape=(2,), chunks=(2**28,), dtype="f4")
     with pytest.raises(lazyckpt.LimitError, match="size of a chunk"):
         lazyckpt.open(tmp_path / "chunk")[""].numpy()
 

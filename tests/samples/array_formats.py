@@ -89,13 +89,15 @@ def samples():
         writer.add_array("tokens", ["a", "bc"])
         writer.add_array("grid", [[1, 2], [3]])
 
+    block = TensorBlock(matrix, Labels.range("s", 3), [], Labels.range("p", 4))
+    block.add_gradient("g", TensorBlock(matrix[:1], Labels.range("sample", 1), [], Labels.range("p", 4)))
     found = {
         "npy": npy_bytes(matrix),
         "npy-structured": npy_bytes(table),
         "npz": npz_bytes(arrays),
         "npz-deflated": npz_bytes(arrays, compressed=True),
         "metatensor-map": metatensor_bytes(tensor_map([(0, 1)], gradients=False)),
-        "metatensor-block": metatensor_bytes(tensor_block()),
+        "metatensor-block": metatensor_bytes(block),
         "metatensor-labels": metatensor_bytes(Labels.range("n", 3)),
     }
     with tempfile.TemporaryDirectory() as name:
@@ -103,10 +105,11 @@ def samples():
         for order in gguf.GGUFEndian:
             path = write_gguf(folder / "model.gguf", tensors, describe, endianess=order)
             found[f"gguf-{order.name.lower()}-endian"] = path.read_bytes()
-        for version, shards in ((2, None), (3, (4, 4))):
-            group = zarr.create_group(folder / f"v{version}", zarr_format=version, attributes={"step": 1})
-            group.create_array("w", data=matrix, chunks=(2, 4), shards=shards)
-            found[f"zarr{version}-zipped"] = zipped_folder(folder / f"v{version}")
+        zarr.create_group(folder / "2", zarr_format=2).create_array("w", data=matrix, attributes={"step": 1})
+        zarr.create_array(folder / "3", data=matrix, chunks=(2, 4), shards=(4, 4))
+        for document in [*folder.rglob(".z*"), *folder.rglob("zarr.json")]:
+            document.write_text("".join(document.read_text().split()))  # fewer bytes to try one by one
+        found |= {f"zarr{version}-zipped": zipped_folder(folder / version) for version in "23"}
     return found
 
 
