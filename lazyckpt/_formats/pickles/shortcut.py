@@ -115,12 +115,12 @@ class Shortcut:
 
     def _learn(self, machine: Machine, found: re.Match[bytes], kind: Any, stack: list[Any]) -> int:
         puts, slots = machine.puts, len(machine.memo)
-        made, _ = machine.execute(found[0] + b".", 0)
+        made = machine.execute(found[0] + b".")
         stack.append(made)
         puts = machine.puts - puts
         # It will come out the same next time unless it overwrote a slot, or fetched something mutable.
         if type(made) is Record and made.blob and made.attributes is None and len(machine.memo) == slots + puts:
-            dtype = found["dtype"] and machine.execute(found["dtype"] + b".", 0)[0]
+            dtype = found["dtype"] and machine.execute(found["dtype"] + b".")
             if found["dtype"] is None or type(dtype) is TorchValue:
                 where = made.dtype, made.shape, made.blob, made.offset, made.strides
                 self._kinds[kind] = *where, made.device, made.requires_grad, made.kind, made.blob.size, puts

@@ -5,12 +5,14 @@ import collections
 import datetime
 import os
 import pathlib
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 from lazyckpt._formats.pickles.budget import Budget
 from lazyckpt._index.values import Opaque
+from lazyckpt._index.records import Blob
 from lazyckpt._sources.base import Source
 
 
@@ -21,6 +23,10 @@ class Reader(Protocol):
     budget: Budget
 
     def call(self, callee: Any, args: Any, kwargs: Any = None) -> Any: ...
+
+    def set_of(self, items: list[Any], kind: Callable[[set[Any]], Any]) -> Any: ...
+
+    def hold(self, data: bytes | bytearray) -> Blob: ...
 
 
 Constructor = Callable[..., Any]
@@ -55,12 +61,11 @@ def _bytearray(reader: Reader, *args: Any) -> bytearray:
 
 def _mapping(kind: Callable[[], dict[Any, Any]]) -> Constructor:
     def construct(reader: Reader, pairs: Any = ()) -> Any:
-        made = kind()
-        for pair in items_of(reader, list(pairs.items()) if isinstance(pairs, dict) else pairs):
-            only(list | tuple, pair)
-            key, value = pair
-            made[reader.budget.keys([key])[0]] = value
-        return made
+        if not (pairs := items_of(reader, list(pairs.items()) if isinstance(pairs, dict) else pairs)):
+            return kind()
+        reader.budget.spend(3 * len(pairs))
+        only(list | tuple, *pairs)
+        return reader.budget.fill(kind(), [key for key, _ in pairs], [value for _, value in pairs])
 
     return construct
 
@@ -70,11 +75,19 @@ def _defaultdict(reader: Reader, factory: Any = None) -> Any:
     return collections.defaultdict(factory and _FACTORIES.get(factory.name))
 
 
+def _deque(reader: Reader, items: Any = (), most: Any = None) -> Any:
+    reader.budget.spend(20)
+    made = collections.deque(items := items_of(reader, items), most)
+    reader.budget.nest(made, items)
+    return made
+
+
 def _scalars(kind: Callable[..., Any], allowed: Any) -> Constructor:
     def construct(reader: Reader, *args: Any) -> Any:
-        only(allowed, *args[:8])
-        reader.budget.spend(len(args))
-        return kind(*args[:8]) if len(args) <= 8 else kind(None)
+        only(allowed, *args)
+        if any(sys.getsizeof(value) > 1024 for value in args):
+            raise ValueError
+        return kind(*args)
 
     return construct
 
@@ -82,7 +95,8 @@ def _scalars(kind: Callable[..., Any], allowed: Any) -> Constructor:
 def _path(kind: Callable[..., Any]) -> Constructor:
     def construct(reader: Reader, *parts: Any) -> Any:
         only(str, *parts)
-        reader.budget.spend(len(parts) + sum(map(len, parts)))
+        reader.budget.spend(20 + sum(map(len, parts)) // 8)
+        reader.budget.spend(sum(part.count("/") + part.count("\\") for part in parts))
         return kind(*parts)
 
     return construct
@@ -123,7 +137,6 @@ _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, in
 _POSIX = os.name == "posix"
 
 CONSTRUCTORS: dict[str, Constructor] = {
-    "_codecs.encode": bytes_of,
     "builtins.bytes": bytes_of,
     "builtins.bytearray": _bytearray,
     "builtins.complex": _scalars(complex, int | float),
@@ -132,13 +145,13 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "builtins.slice": _scalars(slice, int | None),
     "builtins.list": lambda reader, items=(): items_of(reader, items),
     "builtins.tuple": lambda reader, items=(): tuple(items_of(reader, items)),
-    "builtins.set": lambda reader, items=(): set(reader.budget.keys(items_of(reader, items))),
-    "builtins.frozenset": lambda reader, items=(): frozenset(reader.budget.keys(items_of(reader, items))),
+    "builtins.set": lambda reader, items=(): reader.set_of(items_of(reader, items), set),
+    "builtins.frozenset": lambda reader, items=(): reader.set_of(items_of(reader, items), frozenset),
     "builtins.dict": _mapping(dict),
     "collections.OrderedDict": _mapping(collections.OrderedDict),
     "collections.Counter": _mapping(collections.Counter),
     "collections.defaultdict": _defaultdict,
-    "collections.deque": lambda reader, items=(), most=None: collections.deque(items_of(reader, items), most),
+    "collections.deque": _deque,
     "copyreg._reconstructor": _reconstructor,
     "argparse.Namespace": lambda reader: argparse.Namespace(),
     "types.SimpleNamespace": lambda reader: SimpleNamespace(),

@@ -1,6 +1,9 @@
 """torch's storages and `_rebuild_*` functions, as records."""
 
 import math
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,6 @@ from lazyckpt._index.encodings import Cast, Meta, PackedBits, Quantized, SignBit
 from lazyckpt._index.records import Blob, Record, byte_record, c_strides, checked_shape, strided
 from lazyckpt._index.sparse import COMPRESSED_LAYOUTS, Sparse
 from lazyckpt._index.values import Opaque, TorchDevice, TorchSize, TorchValue
-from lazyckpt._sources.base import Context
-from lazyckpt._sources.memory import BufferSource
 
 STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -52,6 +53,8 @@ _SCHEMES = (
     "per_channel_symmetric",
     "per_channel_affine_float_qparams",
 )
+_DEVICE = r"(cpu|cuda|meta|mps|xpu|xla|hpu|ipu|mtia|hip|lazy|vulkan|privateuseone)(:([1-9]?[0-9]|1[01][0-9]|12[0-7]))?"
+_TAGGED_LISTS = ("int", "double", "bool", "tensor")
 _LAYOUTS = ("strided", "sparse_coo", *COMPRESSED_LAYOUTS, "_mkldnn", "jagged")
 
 
@@ -62,11 +65,20 @@ class Storage(Record):
     big_endian: bool = False
 
 
-def storage(kind: Any, blob: Blob, count: int, device: str, big_endian: bool = False) -> Storage:
-    element = STORAGE_TYPES.get(kind.name.rpartition(".")[2]) if type(kind) is Opaque else None
+def _element(kind: Any) -> str:
+    element = STORAGE_TYPES.get(kind.name[-32:].rpartition(".")[2]) if type(kind) is Opaque else None
     if element is None:
         raise FormatError(f"{kind if type(kind) is Opaque else 'a value in the pickle'} is not a storage class")
-    dtype = DTYPES[_QUANTIZED[element][0] if element in _QUANTIZED else element]
+    return element
+
+
+def storage_dtype(kind: Any) -> DType:
+    element = _element(kind)
+    return DTYPES[_QUANTIZED[element][0] if element in _QUANTIZED else element]
+
+
+def storage(kind: Any, blob: Blob, count: int, device: str, big_endian: bool = False) -> Storage:
+    element, dtype = _element(kind), storage_dtype(kind)
     if not 0 <= count * dtype.itemsize <= blob.size:
         raise FormatError(f"a storage of {element} has {blob.size:,} bytes, too few for its elements")
     dtype = dtype.big_endian if big_endian else dtype
@@ -102,6 +114,42 @@ def _tensor(
     return _view(data, data.dtype, offset, shape, strides, requires_grad, bits)
 
 
+def _tensor_v1(reader: Reader, data: Any, offset: Any, shape: Any, strides: Any) -> Record:
+    """Before torch 0.4 there were no scalars, and a tensor with no axes was an empty one."""
+    if shape == () and isinstance(data, Storage) and not data.nbytes:
+        shape, strides = (0,), None
+    return _tensor(reader, data, offset, shape, strides)
+
+
+def empty(reader: Reader, cls: Any) -> Record:
+    """A tensor of a class such as `torch.FloatTensor` that has no storage."""
+    name = cls.name.replace("Tensor", "Storage") if type(cls) is Opaque else ""
+    return strided(storage_dtype(Opaque(name)), (0,), Blob(reader.source, 0, 0))
+
+
+def _finish_tensor(reader: Reader, made: Opaque) -> Record:
+    only(tuple, made.state)
+    data, offset, shape, strides = made.state
+    return empty(reader, made) if data is None else _tensor_v1(reader, data, offset, shape, strides)
+
+
+def _variable(reader: Reader, data: Any) -> Record:
+    only(Record, data)
+    return replace(data)
+
+
+def _finish_variable(kind: Any, reader: Reader, made: Opaque) -> Record:
+    data, grad, _, requires_grad, _ = made.state
+    only(Record, data)
+    attributes = None if grad is None else {"grad": grad}
+    return replace(data, kind=kind, requires_grad=bool(requires_grad), attributes=attributes)
+
+
+def _attributes(state: Any) -> Any:
+    """Never a record itself: a chain of those would be freed by recursion, and overflow the C stack."""
+    return (state,) if isinstance(state, Record) else state or None
+
+
 def _tensor_v3(
     reader: Reader,
     data: Any,
@@ -121,7 +169,8 @@ def _parameter(reader: Reader, data: Any, requires_grad: Any = True, hooks: Any 
     if type(data) is Opaque:  # a wrapper subclass
         return data if state is None else Opaque("torch.nn.Parameter", (data,), state)
     only(Record, data)
-    return replace(data, kind="parameter", requires_grad=bool(requires_grad), attributes=state or data.attributes)
+    attributes = _attributes(state) or data.attributes
+    return replace(data, kind="parameter", requires_grad=bool(requires_grad), attributes=attributes)
 
 
 def _from_type_v2(reader: Reader, rebuild: Any, cls: Any, args: Any, state: Any) -> Any:
@@ -130,7 +179,8 @@ def _from_type_v2(reader: Reader, rebuild: Any, cls: Any, args: Any, state: Any)
     if type(made) is Opaque:
         made.state = state
     else:
-        made.attributes = state or None
+        only(Record, made)
+        made.attributes = _attributes(state)
     return made
 
 
@@ -158,7 +208,9 @@ def _meta(reader: Reader, dtype: Any, shape: Any, strides: Any, requires_grad: A
     return Record(element, shape, device="meta", requires_grad=bool(requires_grad), encoding=nothing)
 
 
-def _sparse(reader: Reader, layout: Any, data: Any) -> Record:
+def _sparse(reader: Reader, layout: Any, data: Any, *rest: Any) -> Record:
+    if type(layout) is int:  # TorchScript's form: the size, requires_grad, and the parts
+        layout, data = {1: "sparse_coo", 2: "sparse_csr"}[layout], (*rest[1:], data)
     only(str, layout)
     if layout == "sparse_coo":
         parts, shape, coalesced = data[:2], data[2], len(data) > 3 and data[3] is True
@@ -179,8 +231,8 @@ def _numbers(reader: Reader, values: Any, dtype: str) -> Record:
         return values
     only(int | float, *(items_of(reader, values) if type(values) is list else [values]))
     array = np.array(values, DTYPES[dtype].stored)
-    source = BufferSource(array.tobytes(), Context(), reader.source.name)
-    return Record(DTYPES[dtype], array.shape, Blob(source, 0, array.nbytes))
+    reader.budget.spend(40)
+    return Record(DTYPES[dtype], array.shape, reader.hold(array.tobytes()))
 
 
 def _quantized(
@@ -212,18 +264,21 @@ def set_state(record: Record, state: Any) -> None:
     if type(state) is tuple and len(state) == 3:
         record.requires_grad = bool(state[0])
     else:
-        record.attributes = state
+        record.attributes = _attributes(state)
 
 
 def _device(reader: Reader, kind: Any, number: Any = None) -> TorchDevice:
     only(str, kind)
     only(int | None, number)
-    reader.budget.spend(len(kind))
-    return TorchDevice(kind if number is None else f"{kind}:{number}")
+    name = kind[:32] if number is None else f"{kind[:32]}:{number}"
+    if not re.fullmatch(_DEVICE, name):  # torch would refuse it, unless some package has registered it
+        raise ValueError
+    return TorchDevice(name)
 
 
 def _size(reader: Reader, sizes: Any) -> TorchSize:
-    only(int, *items_of(reader, sizes))
+    if not all(type(size) is int and -(2**63) <= size < 2**63 for size in items_of(reader, sizes)):
+        raise ValueError
     return TorchSize(sizes)
 
 
@@ -234,11 +289,26 @@ DATA_TYPES: dict[str, Constructor] = {
     "torch.device": _device,
     "torch.serialization._get_layout": lambda reader, name: CONSTANTS[name if type(name) is str else ""],
     "torch.nn.parameter.Parameter": _parameter,
+    "torch.autograd.variable.Variable": _variable,
+    # TorchScript's pickler wraps its containers in calls that only tag their type.
+    **{f"torch.jit._pickle.build_{kind}list": lambda reader, items: items for kind in _TAGGED_LISTS},
+    "torch.jit._pickle.restore_type_tag": lambda reader, value, tag: value,
+}
+
+#: The forms of torch 0.1, which become a tensor once their state has come.
+BUILDERS: dict[str, Callable[[Reader, Opaque], Any]] = {
+    "torch.nn.parameter.Parameter": partial(_finish_variable, "parameter"),
+    "torch.autograd.variable.Variable": partial(_finish_variable, "tensor"),
+    **{
+        f"{module}.{name.replace('Storage', 'Tensor')}": _finish_tensor
+        for module in ("torch", "torch.cuda")
+        for name in STORAGE_TYPES
+    },
 }
 
 #: A call to one of these that does not fit is an error, since a tensor would be lost.
 CONSTRUCTORS: dict[str, Constructor] = {
-    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor": _tensor_v1,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": _parameter,

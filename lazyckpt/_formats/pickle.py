@@ -1,0 +1,31 @@
+"""A plain pickle, whose numpy arrays and torch storages lie among its opcodes."""
+
+import re
+
+from lazyckpt._errors import FormatError
+from lazyckpt._formats.pickles import indexing
+from lazyckpt._formats.pickles.machine import Machine
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import Index
+
+_START = re.compile(
+    rb"""
+    \x80[\2-\5] (?! .{0,80}\x03f32 (?<!\x8c\x03f32) )   # a ToRSh file of 128 tensors starts alike
+    | \(* (?: \([dl]p\d+\n | []}]q[\0\1] | c[\w.]+\n[\w.]+\n[pq(] | [SV][^\n]*\np\d+\n | X...\0[^\0]*q\0 )  # protocols 0, 1
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
+
+def matches(probe: Probe) -> bool:
+    return _START.match(probe.head[:512]) is not None
+
+
+def read_index(probe: Probe) -> Index:
+    window, vocabulary = indexing.begin(probe)
+    try:
+        tree = Machine(window, vocabulary).run()
+    finally:
+        if "joblib.numpy_pickle.NumpyArrayWrapper" in vocabulary.globals:
+            raise FormatError("it was written by joblib, whose arrays are not part of the pickle; use joblib.load")
+    return indexing.index_of("pickle", tree, vocabulary, remarks=indexing.leftover(window))

@@ -1,0 +1,142 @@
+"""What `torch.save` wrote until February 2017: a tar of a pickle, a table of tensors and the storages."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from lazyckpt._errors import FormatError
+from lazyckpt._formats.pickles import indexing, tensors
+from lazyckpt._formats.pickles.machine import Machine
+from lazyckpt._formats.pickles.vocabulary import Vocabulary
+from lazyckpt._formats.pickles.window import Window
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, strided
+
+_BLOCK = 512
+_MEMBERS = ("sys_info", "pickle", "tensors", "storages")
+
+
+def _members(window: Window) -> Iterator[tuple[str, Window]]:
+    """The files of a tar. `tarfile` parses each header, but its own walk can be made to take very long."""
+    import tarfile
+
+    large = None
+    for _ in range(64):
+        block = window.take(_BLOCK)
+        if not any(block):
+            return
+        try:
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+        except tarfile.HeaderError as error:
+            raise FormatError(f"a header of the tar is damaged ({error})") from None
+        start, size = window.position, header.size if large is None else large
+        large = None
+        if header.type == tarfile.XHDTYPE:  # which has the next member's size, if that is 8 GB or more
+            found = re.search(rb"(?m)^\d{1,3} size=(\d{1,19})$", window.read(start, min(size, 4096)))
+            large = int(found[1]) if found else None
+        elif header.isreg():
+            yield header.name.removeprefix("./"), window.part(start, size)
+        window.skip(start, size)
+        window.position = min(window.end, window.position + -size % _BLOCK)
+
+
+def matches(probe: Probe) -> bool:
+    if probe.head[257:262] != b"ustar" or not probe.head.startswith((b"./", *map(str.encode, _MEMBERS), b"Pax")):
+        return False
+    return next(_members(indexing.begin(probe)[0]), ("", None))[0] in _MEMBERS
+
+
+class _Objects:
+    """The storages, views and tensors, which share one space of keys."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._by_key: dict[str, Record] = {}
+
+    def load(self, identity: Any) -> Any:
+        """A persistent id is a key, or a module's class with its source."""
+        return identity[0] if type(identity) is tuple and identity else self._find(identity)
+
+    def read_storages(self, window: Window) -> None:
+        for key, device, kind in self._entries(window):
+            (count,) = struct.unpack("<Q", window.take(8))
+            blob = Blob(window.source, window.position, count * tensors.storage_dtype(kind).itemsize)
+            window.skip(blob.offset, blob.size)
+            if type(device) is not str:
+                raise FormatError("a storage's device is not text")
+            self._by_key[_key(key)] = tensors.storage(kind, blob, count, device)
+        views = Machine(window, self._vocabulary).run()
+        for view in views if type(views) is list else [None]:
+            self._vocabulary.budget.spend(50)
+            match view:
+                case (key, root_key, int(start), int(count)):
+                    root, whole = self._storage(root_key)
+                    part = strided(root.dtype, (count,), whole, start)
+                    blob = Blob(whole.source, whole.offset + part.offset, part.nbytes)
+                    self._by_key[_key(key)] = replace(root, shape=part.shape, blob=blob)
+                case _:
+                    raise FormatError("the list of storage views is damaged")
+
+    def read_tensors(self, window: Window) -> None:
+        for key, storage_key, cls in self._entries(window):
+            (rank,) = struct.unpack("<I4x", window.take(8))  # the writer left garbage in the upper half
+            if rank > MAX_RANK:
+                raise FormatError(f"a tensor has {rank:,} axes")
+            *sizes, offset = struct.unpack(f"<{2 * rank + 1}q", window.take(16 * rank + 8))
+            if storage_key is None and not rank:
+                record = tensors.empty(self._vocabulary, cls)
+            else:
+                storage, blob = self._storage(storage_key)
+                # There were no scalars yet: a tensor with no axes was an empty one.
+                record = strided(storage.dtype, sizes[:rank] or (0,), blob, offset, sizes[rank:] or None)
+                record.device = storage.device
+            self._by_key[_key(key)] = record
+
+    def _entries(self, window: Window) -> Iterator[tuple[Any, ...]]:
+        count = Machine(window, self._vocabulary).run()
+        if type(count) is not int or count < 0:
+            raise FormatError("a table of storages or tensors does not start with its length")
+        for _ in range(count):
+            self._vocabulary.budget.spend(80)
+            entry = Machine(window, self._vocabulary).run()
+            if type(entry) is not tuple or len(entry) != 3:
+                raise FormatError("a table of storages or tensors is damaged")
+            yield entry
+
+    def _find(self, key: Any) -> Record:
+        if (found := self._by_key.get(_key(key))) is None:
+            raise FormatError(f"there is no storage or tensor with the key {_key(key)!r}")
+        return found
+
+    def _storage(self, key: Any) -> tuple[Record, Blob]:
+        found = self._find(key)
+        if found.kind != "storage" or found.blob is None:
+            raise FormatError(f"the key {_key(key)!r} is not that of a storage")
+        return found, found.blob
+
+
+def _key(key: Any) -> str:
+    """An address, which the tables hold as a number and the pickle as text."""
+    if (type(key) is int and key.bit_length() <= 64) or (type(key) is str and len(key) <= 21):
+        return str(key)
+    raise FormatError("the key of a storage or tensor is not an address")
+
+
+def read_index(probe: Probe) -> Index:
+    window, vocabulary = indexing.begin(probe)
+    members: dict[str, Window] = {}
+    for name, member in _members(window):
+        members[name] = member
+        if members.keys() >= set(_MEMBERS):
+            break
+    if missing := [name for name in _MEMBERS[1:] if name not in members]:
+        raise FormatError(f"the tar has no member {missing[0]!r}")
+    objects = _Objects(vocabulary)
+    objects.read_storages(members["storages"])
+    objects.read_tensors(members["tensors"])
+    tree = Machine(members["pickle"], vocabulary, objects.load).run()
+    system = Machine(members["sys_info"], vocabulary).run() if "sys_info" in members else None
+    return indexing.index_of("torch-tar", tree, vocabulary, metadata=indexing.system_of(system))
