@@ -11,7 +11,9 @@ from lazyckpt._index.records import Index
 _START = re.compile(
     rb"""
     \x80[\2-\5] (?! .{0,80}\x03f32 (?<!\x8c\x03f32) )   # a ToRSh file of 128 tensors starts alike
-    | \(* (?: \([dl]p\d+\n | []}]q[\0\1] | c[\w.]+\n[\w.]+\n[pq(] | [SV][^\n]*\np\d+\n | X...\0[^\0]*q\0 )  # protocols 0, 1
+    | \(* (?:                                           # protocols 0 and 1 show only by their first opcodes
+        \([dl]p\d+\n | []}]q[\0\1] | c[\w.]+\n[\w.]+\n[pq(] | [SV][^\n]*\np\d+\n | X...\0[^\0]*q\0
+    )
     """,
     re.DOTALL | re.VERBOSE,
 )

@@ -90,7 +90,9 @@ class Contents:
         folder = next((each for each in folders if any(name.startswith(each) for name in members)), folders[0])
         storages = Storages(self.archive, folder, order == b"big")
         if whole:
-            return self.machine(found[name], self._vocabulary, storages.load, Shortcut(found[name], storages.blob)).run()
+            return self.machine(
+                found[name], self._vocabulary, storages.load, Shortcut(found[name], storages.blob)
+            ).run()
         budget, blob = self._vocabulary.budget, self.archive.content(member)
         if blob is not member:  # to skip a part of it is to inflate that part
             enforce(budget.limits, "max_index_bytes", blob.size, "the size of the index")

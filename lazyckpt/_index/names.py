@@ -1,32 +1,50 @@
 """How a saved structure gives its tensors names."""
 
 import argparse
+import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import LimitError
+from lazyckpt._index.allowance import Allowance, Exhausted
 from lazyckpt._index.records import Record
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import MIB
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SPELLED_KEYS = _SCALARS - {str, bytes, int}
-_VISIT_COST = 64
+_PLAIN = frozenset({dict, list, tuple, set})
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+_NAMESPACES = (argparse.Namespace, SimpleNamespace)
+_CONTAINERS = (dict, *_SEQUENCES, *_NAMESPACES)
+_GROUPS = ("_parameters", "_buffers", "_modules")
+_FLAT, _PER_BYTE, _PER_ITEM = 48 * MIB, 256, 4096
 
 
 def children(node: Any) -> Iterable[tuple[str, Any]] | None:
     """The labelled items of a container, or `None` for a leaf."""
-    if isinstance(node, Mapping):
-        return _labelled(node)
-    if isinstance(node, list | tuple | deque | set | frozenset):
-        return ((str(position), item) for position, item in enumerate(node))
-    if isinstance(node, argparse.Namespace | SimpleNamespace):
-        return _labelled(vars(node))
+    if isinstance(node, _SEQUENCES):
+        return zip(map(str, range(len(node))), node)
     if isinstance(node, Opaque):
         return _module_children(node.state) if _is_module(node.state) else _object_children(node)
+    if isinstance(node, (dict, Mapping)):
+        return _labelled(node)
+    if isinstance(node, _NAMESPACES):
+        return _labelled(vars(node))
     return None
+
+
+def _breadth(node: Any) -> int:
+    """How many items `children` looks at. Many objects may share them, so each pays for its own look."""
+    if not isinstance(node, Opaque):
+        return len(vars(node) if isinstance(node, _NAMESPACES) else node)
+    state = node.state
+    inner = map(_group, map(state.get, _GROUPS)) if _is_module(state) else state if _has_slots(state) else (state,)
+    parts = (node.args, node.kwargs, node.listitems, node.dictitems, *inner)
+    return 4 + sum(_breadth(part) for part in parts if part and isinstance(part, _CONTAINERS))
 
 
 def _labelled(mapping: Mapping[Any, Any]) -> Iterable[tuple[str, Any]]:
@@ -49,27 +67,38 @@ def _label(key: Any) -> str:
 
 
 def _is_module(state: Any) -> bool:
-    groups = ("_parameters", "_buffers", "_modules")
-    return isinstance(state, dict) and all(children(state.get(group)) is not None for group in groups)
+    return isinstance(state, dict) and "_modules" in state and all(_group(state.get(n)) is not None for n in _GROUPS)
+
+
+def _group(items: Any) -> dict[Any, Any] | None:
+    """A module's parameters, buffers or submodules, which may be in a foreign subclass of dict."""
+    return items.dictitems if isinstance(items, Opaque) else items if isinstance(items, dict) else None
+
+
+def _has_slots(state: Any) -> bool:
+    """Whether a state is an instance's dict, and its slots."""
+    return type(state) is tuple and len(state) == 2 and all(part is None or type(part) is dict for part in state)
 
 
 def _module_children(state: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     """What `state_dict()` would give, in its order."""
     transient = state.get("_non_persistent_buffers_set")
-    for group in ("_parameters", "_buffers", "_modules"):
-        for label, item in children(state[group]) or ():
+    for group in _GROUPS:
+        for label, item in _labelled(_group(state[group]) or {}):
             if item is not None and not (group == "_buffers" and type(transient) is set and label in transient):
                 yield label, item
 
 
 def _object_children(node: Opaque) -> Iterable[tuple[str, Any]]:
-    yield from children([*node.args, *node.listitems]) or ()
-    yield from _labelled(node.kwargs)
-    yield from _labelled(node.dictitems)
+    if node.args or node.listitems:
+        yield from children([*node.args, *node.listitems]) or ()
+    for mapping in filter(None, (node.kwargs, node.dictitems)):
+        yield from _labelled(mapping)
     state = node.state
-    if type(state) is tuple and len(state) == 2 and all(part is None or type(part) is dict for part in state):
-        state = {**(state[0] or {}), **(state[1] or {})}  # an instance's dict, and its slots
-    if state is not None and state is not node.dictitems:
+    if _has_slots(state):
+        for mapping in filter(None, state):
+            yield from _labelled(mapping)
+    elif state is not None and state is not node.dictitems:
         items = None if isinstance(state, Opaque) else children(state)
         yield from (("state", state),) if items is None else items
 
@@ -77,41 +106,88 @@ def _object_children(node: Opaque) -> Iterable[tuple[str, Any]]:
 def name_leaves(root: Any, limits: Limits, size: int | None = None, leaf: type = Record) -> dict[str, Any]:
     """The leaves of a structure by name, in order. A cycle is not followed.
 
-    Shared containers are named under each path to them, which a few bytes can make exponential.
-    `size`, the length of the bytes that the structure came from, bounds that work.
+    Shared containers are named under each path to them, which a few bytes can make exponential. `size`, the
+    length of the bytes that the structure came from, bounds that work; without it, the structure's own size
+    does. A graph with cycles and too many paths has each container named once.
     """
-    named: dict[str, Any] = {}
-    clashes: dict[str, int] = {}
-    skipped: set[int] = set()  # the containers being walked, and those found to hold no leaf
-    budget = float("inf") if size is None else (16 << 20) + _VISIT_COST * size
-
-    def walk(node: Any, items: Iterable[tuple[str, Any]], prefix: str, depth: int) -> None:
-        nonlocal budget
-        enforce(limits, "max_depth", depth, "the depth of nesting")
-        before = len(named)
-        skipped.add(id(node))
-        for label, item in items:
-            name = prefix + label
-            budget -= _VISIT_COST + len(name)
-            if budget < 0:
-                raise LimitError("the saved structure repeats itself so often that it cannot be listed")
-            if isinstance(item, leaf):
-                named[unique(name, named, clashes) if name in named else name] = item
-            elif type(item) not in _SCALARS and id(item) not in skipped and (inner := children(item)):
-                walk(item, inner, name + ".", depth + 1)
-        if len(named) > before:
-            skipped.remove(id(node))
-            enforce(limits, "max_tensors", len(named), "the number of tensors")
-
     if isinstance(root, leaf):
         return {"": root}
+    naming = _Naming(limits, size, leaf)
     try:
-        walk(root, children(root) or (), "", 1)
+        try:
+            return naming.run(root, every_path=True)
+        except Exhausted:
+            if not naming.has_cycle:
+                raise
+        return naming.run(root, every_path=False)
     except RecursionError:
         raise LimitError("the saved structure is nested too deeply for Python's recursion limit") from None
-    finally:
-        walk = None  # type: ignore[assignment]  # a cycle that would keep the file open until a collection
-    return named
+
+
+class _Naming:
+    """Its units are bytes of memory, or about 20 nanoseconds."""
+
+    def __init__(self, limits: Limits, size: int | None, leaf: type) -> None:
+        self.has_cycle = False
+        self._limits, self._size, self._leaf = limits, size, leaf
+        self._max_depth = math.inf if limits.max_depth is None else limits.max_depth
+
+    def run(self, root: Any, every_path: bool) -> dict[str, Any]:
+        units = _FLAT + _PER_BYTE * max(0, (self._size or 0) - MIB)
+        cause = "the saved structure repeats itself so often that it cannot be listed"
+        self._allowance = Allowance(self._limits, units, cause)
+        self._every_path = every_path
+        self._named: dict[str, Any] = {}
+        self._clashes: dict[str, int] = {}
+        self._walking: set[int] = set()
+        #: For each container seen, those of its items that led to a leaf, and are to be walked if it comes again.
+        self._fruitful: dict[int, Sequence[tuple[str, Any]]] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+        self._walk(root, "", 1)
+        return self._named
+
+    def _walk(self, node: Any, prefix: str, depth: int) -> None:
+        named, spend, leaf = self._named, self._allowance.spend, self._leaf
+        items: Iterable[tuple[str, Any]] | None = self._fruitful.get(id(node))
+        if items is None:
+            if (items := children(node)) is None:
+                return
+            breadth = _breadth(node)
+            if self._size is None:
+                self._allowance.earn(_PER_ITEM * breadth)
+            spend(16 * breadth)
+            self._alive.append(node)
+        else:
+            spend(160)
+        if depth > self._max_depth:
+            enforce(self._limits, "max_depth", depth, "the depth of nesting")
+        self._walking.add(id(node))
+        fruitful, cost = [], 0
+        for pair in items:
+            label, item = pair
+            if isinstance(item, leaf):
+                name = prefix + label
+                named[unique(name, named, self._clashes) if name in named else name] = item
+                fruitful.append(pair)
+                cost += name.__sizeof__()
+                if cost > MIB:
+                    spend(cost)
+                    cost = 0
+            elif type(item) in _SCALARS or (type(item) in _PLAIN and not item):
+                continue
+            elif id(item) in self._walking:
+                self.has_cycle = True
+            elif self._fruitful.get(id(item), True):
+                before, inner = len(named), f"{prefix}{label}."
+                spend(inner.__sizeof__() // 8)
+                self._walk(item, inner, depth + 1)
+                if len(named) > before:
+                    fruitful.append(pair)
+        self._walking.remove(id(node))
+        self._fruitful[id(node)] = fruitful if fruitful and self._every_path else ()
+        if fruitful:
+            spend(cost)
+            enforce(self._limits, "max_tensors", len(named), "the number of tensors")
 
 
 def unique(name: str, taken: Mapping[str, Any], clashes: dict[str, int]) -> str:
@@ -124,15 +200,23 @@ def unique(name: str, taken: Mapping[str, Any], clashes: dict[str, int]) -> str:
 
 def subtrees(node: Any, prefix: str) -> list[Any]:
     """The containers whose names lie below `prefix`. There can be several, since keys may hold dots."""
+    return list({id(tree): tree for tree in _subtrees(node, prefix, set())}.values())
+
+
+def _subtrees(node: Any, prefix: str, seen: set[tuple[int, int]]) -> list[Any]:
+    if (id(node), len(prefix)) in seen:
+        return []
+    seen.add((id(node), len(prefix)))
     found: list[Any] = []
     below: OrderedDict[str, Any] = OrderedDict()
+    clashes: dict[str, int] = {}
     for label, item in children(node) or ():
         if label == prefix:
             found += [] if children(item) is None else [item]
         elif prefix.startswith(label + "."):
-            found += subtrees(item, prefix[len(label) + 1 :])
+            found += _subtrees(item, prefix[len(label) + 1 :], seen)
         elif label.startswith(prefix + "."):
-            below[unique(label[len(prefix) + 1 :], below, {})] = item
+            below[unique(label[len(prefix) + 1 :], below, clashes)] = item
     versions = getattr(node, "_metadata", None)
     if below and isinstance(versions, dict):
         below._metadata = OrderedDict(  # type: ignore[attr-defined]

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._errors import FormatError, LimitError
 from lazyckpt._index.records import Box, Encoding, Fetch, Pick, Record, Shape, positions
 
 COMPRESSED_LAYOUTS = ("sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+_FREE_BYTES = 1 << 22
 
 
 class Sparse(Encoding):
@@ -25,6 +26,12 @@ class Sparse(Encoding):
         fits = self._fits_coo if layout == "sparse_coo" else self._fits_compressed
         if not plain or isinstance(values.encoding, Sparse) or not fits(*(part.shape for part in parts)):
             raise FormatError(f"the indices and values of a {layout} tensor do not fit its shape {shape}")
+        # Zero strides, or an axis of length 0 beside a huge one, cost no bytes in the file and many to expand.
+        claimed = max(values.nbytes, *(math.prod(filter(None, part.shape)) * 8 for part in indices))
+        if layout != "sparse_coo":
+            claimed = max(claimed, 8 * max(self._block))
+        if claimed > _FREE_BYTES + 64 * sum(map(_held, parts)):
+            raise LimitError(f"a {layout} tensor claims far more entries than the file holds")
 
     def _fits_coo(self, indices: Shape, values: Shape) -> bool:
         if len(indices) != 2 or indices[0] > len(self.shape):
@@ -102,6 +109,10 @@ class Sparse(Encoding):
         with np.errstate(all="ignore"):
             np.add.at(out, flat, values)  # entries at one position add up
         return out.reshape(shape).view(dtype.carrier)
+
+
+def _held(record: Record) -> int:
+    return sum(map(_held, record.encoding.parts)) if record.encoding else record.blob.size if record.blob else 0
 
 
 def _matches(along: np.ndarray, pick: Pick) -> tuple[np.ndarray, np.ndarray]:

@@ -3,50 +3,72 @@
 import argparse
 import copy
 import dataclasses
-from collections import deque
+import math
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import LimitError
+from lazyckpt._index.unfolding import check_unfolded
 from lazyckpt._index.values import Opaque, TorchSize
 from lazyckpt._limits import Limits, enforce
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_MUTABLE = (dict, list)
 _UNBOUNDED = Limits(max_depth=None)
 
 
 class Rebuilder:
-    """Copies containers and passes all else through `replace`. Types, sharing and cycles are kept."""
+    """Copies containers and passes all else through `replace`. Types, sharing and cycles are kept.
+
+    With `limits`, the structure is a stranger's, and the copy is checked to be safe to print and to walk.
+    """
 
     def __init__(self, replace: Callable[[Any], Any], keys: bool = False, limits: Limits = _UNBOUNDED) -> None:
         self._replace = replace
         self._keys = keys  # whether to replace within dict keys and set members too
         self._limits = limits
-        self._depth = 0
+        self._depth, self._max_depth = 0, math.inf if limits.max_depth is None else limits.max_depth
         self._done: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that no id is used twice
 
     def __call__(self, root: Any) -> Any:
         try:
-            return self._visit(root)
+            made = self._visit(root)
+            if self._limits is not _UNBOUNDED:
+                self._done.clear()
+                check_unfolded(made, self._limits)
+            return made
         except RecursionError:
             raise LimitError("the structure is nested too deeply for Python's recursion limit") from None
 
     def _visit(self, node: Any) -> Any:
         if type(node) in _ATOMS:
             return node
-        if id(node) not in self._done:
-            self._originals.append(node)
-            self._depth += 1
-            enforce(self._limits, "max_depth", self._depth - 1, "the depth of nesting")
-            # A tuple in a cycle is copied twice. The inner copy is the one that others already hold.
-            self._done.setdefault(id(node), self._copy(node))
-            self._depth -= 1
-        return self._done[id(node)]
+        key = id(node)
+        if key in self._done:
+            return self._done[key]
+        self._originals.append(node)
+        if self._depth > self._max_depth:
+            enforce(self._limits, "max_depth", self._depth, "the depth of nesting")
+        if type(node) in _MUTABLE and not node:
+            return self._done.setdefault(key, type(node)())
+        self._depth += 1
+        # A tuple in a cycle is copied twice. The inner copy is the one that others already hold.
+        new = self._done.setdefault(key, self._copy(node))
+        self._depth -= 1
+        return new
 
     def _copy(self, node: Any) -> Any:
         visit = self._visit
+        new: Any
+        if type(node) is tuple:
+            return node if _ATOMS.issuperset(map(type, node)) else tuple(map(visit, node))
+        if type(node) is list:
+            new = self._done[id(node)] = []
+            new.extend(map(visit, node))
+            return new
         if isinstance(node, tuple) and not isinstance(node, TorchSize):
             items = list(map(visit, node))
             return node._make(items) if hasattr(node, "_make") else type(node)(items)
@@ -62,9 +84,11 @@ class Rebuilder:
             new = self._done[id(node)] = _emptied(node)
             new.extend(map(visit, node))
         elif isinstance(node, Opaque):
-            new = self._done[id(node)] = copy.copy(node)
-            for field in ("args", "kwargs", "state", "dictitems", "listitems"):
-                setattr(new, field, visit(getattr(node, field)))
+            new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
+            new.state = visit(node.state)
+            for field in ("args", "kwargs", "dictitems", "listitems"):
+                if value := getattr(node, field):
+                    setattr(new, field, visit(value))
         elif isinstance(node, argparse.Namespace | SimpleNamespace):
             new = self._done[id(node)] = type(node)()
             self._copy_attributes(node, new)
@@ -82,7 +106,7 @@ class Rebuilder:
 
 
 def _emptied(container: Any) -> Any:
-    if type(container) in (dict, list):
+    if type(container) in (dict, list, OrderedDict):
         return type(container)()
     new = copy.copy(container)
     new.clear()

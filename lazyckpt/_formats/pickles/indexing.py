@@ -32,7 +32,9 @@ def system_of(info: Any) -> dict[str, Any]:
 
     def plain(items: Any) -> dict[str, Any]:
         pairs = items.items() if type(items) is dict and len(items) < 16 else ()
-        return {key: value for key, value in pairs if type(key) is str and type(value) in (int, bool) and abs(value) < 2**63}
+        return {
+            key: value for key, value in pairs if type(key) is str and type(value) in (int, bool) and abs(value) < 2**63
+        }
 
     sizes = plain(info.get("type_sizes")) if type(info) is dict else {}
     return plain(info) | ({"type_sizes": sizes} if sizes else {})

@@ -171,7 +171,11 @@ class Machine:
                             slot = _slot(line)
                         value = memo[slot + SALT]
                         if type(value) is Opaque:
-                            if accelerator and value.name in triggers and (end := accelerator.run(self, at, stack)) > at:
+                            if (
+                                accelerator
+                                and value.name in triggers
+                                and (end := accelerator.run(self, at, stack)) > at
+                            ):
                                 pos = end
                                 continue
                             value = vocabulary.built.get(value, value)

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from lazyckpt._formats.pickles.budget import Budget
-from lazyckpt._index.values import Opaque
 from lazyckpt._index.records import Blob
+from lazyckpt._index.values import Opaque
 from lazyckpt._sources.base import Source
 
 

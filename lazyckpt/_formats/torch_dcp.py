@@ -1,0 +1,205 @@
+"""`torch.distributed.checkpoint`: a pickled list of pieces, each a torch zip somewhere in a rank's file."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from lazyckpt._errors import FormatError, blame
+from lazyckpt._formats.pickles import indexing
+from lazyckpt._formats.pickles.budget import Budget
+from lazyckpt._formats.pickles.machine import Machine
+from lazyckpt._formats.pickles.vocabulary import Vocabulary
+from lazyckpt._formats.pickles.window import Window
+from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.sharded import Siblings
+from lazyckpt._formats.torch_dcp_items import Chunk, DataFile, Item, load_values
+from lazyckpt._index.dtypes import DTYPES
+from lazyckpt._index.names import unique
+from lazyckpt._index.pieces import Pieces
+from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
+from lazyckpt._index.values import Opaque, TorchValue
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sources.base import Place, Source
+from lazyckpt._threads import run_parallel
+
+_START = re.compile(rb"\x80.{2,14}torch\.distributed\.(_shard\.)?checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
+
+
+def matches(probe: Probe) -> bool:
+    return _START.match(probe.head) is not None
+
+
+def read_index(probe: Probe) -> Index:
+    return _read([probe.source], probe.limits)
+
+
+def matches_folder(folder: Place, listing: Mapping[str, Place] | None) -> bool:
+    try:
+        return any(_START.match(source.read(0, min(source.size, 128))) for source in _open(folder, listing, 1))
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+
+
+def read_folder(folder: Place, listing: Mapping[str, Place] | None, limits: Limits) -> Index:
+    return _read(_open(folder, listing), limits)
+
+
+def _open(folder: Place, listing: Mapping[str, Place] | None, most: int | None = None) -> list[Source]:
+    """The list of pieces, or one from each rank if they saved without collectives."""
+    if listing is None:
+        return [folder.child(".metadata").open()]
+    ranks = sorted((int(found[1]), name) for name in listing if (found := re.fullmatch(r"__(\d+)\.metadata", name)))
+    names = [".metadata"] if ".metadata" in listing else [name for _, name in ranks[:most]]
+    return run_parallel(lambda name: listing[name].open(), names, 16)
+
+
+def _read(sources: list[Source], limits: Limits) -> Index:
+    first = sources[0]
+    if first.place is None:
+        raise FormatError("a distributed checkpoint must be opened by its path, so that its pieces can be found")
+    vocabulary = Vocabulary(first, Budget(limits, sum(source.size for source in sources)))
+    plan = _Plan(Siblings(first.place), vocabulary.budget)
+    for source in sources:
+        with blame(source.name):
+            enforce(limits, "max_file_bytes", source.size, "the size of the file")
+            enforce(limits, "max_index_bytes", source.size, "the size of the index")
+            window = Window(source, 0, source.size, vocabulary.budget, bytes(source.read(0, source.size)))
+            try:
+                plan.add(Machine(window, vocabulary).run())
+            except (TypeError, LookupError):
+                raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
+    index = byte_record(Blob(first, 0, first.size), 0, first.size)
+    values, remarks = load_values(plan.values, vocabulary)
+    for name, (record, chunks) in plan.tensors.items():
+        pieces = list(chunks.values())
+        record.encoding = Pieces(index, record, pieces, not any(chunk.item.transforms for chunk in pieces))
+        values[name] = record
+    tree = _unflatten(plan.paths, values, vocabulary.budget)
+    return indexing.index_of("torch-dcp", tree, vocabulary, metadata=plan.metadata, remarks=remarks)
+
+
+class _Plan:
+    """What the metadata says. An object of the wrong kind raises `TypeError` or `LookupError`."""
+
+    def __init__(self, siblings: Siblings, budget: Budget) -> None:
+        #: For every name, its keys in the state dict before that was flattened.
+        self.paths: dict[str, Any] = {}
+        self.tensors: dict[str, tuple[Record, dict[str, Chunk]]] = {}
+        self.values: dict[str, Item] = {}
+        self.metadata: dict[str, Any] = {}
+        self._siblings = siblings
+        self._budget = budget
+        self._files: dict[str, DataFile] = {}
+
+    def add(self, saved: Any) -> None:
+        fields = _fields(saved)
+        items = {}
+        for index, info in _of(dict, fields["storage_data"]).items():
+            name, offset = _of(str, _fields(index)["fqn"]), _fields(index).get("offset")
+            self._budget.spend(20 + len(name) // 16)
+            items[name, None if offset is None else str(self._sizes(offset))] = self._item(_fields(info))
+        paths = fields.get("planner_data")
+        for name, entry in _of(dict, fields["state_dict_metadata"]).items():
+            is_value = _of(Opaque, entry).name.endswith(".BytesStorageMetadata")
+            if _of(str, name) in (self.tensors if is_value else self.values):
+                raise TypeError
+            self.paths.setdefault(name, paths.get(name) if type(paths) is dict else None)
+            with blame(None, name):
+                if is_value:
+                    self.values.setdefault(name, items[name, None])
+                else:
+                    self._add_tensor(name, _fields(entry), items)
+        about = fields.get("storage_meta")
+        about = {"version": fields.get("version"), **(_fields(about) if about else {})}
+        for key in ("version", "checkpoint_id", "save_id"):
+            if isinstance(value := about.get(key), str | PurePath):
+                self.metadata.setdefault(key, str(value))
+
+    def _add_tensor(self, name: str, fields: dict[str, Any], items: dict[Any, Item]) -> None:
+        properties = _of(Opaque, fields["properties"]).state
+        if type(properties) is dict:
+            properties = properties["dtype"], None, properties["requires_grad"]
+        element, _, requires_grad = (*_of(tuple, properties)[:3], None, None)[:3]
+        if type(element) is not TorchValue or element not in DTYPES:
+            raise FormatError("its dtype is not one that can be read")
+        dtype = DTYPES[str.__str__(element)]
+        shape = checked_shape(self._sizes(fields["size"]), dtype.itemsize)
+        record, chunks = self.tensors.setdefault(name, (Record(dtype, shape, requires_grad=requires_grad is True), {}))
+        if (record.dtype, record.shape) != (dtype, shape):
+            raise FormatError("the ranks disagree on its type or shape")
+        for chunk in _of(list, fields["chunks"]):
+            start, sizes = self._sizes(_fields(chunk)["offsets"]), self._sizes(_fields(chunk)["sizes"])
+            if 0 in sizes:
+                continue
+            if not len(start) == len(sizes) == len(shape) or any(a + b > c for a, b, c in zip(start, sizes, shape)):
+                raise FormatError(f"a piece of shape {sizes} at {start} does not fit its shape {shape}")
+            if (item := items.get((name, str(start)))) is None:
+                raise FormatError(f"the metadata does not say where its piece at {start} is")
+            chunks.setdefault(str(start), Chunk(item, dtype, start, sizes))
+
+    def _sizes(self, sizes: Any) -> Shape:
+        sizes = checked_shape(sizes, what="piece")
+        self._budget.spend(10 + 2 * len(sizes))
+        return sizes
+
+    def _item(self, fields: dict[str, Any]) -> Item:
+        path = _of(str, fields["relative_path"])
+        self._budget.spend(len(path) // 16)
+        if path not in self._files:
+            self._budget.spend(100)
+            self._files[path] = DataFile(*self._siblings.find(path), self._budget.limits)
+        offset, length = self._sizes((fields["offset"], fields["length"]))
+        transforms = fields.get("transform_descriptors") or ()
+        return Item(
+            self._files[path], offset, length, tuple(_of(str, each) for each in _of(list | tuple, transforms)[:4])
+        )
+
+
+def _of(kind: Any, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError
+    return value
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    return _of(dict, _of(Opaque, instance).state)
+
+
+def _unflatten(paths: dict[str, Any], values: dict[str, Any], budget: Budget) -> dict[str, Any]:
+    """The state dict as it was given to `save`. A value whose path is not known goes under its whole name."""
+    tree: dict[str, Any] = {}
+    made, clashes = {id(tree)}, dict[str, int]()
+
+    def has_room(node: Any, key: str | int) -> bool:
+        if id(node) not in made or (type(node) is dict) != (type(key) is str):
+            return False
+        if isinstance(key, int):
+            budget.spend(max(0, key - len(node)))
+            node += [None] * (key + 1 - len(node))
+        else:
+            node.setdefault(key, None)
+        return True
+
+    for name, path in paths.items():
+        node, (key, *rest) = tree, path if _spells(path, name, budget) else (name,)
+        while has_room(node, key) and rest:
+            if node[key] is None:
+                node[key] = {} if type(rest[0]) is str else []
+                made.add(id(node[key]))
+            node, key = node[key], rest.pop(0)
+        if has_room(node, key) and node[key] is None:
+            node[key] = values[name]
+        else:
+            tree[unique(name, tree, clashes)] = values[name]
+    return tree
+
+
+def _spells(path: Any, name: str, budget: Budget) -> bool:
+    if type(path) is not tuple or not 0 < len(path) <= 1000:
+        return False
+    budget.spend(10 * len(path))
+    if not all(type(key) is str or (type(key) is int and 0 <= key < 2**31) for key in path):
+        return False
+    keys = list(map(str, path))
+    return sum(map(len, keys)) <= len(name) and ".".join(keys) == name

@@ -1,0 +1,168 @@
+"""The files of a distributed checkpoint's ranks, and the items in them."""
+
+import errno
+import math
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from lazyckpt._errors import FormatError, blame, require
+from lazyckpt._formats import torch_zip
+from lazyckpt._formats.pickles.budget import Budget
+from lazyckpt._formats.pickles.vocabulary import Vocabulary
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.dtypes import DType
+from lazyckpt._index.records import Index, Record, Shape
+from lazyckpt._index.values import Opaque
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import KIB, MIB
+from lazyckpt._sources.base import Context, Place, Source
+from lazyckpt._sources.memory import BufferSource
+from lazyckpt._sources.section import Section
+from lazyckpt._threads import Lock, run_parallel
+
+_ZSTD = "stream.zstd/1"
+_SMALL = 64 * KIB  # values up to this size are fetched whole, together with their neighbours
+
+
+class DataFile:
+    """Opened when an item in it is first needed, so that one which is missing blocks only its own."""
+
+    def __init__(self, place: Place, exists: bool, limits: Limits) -> None:
+        self.place = place
+        self.limits = limits
+        self._exists = exists
+        self._source: Source | None = None
+        self._lock = Lock()
+
+    def open(self) -> Source:
+        with self._lock:
+            if self._source is None:
+                if not self._exists:
+                    raise FileNotFoundError(errno.ENOENT, "The metadata names a file that is missing", self.place.name)
+                source = self.place.open()
+                with blame(source.name):
+                    enforce(self.limits, "max_file_bytes", source.size, "the size of the file")
+                self._source = source
+            return self._source
+
+
+class Item(msgspec.Struct, eq=False):
+    file: DataFile
+    offset: int
+    length: int
+    transforms: tuple[str, ...]
+
+    def open(self) -> Source:
+        return Section(self.file.open(), self.offset, self.length)
+
+
+class Chunk:
+    """A piece of a tensor."""
+
+    def __init__(self, item: Item, dtype: DType, start: Shape, shape: Shape) -> None:
+        self.item = item
+        self.start = start
+        self.shape = shape
+        self._dtype = dtype
+        self._record: Record | None = None
+
+    def record(self) -> Record:
+        if self._record is not None:
+            return self._record
+        item, limits = self.item, self.item.file.limits
+        with blame(item.file.place.name):
+            source = _decoded(item, item.open(), math.prod(self.shape) * self._dtype.itemsize + MIB)
+            record = _load(source, Vocabulary(source, Budget(limits, item.length)))
+            if not isinstance(record, Record) or (record.dtype.native, record.shape) != (
+                self._dtype.native,
+                self.shape,
+            ):
+                raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
+        if not item.transforms:  # a decoded piece is in memory, and is let go
+            self._record = record
+        return record
+
+
+def _decoded(item: Item, stored: Source, most: float) -> Source:
+    if not item.transforms:
+        return stored
+    if item.transforms != (_ZSTD,):
+        raise FormatError(f"it is stored through {', '.join(item.transforms)[:200]!r}, and only {_ZSTD} is known")
+    zstandard = require("zstandard", "mega")
+    allowed = math.inf if (bound := item.file.limits.max_index_bytes) is None else bound // 4 + 64 * stored.size
+    data = bytearray()
+    try:
+        reader = zstandard.ZstdDecompressor().stream_reader(stored.read(0, stored.size), read_across_frames=True)
+        while part := reader.read(MIB):
+            data += part
+            if len(data) > most:
+                raise FormatError("a compressed piece is larger than the metadata describes")
+            if len(data) > allowed:
+                raise Budget(item.file.limits, 0).refusal("an item is compressed too tightly to be decoded safely")
+    except zstandard.ZstdError as error:
+        raise FormatError(f"a compressed item is damaged ({error})") from None
+    return BufferSource(data, Context(), stored.name)
+
+
+def _load(source: Source, vocabulary: Vocabulary) -> Any:
+    return torch_zip.Contents(Probe(source, vocabulary.budget.limits, _no_other_files), vocabulary).load(b"data")
+
+
+def _no_other_files(source: Source, limits: Limits) -> Index:
+    raise FormatError("an item of a distributed checkpoint cannot refer to another file")
+
+
+def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """What is not a tensor, by name, and a remark for each file that is missing."""
+    budget = vocabulary.budget
+    by_file: dict[DataFile, list[Item]] = defaultdict(list)
+    for item in items.values():
+        by_file[item.file].append(item)
+    small = sum(item.length for item in items.values() if item.length <= _SMALL)
+    enforce(budget.limits, "max_index_bytes", budget.parsed + small, "the size of the index")
+    sources: dict[Item, Source] = {}
+    for found in run_parallel(_fetch, list(by_file.values()), 16):
+        sources |= found
+    budget.file_size += sum(file.open().size for file, held in by_file.items() if held[0] in sources)
+    values: dict[str, Any] = {}
+    for name, item in items.items():
+        if item not in sources:
+            values[name] = Opaque("missing", (item.file.place.name,))
+            continue
+        with blame(item.file.place.name, name):
+            source = _decoded(item, sources[item], math.inf)
+            budget.parse(min(source.size, _SMALL) if source is sources[item] else source.size)
+            budget.spend(600)
+            if source.read(0, min(source.size, 4)) == b"PK\x03\x04":
+                values[name] = _load(source, vocabulary)
+            else:  # a planner may write any bytes
+                enforce(budget.limits, "max_index_bytes", budget.parsed + source.size, "the size of the index")
+                budget.parse(source.size)
+                values[name] = bytes(source.read(0, source.size))
+    missing = [file.place.name for file, held in by_file.items() if held[0] not in sources]
+    return values, tuple(f"{name} is missing" for name in missing)
+
+
+def _fetch(items: list[Item]) -> dict[Item, Source]:
+    """The items of one file. A writer puts the small ones side by side, and each such run is one request."""
+    try:
+        file = items[0].file.open()
+    except FileNotFoundError:
+        return {}
+    sources = {item: item.open() for item in items if item.length > _SMALL}
+    runs: list[list[Item]] = []
+    for item in sorted((item for item in items if item not in sources), key=lambda item: item.offset):
+        if not runs or item.offset > runs[-1][-1].offset + runs[-1][-1].length:
+            runs.append([])
+        elif item.offset < runs[-1][-1].offset + runs[-1][-1].length:
+            raise FormatError("two items of the checkpoint overlap")
+        runs[-1].append(item)
+    uncounted = Context()
+    for run in runs:
+        start = run[0].offset
+        data = memoryview(file.read(start, run[-1].offset + run[-1].length - start))
+        for item in run:
+            sources[item] = BufferSource(data[item.offset - start :][: item.length], uncounted, file.name)
+    return sources
