@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError, blame, require
+from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import torch_zip
 from lazyckpt._formats.pickles.budget import Budget
 from lazyckpt._formats.pickles.vocabulary import Vocabulary
@@ -17,9 +17,10 @@ from lazyckpt._index.records import Index, Record, Shape
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import KIB, MIB
-from lazyckpt._sources.base import Context, Place, Source
+from lazyckpt._sources.base import Context, Place, Source, cut_short
+from lazyckpt._sources.decoded import Feed, Zstd
+from lazyckpt._sources.derived import Window
 from lazyckpt._sources.memory import BufferSource
-from lazyckpt._sources.section import Section
 from lazyckpt._threads import Lock, run_parallel
 
 _ZSTD = "stream.zstd/1"
@@ -55,7 +56,11 @@ class Item(msgspec.Struct, eq=False):
     transforms: tuple[str, ...]
 
     def open(self) -> Source:
-        return Section(self.file.open(), self.offset, self.length)
+        file = self.file.open()
+        if self.offset + self.length > file.size:
+            with blame(file.name):
+                raise cut_short(self.offset + self.length, file.size)
+        return Window(file, self.offset, self.length, peek=4 * KIB)  # which holds the index of a zip of one tensor
 
 
 class Chunk:
@@ -90,19 +95,16 @@ def _decoded(item: Item, stored: Source, most: float) -> Source:
         return stored
     if item.transforms != (_ZSTD,):
         raise FormatError(f"it is stored through {', '.join(item.transforms)[:200]!r}, and only {_ZSTD} is known")
-    zstandard = require("zstandard", "mega")
     allowed = math.inf if (bound := item.file.limits.max_index_bytes) is None else bound // 4 + 64 * stored.size
-    data = bytearray()
-    try:
-        reader = zstandard.ZstdDecompressor().stream_reader(stored.read(0, stored.size), read_across_frames=True)
-        while part := reader.read(MIB):
-            data += part
-            if len(data) > most:
-                raise FormatError("a compressed piece is larger than the metadata describes")
-            if len(data) > allowed:
-                raise Budget(item.file.limits, 0).refusal("an item is compressed too tightly to be decoded safely")
-    except zstandard.ZstdError as error:
-        raise FormatError(f"a compressed item is damaged ({error})") from None
+    feed = Feed(stored)
+    feed.step = stored.size
+    decoder, data, part = Zstd(feed), bytearray(), memoryview(bytearray(_SMALL))
+    while count := decoder.readinto(part):
+        data += part[:count]
+        if len(data) > most:
+            raise FormatError("a compressed piece is larger than the metadata describes")
+        if len(data) > allowed:
+            raise Budget(item.file.limits, 0).refusal("an item is compressed too tightly to be decoded safely")
     return BufferSource(data, Context(), stored.name)
 
 

@@ -44,9 +44,8 @@ def read_index(probe: Probe) -> Index:
         raise FormatError("the pickles are not those of a TorchScript module and its constants")
     attributes = module.state if type(module.state) is dict else module.dictitems
     if constants:
-        _add(attributes, _CONSTANTS, {f"c{number}": value for number, value in enumerate(constants)})
+        attributes[unique(_CONSTANTS, attributes, {})] = {f"c{n}": value for n, value in enumerate(constants)}
     members, root = contents.archive.members, contents.root
-    traced = contents.load(b"traced_inputs") if root + b"traced_inputs.pkl" in members else None
     extra = [name[len(root) :] for name in members if name.startswith(root + b"extra/") and name[-1:] != b"/"]
     files = contents.read([b"version", b".data/version", *extra])
     version = files.get(b".data/version", files.get(b"version", b""))
@@ -54,11 +53,4 @@ def read_index(probe: Probe) -> Index:
         "version": version.decode(errors="replace").strip(),
         "extra_files": {name[6:].decode(errors="replace"): machine.text_or_bytes(files[name]) for name in extra},
     }
-    index = indexing.index_of("torchscript", module, vocabulary, metadata=metadata, checksums=contents.checksums)
-    if traced:  # examples and not weights, so they get no names
-        _add(attributes, "TRACED_INPUTS", traced)
-    return index
-
-
-def _add(attributes: dict[Any, Any], name: str, value: Any) -> None:
-    attributes[unique(name, attributes, {})] = value
+    return indexing.index_of("torchscript", module, vocabulary, metadata=metadata, checksums=contents.checksums)

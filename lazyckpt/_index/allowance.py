@@ -30,15 +30,12 @@ class Allowance:
         if self._left < 0:
             raise self.refusal(self._cause)
 
-    def covers(self, units: int) -> bool:
-        return units <= self._left
+    @property
+    def is_spent(self) -> bool:
+        return self._left < 0
 
-    def refusal(self, cause: str) -> "Exhausted":
-        return Exhausted(
+    def refusal(self, cause: str) -> LimitError:
+        return LimitError(
             f"{cause}; if you trust the file, raise max_index_bytes: "
             "pass limits=lazyckpt.Limits(max_index_bytes=...) or --limit max_index_bytes=..."
         )
-
-
-class Exhausted(LimitError):
-    """An allowance has run out."""

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import LimitError
-from lazyckpt._index.allowance import Allowance, Exhausted
+from lazyckpt._index.allowance import Allowance
 from lazyckpt._index.records import Record
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
@@ -16,7 +16,8 @@ from lazyckpt._sizes import MIB
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SPELLED_KEYS = _SCALARS - {str, bytes, int}
-_PLAIN = frozenset({dict, list, tuple, set})
+_LISTS = frozenset({list, tuple, set})
+_PLAIN = _LISTS | {dict}
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _NAMESPACES = (argparse.Namespace, SimpleNamespace)
 _CONTAINERS = (dict, *_SEQUENCES, *_NAMESPACES)
@@ -43,8 +44,8 @@ def _breadth(node: Any) -> int:
         return len(vars(node) if isinstance(node, _NAMESPACES) else node)
     state = node.state
     inner = map(_group, map(state.get, _GROUPS)) if _is_module(state) else state if _has_slots(state) else (state,)
-    parts = (node.args, node.kwargs, node.listitems, node.dictitems, *inner)
-    return 4 + sum(_breadth(part) for part in parts if part and isinstance(part, _CONTAINERS))
+    parts = (*node._contents().values(), *inner)
+    return 2 + sum(_breadth(part) for part in parts if part and isinstance(part, _CONTAINERS))
 
 
 def _labelled(mapping: Mapping[Any, Any]) -> Iterable[tuple[str, Any]]:
@@ -90,15 +91,15 @@ def _module_children(state: dict[str, Any]) -> Iterable[tuple[str, Any]]:
 
 
 def _object_children(node: Opaque) -> Iterable[tuple[str, Any]]:
-    if node.args or node.listitems:
-        yield from children([*node.args, *node.listitems]) or ()
-    for mapping in filter(None, (node.kwargs, node.dictitems)):
+    if node.args or node._listitems:
+        yield from children([*node.args, *(node._listitems or ())]) or ()
+    for mapping in filter(None, (node._kwargs, node._dictitems)):
         yield from _labelled(mapping)
     state = node.state
     if _has_slots(state):
         for mapping in filter(None, state):
             yield from _labelled(mapping)
-    elif state is not None and state is not node.dictitems:
+    elif state is not None and state is not node._dictitems:
         items = None if isinstance(state, Opaque) else children(state)
         yield from (("state", state),) if items is None else items
 
@@ -116,8 +117,8 @@ def name_leaves(root: Any, limits: Limits, size: int | None = None, leaf: type =
     try:
         try:
             return naming.run(root, every_path=True)
-        except Exhausted:
-            if not naming.has_cycle:
+        except LimitError:
+            if not (naming.has_cycle and naming.allowance.is_spent):
                 raise
         return naming.run(root, every_path=False)
     except RecursionError:
@@ -135,7 +136,7 @@ class _Naming:
     def run(self, root: Any, every_path: bool) -> dict[str, Any]:
         units = _FLAT + _PER_BYTE * max(0, (self._size or 0) - MIB)
         cause = "the saved structure repeats itself so often that it cannot be listed"
-        self._allowance = Allowance(self._limits, units, cause)
+        self.allowance = Allowance(self._limits, units, cause)
         self._every_path = every_path
         self._named: dict[str, Any] = {}
         self._clashes: dict[str, int] = {}
@@ -147,18 +148,22 @@ class _Naming:
         return self._named
 
     def _walk(self, node: Any, prefix: str, depth: int) -> None:
-        named, spend, leaf = self._named, self._allowance.spend, self._leaf
+        named, spend, leaf = self._named, self.allowance.spend, self._leaf
         items: Iterable[tuple[str, Any]] | None = self._fruitful.get(id(node))
-        if items is None:
+        if items is not None:
+            spend(160)
+        elif type(node) in _LISTS and _SCALARS.issuperset(map(type, node)):
+            items = ()
+            spend(4 * len(node) if self._size is not None else 0)
+            self._alive.append(node)
+        else:
             if (items := children(node)) is None:
                 return
             breadth = _breadth(node)
             if self._size is None:
-                self._allowance.earn(_PER_ITEM * breadth)
-            spend(16 * breadth)
+                self.allowance.earn(_PER_ITEM * breadth)
+            spend(32 * breadth)
             self._alive.append(node)
-        else:
-            spend(160)
         if depth > self._max_depth:
             enforce(self._limits, "max_depth", depth, "the depth of nesting")
         self._walking.add(id(node))

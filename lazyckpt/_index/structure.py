@@ -69,6 +69,12 @@ class Rebuilder:
             new = self._done[id(node)] = []
             new.extend(map(visit, node))
             return new
+        if isinstance(node, Opaque):
+            new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
+            new.state = visit(node.state)
+            for field, value in node._contents().items():
+                setattr(new, field, visit(value))
+            return new
         if isinstance(node, tuple) and not isinstance(node, TorchSize):
             items = list(map(visit, node))
             return node._make(items) if hasattr(node, "_make") else type(node)(items)
@@ -83,12 +89,6 @@ class Rebuilder:
         elif isinstance(node, list | deque):
             new = self._done[id(node)] = _emptied(node)
             new.extend(map(visit, node))
-        elif isinstance(node, Opaque):
-            new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
-            new.state = visit(node.state)
-            for field in ("args", "kwargs", "dictitems", "listitems"):
-                if value := getattr(node, field):
-                    setattr(new, field, visit(value))
         elif isinstance(node, argparse.Namespace | SimpleNamespace):
             new = self._done[id(node)] = type(node)()
             self._copy_attributes(node, new)

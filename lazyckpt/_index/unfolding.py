@@ -18,6 +18,7 @@ from lazyckpt._sizes import MIB
 
 _ITEM = 12  # the unit is a byte of the printed form
 _FLAT, _GROWTH = 64 * MIB, 64
+_EMPTY = _ITEM, 1
 _SHORT = frozenset({type(None), bool, float})
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _NAMESPACES = (argparse.Namespace, SimpleNamespace)
@@ -63,6 +64,8 @@ class _Measure:
             items, count = chain(mapping, mapping.values()), 2 * len(mapping)
         else:
             return self._known.setdefault(key, (self._leaf(node), 0))
+        if not count:
+            return _EMPTY
         if key in self._in_cycles:  # its size depends on the path to it, so each path is walked
             self.allowance.spend(256 + 64 * count)
         else:
@@ -90,7 +93,7 @@ class _Measure:
         size = 64
         if isinstance(node, Opaque):
             size += 2 * len(node.name)
-            self.roots += [part for part in (node.args, node.kwargs, node.dictitems, node.listitems) if part]
+            self.roots += node._contents().values()
             self.roots += [] if node.state is None else [node.state]
         elif isinstance(node, str | bytes | bytearray):
             size = len(node) * (1 if isinstance(node, str) and node.isascii() and node.isprintable() else 4)

@@ -3,6 +3,26 @@
 from typing import Any
 
 
+class _OnDemand:
+    """A container that is made when it is first asked for. Few objects use theirs, and there can be very many."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._slot = f"_{name}"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if getattr(instance, self._slot) is None:
+            self.__set__(instance, self._kind())
+        return getattr(instance, self._slot)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        setattr(instance, self._slot, value)
+
+
 class Opaque:
     """A class, function or object that a pickle names. Nothing was imported or called to make it.
 
@@ -10,16 +30,27 @@ class Opaque:
     given afterwards. A subclass of dict or list has its items in `dictitems` or `listitems`.
     """
 
-    __slots__ = ("_called", "args", "dictitems", "kwargs", "listitems", "name", "state")
+    __slots__ = ("_called", "_dictitems", "_kwargs", "_listitems", "args", "name", "state")
+
+    kwargs = _OnDemand(dict)
+    dictitems = _OnDemand(dict)
+    listitems = _OnDemand(list)
 
     def __init__(self, name: str, args: tuple[Any, ...] | None = None, state: Any = None) -> None:
         self.name = name
         self.args = args or ()
-        self.kwargs: dict[str, Any] = {}
         self.state = state
-        self.dictitems: dict[Any, Any] = {}
-        self.listitems: list[Any] = []
+        self._kwargs: dict[str, Any] | None = None
+        self._dictitems: dict[Any, Any] | None = None
+        self._listitems: list[Any] | None = None
         self._called = args is not None
+
+    def _contents(self) -> dict[str, Any]:
+        """The fields beside `state` that hold something."""
+        if not (self.args or self._kwargs or self._dictitems or self._listitems):
+            return {}
+        fields = ("args", "_kwargs", "_dictitems", "_listitems")
+        return {field: value for field in fields if (value := getattr(self, field))}
 
     def __repr__(self) -> str:
         # The contents stay out: they may be huge, shared or cyclic.

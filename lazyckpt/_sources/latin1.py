@@ -4,24 +4,20 @@ import codecs
 from bisect import bisect_right
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
 
 from lazyckpt._errors import FormatError
-from lazyckpt._sizes import KIB, MIB
-from lazyckpt._sources.base import Costs, Source
+from lazyckpt._sources.base import Source
+from lazyckpt._sources.derived import Derived
 from lazyckpt._threads import Lock, check_cancelled
 
 _DAMAGED = "an array that is stored as text is damaged"
 
 
-class Latin1Text(Source):
+class Latin1Text(Derived):
     """A byte takes one or two in UTF-8, so where it lies is known only once all before it have been seen."""
 
-    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=1, peek=512, sequential=True)
-
     def __init__(self, outer: Source, start: int, stored_size: int, size: int) -> None:
-        super().__init__(outer.name, size, outer.context)
-        self._outer = outer
+        super().__init__(outer, size, sequential=True)
         self._start, self._end = start, start + stored_size
         self._marks = [(0, start)]  # positions passed so far, each with its offset in the outer source
         self._lock = Lock()
@@ -54,6 +50,3 @@ class Latin1Text(Source):
         if position > self._marks[-1][0]:
             self._marks.append((position, stored))
         return decoded, stored
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Latin1Text, (self._outer, self._start, self._end - self._start, self.size)

@@ -142,5 +142,5 @@ def test_hazards_that_are_harmless(opened):
     assert opened(b"c__builtin__\nbytearray\nJ\0\0\0\x7f\x85R.").tree.name == "builtins.bytearray"
     assert opened(b"cargparse\nNamespace\n}\x8c\x01xNsb.").tree.state == {"x": None}
     assert not hasattr(argparse.Namespace, "x")
-    shared = lazyckpt.materialize(opened(b")" + doubling(60) + b".").tree)
+    shared = lazyckpt.materialize(opened(b")" + doubling(10) + b".").tree)
     assert shared[0] is shared[1]

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import datetime
+import itertools
 import os
 import pathlib
 import sys
@@ -33,7 +34,7 @@ Constructor = Callable[..., Any]
 
 
 def only(kinds: Any, *values: Any) -> None:
-    if not all(isinstance(value, kinds) for value in values):
+    if not all(map(isinstance, values, itertools.repeat(kinds))):
         raise TypeError
 
 
@@ -95,7 +96,7 @@ def _scalars(kind: Callable[..., Any], allowed: Any) -> Constructor:
 def _path(kind: Callable[..., Any]) -> Constructor:
     def construct(reader: Reader, *parts: Any) -> Any:
         only(str, *parts)
-        reader.budget.spend(20 + sum(map(len, parts)) // 8)
+        reader.budget.spend(20 + 3 * len(parts) + sum(map(len, parts)) // 8)
         reader.budget.spend(sum(part.count("/") + part.count("\\") for part in parts))
         return kind(*parts)
 

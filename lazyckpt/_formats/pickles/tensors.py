@@ -209,8 +209,9 @@ def _meta(reader: Reader, dtype: Any, shape: Any, strides: Any, requires_grad: A
 
 
 def _sparse(reader: Reader, layout: Any, data: Any, *rest: Any) -> Record:
-    if type(layout) is int:  # TorchScript's form: the size, requires_grad, and the parts
-        layout, data = {1: "sparse_coo", 2: "sparse_csr"}[layout], (*rest[1:], data)
+    if type(layout) is int:  # TorchScript's form: the size, requires_grad, the parts, and hooks
+        layout, count = {1: ("sparse_coo", 2), 2: ("sparse_csr", 3)}[layout]
+        data = (*rest[1 : 1 + count], data)
     only(str, layout)
     if layout == "sparse_coo":
         parts, shape, coalesced = data[:2], data[2], len(data) > 3 and data[3] is True

@@ -91,7 +91,7 @@ class Vocabulary:
             except _MISFITS:
                 pass  # a form of the type that is not known is as good as a foreign one
         made = Opaque(callee.name, args)
-        made.kwargs = kwargs or {}
+        made.kwargs = kwargs or None
         return made
 
     def build(self, target: Any, state: Any) -> Any:

@@ -44,9 +44,11 @@ class Window:
         stop, held = min(start + length, self.end), self._base + len(self._data)
         if start < self._base or stop > held:
             costs = self.source.costs
-            near = self._base <= start <= held + costs.gap
+            # Each request here waits for the last, so even wider gaps are worth reading than in a bulk read.
+            gap = max(costs.gap, costs.wide_gap)
+            near = self._base <= start <= held + max(gap, 4 * costs.wide_gap)
             if near and self._step:
-                self._step = min(max(2 * self._step, costs.gap), costs.piece)
+                self._step = min(max(2 * self._step, gap), costs.piece)
             else:
                 self._step = max(costs.peek, _LEAST)
             kept = self._data[start - self._base :] if near else b""

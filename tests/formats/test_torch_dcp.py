@@ -1,0 +1,188 @@
+import dataclasses
+import itertools
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import metadata, planner
+from torch.distributed.checkpoint._extension import ZStandard
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+import lazyckpt
+from tests.reference import assert_all_same, assert_reads_as, assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class FromRanks(dcp.DefaultSavePlanner):
+    """One rank's share of some tensors, so that torch's writer makes the files of several with no process group."""
+
+    def __init__(self, tensors, boxes):
+        super().__init__()
+        self.tensors = tensors
+        self.items = [
+            planner.WriteItem(
+                metadata.MetadataIndex(name, start),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(
+                    metadata.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)),
+                    metadata.TensorProperties.create_from_tensor(tensor),
+                    tensor.shape,
+                ),
+            )
+            for name, tensor in tensors.items()
+            for start, shape in boxes
+        ]
+
+    def resolve_data(self, item):
+        chunk = item.tensor_data.chunk
+        return self.tensors[item.index.fqn][tuple(slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes))].clone()
+
+
+def save_in_pieces(folder, tensors, boxes):
+    """Each box goes to a rank of its own."""
+    from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+
+    planners = [FromRanks(tensors, [box]) for box in boxes]
+    writer = dcp.FileSystemWriter(folder, sync_files=False)
+    writer.set_up_storage_writer(True)
+    local = [writer.prepare_local_plan(planner.SavePlan(each.items)) for each in planners]
+    plans, described = create_default_global_save_plan(local)
+    results = [writer.write_data(*pair).wait() for pair in zip(writer.prepare_global_plan(plans), planners)]
+    writer.finish(described, results)
+    return folder
+
+
+def grid(*cuts):
+    spans = itertools.product(*(itertools.pairwise(along) for along in cuts))
+    return [([a for a, _ in span], [b - a for a, b in span]) for span in spans]
+
+
+def edit(folder, change):
+    described = pickle.loads((folder / ".metadata").read_bytes())
+    change(described)
+    (folder / ".metadata").write_bytes(pickle.dumps(described))
+
+
+def training_state():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.rand(2, 4)).sum().backward()
+    optimizer.step()
+    extra = {"list": [torch.ones(0, 2), {"half": torch.rand(3, 2).bfloat16().T}], "pair": (torch.ones(2), None)}
+    return {"model": model.state_dict(), "optim": optimizer.state_dict(), "epoch": 3, "extra": extra}
+
+
+@pytest.mark.parametrize("extensions", [None, [ZStandard()]])
+def test_one_process(tmp_path, extensions):
+    folder = tmp_path / "step"
+    dcp.save(training_state(), storage_writer=dcp.FileSystemWriter(folder, _extensions=extensions), no_dist=True)
+    dcp_to_torch_save(folder, tmp_path / "whole.pt")
+    expected, checkpoint = torch.load(tmp_path / "whole.pt"), lazyckpt.open(folder)
+    assert checkpoint.format == "torch-dcp"
+    assert_reads_as(checkpoint, lazyckpt.open(tmp_path / "whole.pt").load("torch"))
+    assert_all_same(checkpoint.under("model").load("torch"), expected["model"])
+    assert checkpoint.tree["epoch"] == 3
+    assert checkpoint.tree["optim"]["param_groups"] == expected["optim"]["param_groups"]
+    described = dcp.FileSystemReader(folder).read_metadata()
+    about = described.storage_meta
+    assert checkpoint.metadata == {"version": described.version, "checkpoint_id": str(folder), "save_id": about.save_id}
+    assert list(lazyckpt.open(folder / ".metadata")) == list(checkpoint)
+    assert lazyckpt.verify(checkpoint)
+
+
+def test_ranks_that_saved_without_collectives(tmp_path):
+    tensor = torch.rand(4, 2)
+    for rank, box in enumerate(grid([0, 1, 4], [0, 2])):
+        part = save_in_pieces(tmp_path / str(rank), {"w": tensor}, [box])
+        edit(part, lambda described, rank=rank: move(described, f"{rank}/__0_0.distcp"))
+        (part / ".metadata").rename(tmp_path / f"__{rank}.metadata")
+    assert_reads_as(lazyckpt.open(tmp_path), {"w": tensor})
+
+
+def move(described, path):
+    for info in described.storage_data.values():
+        info.relative_path = path
+
+
+def test_any_slice_of_uneven_pieces(tmp_path):
+    tensor = torch.rand(9, 7, 5)
+    folder = save_in_pieces(tmp_path / "step", {"w": tensor}, grid([0, 1, 5, 9], [0, 4, 7], [0, 2, 5]))
+    dcp_to_torch_save(folder, tmp_path / "whole.pt")
+    checkpoint, rng = lazyckpt.open(folder), random.Random(0)
+    assert_reads_as(checkpoint, torch.load(tmp_path / "whole.pt"))
+    lazy, array = pickle.loads(pickle.dumps(checkpoint["w"])), tensor.numpy()
+    assert (bytes(lazy.raw()), lazy.stored_nbytes) == (array.tobytes(), array.nbytes)
+    for _ in range(200):
+        ends = [None, *range(-9, 9)]
+        index = [slice(rng.choice(ends), rng.choice(ends), rng.choice([1, 2, 3, -1, -4])) for _ in range(3)]
+        index[rng.randrange(3)] = rng.choice([3, [4, 0, 4, 2], slice(None)])
+        assert_same(lazy[tuple(index)].numpy(), array[tuple(index)])
+    assert_same(lazy[[8, 0, 3]][:, :, [4, 1]].T.numpy(), array[[8, 0, 3]][:, :, [4, 1]].T)
+
+
+def test_a_row_reads_only_its_part_of_the_pieces_it_touches(tmp_path, s3):
+    big = torch.rand(4096, 4096)
+    folder = save_in_pieces(tmp_path / "step", {"big": big}, grid([0, 2048, 4096], [0, 2048, 4096]))
+    assert_same(lazyckpt.open(folder)["big"].numpy(), big)
+    (folder / "__0_0.distcp").unlink()
+    for source in (folder, s3.put(folder)):
+        checkpoint = lazyckpt.open(source)
+        assert_same(checkpoint["big"][3000].numpy(), big[3000])
+        assert checkpoint.stats.bytes_read < 2_000_000
+        with pytest.raises(FileNotFoundError, match="__0_0.distcp"):
+            checkpoint["big"][0].numpy()
+
+
+def test_plain_values_share_a_request(tmp_path, s3):
+    values = {f"n{number}": number for number in range(200)}
+    dcp.save(values, checkpoint_id=tmp_path / "step", no_dist=True)
+    checkpoint = lazyckpt.open(s3.put(tmp_path / "step"))
+    assert checkpoint.tree == values
+    assert checkpoint.stats.requests <= 10
+
+
+@pytest.mark.parametrize(
+    ("boxes", "cause"),
+    [
+        ([([0], [2]), ([3], [3])], "no piece"),
+        ([([0], [4]), ([3], [3])], "overlap"),
+        ([([0], [3]), ([2], [3])], "overlap"),
+    ],
+)
+def test_pieces_that_do_not_tile_give_no_values(tmp_path, boxes, cause):
+    tensor = lazyckpt.open(save_in_pieces(tmp_path, {"w": torch.arange(6)}, boxes))["w"]
+    assert tensor[:2].numpy().tolist() == [0, 1]
+    with pytest.raises(lazyckpt.FormatError, match=cause):
+        tensor.numpy()
+
+
+def retype(described):
+    entry = described.state_dict_metadata["w"]
+    entry.properties = dataclasses.replace(entry.properties, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda described: move(described, "../other"), "not within its folder"),
+        (lambda described: move(described, "/etc/hostname"), "not within its folder"),
+        (lambda described: described.storage_data.clear(), "does not say where"),
+        (lambda described: setattr(described, "storage_data", 1), "not the metadata"),
+        (lambda described: setattr(described.state_dict_metadata["w"], "size", torch.Size([2])), "does not fit"),
+        (retype, "not the tensor that the metadata describes"),
+    ],
+)
+def test_metadata_that_lies(tmp_path, change, cause):
+    edit(save_in_pieces(tmp_path, {"w": torch.arange(6)}, grid([0, 3, 6])), change)
+    with pytest.raises(lazyckpt.FormatError, match=cause):
+        lazyckpt.open(tmp_path).load()
+
+
+def test_a_damaged_piece_fails_verify(tmp_path):
+    file = save_in_pieces(tmp_path, {"w": torch.full((6,), 7.0)}, grid([0, 3, 6])) / "__1_0.distcp"
+    file.write_bytes(file.read_bytes().replace(np.float32(7).tobytes(), bytes(4), 1))
+    assert not lazyckpt.verify(lazyckpt.open(tmp_path))
