@@ -96,7 +96,9 @@ HOSTILE = {
     "text scalars": lambda: calls(b"numpy._core.multiarray scalar", np.dtype("U1"), b"a\0\0\0" * 100_000),
     "arrays": lambda: calls(b"numpy._core.numeric _frombuffer", b"a", np.dtype("u1"), (1,) * 60, "C"),
     "storages": lambda: calls(b"torch.storage _load_from_bytes", legacy(torch.ones(1))),
-    "long equal keys": lambda: b"\x80\x04}" + opcodes(LONG) + b"Ns" + opcodes(LONG) + b"q\x000(" + b"h\0N" * 60_000 + b"u.",
+    "long equal keys": lambda: (
+        b"\x80\x04}" + opcodes(LONG) + b"Ns" + opcodes(LONG) + b"q\x000(" + b"h\0N" * 60_000 + b"u."
+    ),
     "crowded keys": crowded,
     "long names": lambda: b"\x80\x04}" + opcodes(LONG) + b"(" + ARRAY + b"2" * 500_000 + b"ls.",
     "long prefixes": lambda: b"\x80\x04}" + opcodes(LONG) + b"(" + b"N\x85" * 250_000 + b"ls.",
@@ -108,7 +110,9 @@ HOSTILE = {
     "repeated long name": lambda: b"\x80\x04}" + opcodes(LONG) + ARRAY + b"q\0sK\0(" + b"h\0" * 250_000 + b"ls.",
     "a clique of lists": lambda: pickle.dumps(clique(30)),
     "depth by sharing": lambda: b"\x80\x04()" + b"2\x85" * 5000 + b"l.",
-    "nested reconstructors": lambda: b"\x80\x04ccopyreg\n_reconstructor\nq\0" + b"h\0N" * 5000 + b")" + b"\x87" * 5000 + b"R.",
+    "nested reconstructors": lambda: (
+        b"\x80\x04ccopyreg\n_reconstructor\nq\0" + b"h\0N" * 5000 + b")" + b"\x87" * 5000 + b"R."
+    ),
     "inflated opcodes": lambda: deflated(again(b"N0", size=50 * MB)),
     "inflated memo": lambda: deflated(b"N" + b"\x94" * 50 * MB),
     "inflated items": lambda: deflated(again(b"N", size=50 * MB)),

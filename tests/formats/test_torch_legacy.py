@@ -131,7 +131,12 @@ def test_tar_variables_parameters_and_empty_tensors():
 
 @pytest.mark.parametrize(
     ("tensors", "views"),
-    [({10: (1, (5,), (1,), 0)}, []), ({10: (1, (2,), (-1,), 3)}, []), ({10: (2, (1,), (1,), 0)}, [(2, 1, 3, 2)]), ({}, [])],
+    [
+        ({10: (1, (5,), (1,), 0)}, []),
+        ({10: (1, (2,), (-1,), 3)}, []),
+        ({10: (2, (1,), (1,), 0)}, [(2, 1, 3, 2)]),
+        ({}, []),
+    ],
 )
 def test_a_tar_cannot_point_outside_its_storages(tensors, views):
     with pytest.raises(lazyckpt.FormatError):

@@ -6,7 +6,9 @@ import io
 import pickle
 import struct
 import tarfile
+import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -35,7 +37,9 @@ def legacy(obj, protocol=2):
 def scripted(module, **options):
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(module if isinstance(module, torch.jit.ScriptModule) else torch.jit.script(module), buffer, **options)
+        torch.jit.save(
+            module if isinstance(module, torch.jit.ScriptModule) else torch.jit.script(module), buffer, **options
+        )
     return buffer.getvalue()
 
 
@@ -86,9 +90,23 @@ def tar(tree, storages, tensors, views=()):
 
 
 def small_tar():
-    tensors = {10: (1, (3, 4), (4, 1), 0), 11: (1, (4, 3), (1, 4), 0), 12: (3, (2,), (2,), 1), 2**40: (2, (3,), (1,), 0)}
+    tensors = {
+        10: (1, (3, 4), (4, 1), 0),
+        11: (1, (4, 3), (1, 4), 0),
+        12: (3, (2,), (2,), 1),
+        2**40: (2, (3,), (1,), 0),
+    }
     tree = {"w": Key(10), "t": Key(11), "on_view": Key(12), "more": [Key(2**40), Key(10), "text"]}
     return tar(tree, {1: torch.arange(12.0), 2: torch.arange(3)}, tensors, [(3, 1, 4, 6)])
+
+
+def distributed(obj):
+    """The files of a folder."""
+    from torch.distributed.checkpoint import save
+
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        save(obj, checkpoint_id=folder, no_dist=True)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def samples() -> dict[str, bytes]:
