@@ -103,7 +103,7 @@ class Budget(Allowance):
     def _weigh(self, key: Any, depth: int) -> int:
         if depth > _MAX_KEY_DEPTH:
             raise LimitError(f"a key in the pickle is nested more than {_MAX_KEY_DEPTH} deep")
-        own = 2
+        own = 6
         if isinstance(key, int):
             own += (key.bit_length() // 64) ** 2  # to spell it, or to compare it with a decimal
         elif isinstance(key, str | bytes | PurePath):
