@@ -69,7 +69,7 @@ class Replacement:
         if self._existing[name]:
             raise IsADirectoryError(f"{url} is a folder, and a file was to take its name")
         if not self._store.replaces_atomically:
-            raise _unsafe(url)
+            raise cannot_replace(url)
 
     def _must_wait(self, file: str) -> bool:
         """Whether a file may not take its name as soon as it is complete."""
@@ -170,7 +170,7 @@ class FolderReplacement:
         if not overwrite:
             raise DestinationExists(url)
         if not isinstance(store, LocalStore) or not store.can_exchange():
-            raise _unsafe(url)
+            raise cannot_replace(url)
         files = store.files_within(name)
         self._strangers = [file for file in files if not owns(file)]
         if len(self._strangers) == len(files):
@@ -204,7 +204,7 @@ def _carry_over(source: str, target: str) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def _unsafe(url: str) -> OSError:
+def cannot_replace(url: str) -> OSError:
     return FileExistsError(
         f"{url} exists, and this store cannot replace it in one step, so a failure would lose both; "
         "save under another name, or remove it first"

@@ -11,7 +11,7 @@ from lazyckpt._writers.stores.base import Store
 from lazyckpt._writers.stores.local import LocalStore
 
 INDEX_SUFFIX = ".index.json"
-_URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 
 
@@ -36,30 +36,29 @@ def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[st
     if name.lower().endswith(INDEX_SUFFIX):
         name = name[: -len(INDEX_SUFFIX)]
     named = table.choose(format, name) if format else table.by_extension(name)
-    is_folder = bare != path or (is_local and os.path.isdir(path))
+    is_bucket = folder.lower() in ("s3://", "s3a://")
+    is_folder = bare != path or is_bucket or (is_local and os.path.isdir(path))
     is_in_folder = is_folder and not (named and named.is_folder)
     if is_in_folder:
         row = table.choose(format or "safetensors", "")
         folder, name = bare if bare.endswith("/") else bare + "/", row.standard_name
     else:
         row = named or table.choose(None, path)
-    return Destination(store_at(folder, options), name, row, is_in_folder)
+    return Destination(_store_at(folder, options or {}), name, row, is_in_folder)
 
 
-def store_at(folder: str, options: Mapping[str, Any] | None) -> Store:
+def _store_at(folder: str, options: Mapping[str, Any]) -> Store:
     if not _URL.match(folder):
         return LocalStore(folder)
-    import fsspec
+    scheme = folder.partition("://")[0].lower()
+    if scheme in ("http", "https"):
+        raise ValueError(f"an {scheme}:// address can only be read; save to a path or to a store such as s3://")
+    if scheme in _EXTRAS:
+        require(*_EXTRAS[scheme])
+    if scheme in ("s3", "s3a"):
+        from lazyckpt._writers.stores.s3 import S3Store
 
+        return S3Store(folder, options)
     from lazyckpt._writers.stores.remote import RemoteStore
-    from lazyckpt._writers.stores.s3 import S3Store
 
-    protocol = folder.partition(":")[0]
-    if protocol in _EXTRAS:
-        require(*_EXTRAS[protocol])
-    fs, path = fsspec.core.url_to_fs(folder, **(options or {}))
-    if not hasattr(fs, "call_s3"):
-        return RemoteStore(fs, path, folder)
-    if not path:
-        raise ValueError(f"{folder}: name a bucket and a key")
-    return S3Store(fs, path, folder)
+    return RemoteStore(folder, options)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyckpt._errors import blame
+from lazyckpt._frameworks.carried import carried
 from lazyckpt._index.casts import cast, spoils
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._reading.engine import as_bytes, fill
@@ -18,7 +19,6 @@ from lazyckpt._reading.plan import Transfer
 from lazyckpt._reading.view import View, blocks
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background, check_cancelled
-from lazyckpt._writers import in_memory
 from lazyckpt._writers.tensors import Outgoing
 
 _BATCH = 8 * MIB  # read in one plan
@@ -143,7 +143,7 @@ class Feed:
                 view = tensor.view if chunk.shape == tensor.shape else tensor.view.index(chunk.block)
                 transfers.append(Transfer.of(view, out, convert))
                 continue
-            values = in_memory.carried(tensor.value[chunk.block] if chunk.block else tensor.value, tensor.source_dtype)
+            values = carried(tensor.value[chunk.block] if chunk.block else tensor.value)
             if convert is None:
                 np.copyto(out, values)
                 continue

@@ -103,8 +103,9 @@ def is_kept(tensor: Outgoing) -> bool:
     if isinstance(tensor.encoding, Sparse):
         return tensor.view is not None and tensor.view.is_whole
     if isinstance(tensor.encoding, Quantized) and tensor.view is not None:
-        per_channel = tensor.encoding.axis is not None
-        return not tensor.is_cast and (not per_channel or tensor.encoding.axis in tensor.view.axes)
+        has_its_axis = tensor.encoding.axis is None or tensor.encoding.axis in tensor.view.axes
+        is_sliceable = tensor.encoding.parts[0].encoding is None  # and not several codes to a byte
+        return not tensor.is_cast and has_its_axis and (is_sliceable or tensor.view.is_whole)
     return False
 
 

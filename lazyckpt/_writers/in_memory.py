@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._frameworks.carried import carried, dtype_of
 from lazyckpt._frameworks.table import is_torch_tensor
-from lazyckpt._index.dtypes import BYTE, FLOAT32, DType, parse_dtype
+from lazyckpt._index.dtypes import BYTE, FLOAT32
 from lazyckpt._index.encodings import Meta, PackedBits, Quantized
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._index.sparse import Sparse
@@ -16,23 +17,7 @@ from lazyckpt._sources.base import Context
 from lazyckpt._sources.memory import BufferSource
 
 #: The bits of a code, for the quantized types that pack several into a byte.
-PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
-
-
-def dtype_of(tensor: Any) -> DType:
-    return parse_dtype(tensor.dtype)
-
-
-def carried(value: Any, dtype: DType) -> np.ndarray:
-    """A dense array or tensor as an array of its carrier, in any byte order and with any strides."""
-    if not is_torch_tensor(value):
-        array = np.asarray(value)
-        return array.view(dtype.carrier) if dtype.in_ml_dtypes else array
-    torch = sys.modules["torch"]
-    tensor = value.detach().cpu().resolve_conj().resolve_neg()
-    if dtype.in_ml_dtypes or dtype.is_packed:
-        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    return tensor.numpy().view(dtype.carrier)
+_PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 
 
 def identity(value: Any) -> Any:
@@ -66,7 +51,7 @@ def encoded_view(name: str, tensor: Any) -> View | None:
 
 def _record(tensor: Any) -> Record:
     dtype = dtype_of(tensor)
-    data = as_bytes(np.ascontiguousarray(carried(tensor, dtype), dtype.stored))
+    data = as_bytes(np.ascontiguousarray(carried(tensor), dtype.stored))
     return Record(dtype, tuple(tensor.shape), Blob(BufferSource(data, Context()), 0, data.nbytes))
 
 
@@ -86,8 +71,8 @@ def _quantized(tensor: Any) -> Quantized:
     torch = sys.modules["torch"]
     stored_as, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
     codes = _record(tensor.int_repr())
-    if stored_as in PACKED_BITS:
-        codes = Record(BYTE, shape, encoding=PackedBits(codes, shape, PACKED_BITS[stored_as]))
+    if stored_as in _PACKED_BITS:
+        codes = Record(BYTE, shape, encoding=PackedBits(codes, shape, _PACKED_BITS[stored_as]))
     if tensor.qscheme() == torch.per_tensor_affine:
         scales = torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu")
         zeros, axis = torch.tensor(tensor.q_zero_point(), device="cpu"), None

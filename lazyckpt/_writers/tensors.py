@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._frameworks.carried import dtype_of
 from lazyckpt._frameworks.table import is_torch_tensor
 from lazyckpt._index.casts import check_castable
-from lazyckpt._index.dtypes import DType, from_numpy
+from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Encoding
 from lazyckpt._reading.view import View
 from lazyckpt._writers import in_memory
@@ -42,10 +43,7 @@ class Outgoing:
             self.is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
         elif isinstance(value, np.ma.MaskedArray) or value.dtype.hasobject:
             raise TypeError(f"{name!r} is an array of objects or has a mask, and no format holds those")
-        if self.view is not None:
-            self.source_dtype = self.view.record.dtype.native
-        else:
-            self.source_dtype = in_memory.dtype_of(value) if is_torch_tensor(value) else from_numpy(value.dtype).native
+        self.source_dtype = dtype_of(value) if self.view is None else self.view.record.dtype.native
         self.dtype = self.source_dtype
 
     def cast_to(self, dtype: DType) -> None:

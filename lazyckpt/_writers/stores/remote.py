@@ -1,10 +1,13 @@
-"""A folder in any filesystem that fsspec has."""
+"""A folder in any other filesystem that fsspec has."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import fsspec
+
+from lazyckpt._sources.faults import scrubbed
 from lazyckpt._writers.base import Sink
 from lazyckpt._writers.stores.base import Store
 from lazyckpt._writers.stores.stream import StreamSink
@@ -14,14 +17,10 @@ _ATOMIC = ("memory",)
 
 
 class RemoteStore(Store):
-    def __init__(self, fs: Any, folder: str, shown: str) -> None:
-        self.fs = fs
-        self._folder = folder
-        self._shown = shown
-
-    @property
-    def replaces_atomically(self) -> bool:  # type: ignore[override]
-        return self.fs.protocol in _ATOMIC
+    def __init__(self, folder: str, options: Mapping[str, Any]) -> None:
+        self.fs, self._folder = fsspec.core.url_to_fs(folder, **options)
+        self._shown = scrubbed(folder)
+        self.replaces_atomically = self.fs.protocol in _ATOMIC
 
     def url(self, name: str) -> str:
         return self._shown + name

@@ -1,16 +1,23 @@
 """A prefix in an S3 bucket. s3fs has the credentials and makes the calls; the parts go up side by side."""
 
+import posixpath
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from lazyckpt._errors import blame
 from lazyckpt._sizes import GIB, MIB
+from lazyckpt._sources import faults, s3_session
+from lazyckpt._sources.base import Context
+from lazyckpt._sources.resolve import resolve
 from lazyckpt._threads import Background, run_parallel
 from lazyckpt._writers.base import Sink
-from lazyckpt._writers.stores.remote import RemoteStore
+from lazyckpt._writers.stores.base import Store
 
+_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
+_ADVICE = "use credentials that may list, read, write and delete under the destination"
 _MAX_PARTS = 10_000
 _PLANNED_PARTS = 9_000  # the rest are for a file that outgrows its estimate
 _SMALLEST_PART, _LARGEST_PART = 8 * MIB, 5 * GIB
@@ -27,22 +34,20 @@ def part_size(expected_size: int, number: int) -> int:
 class _Upload:
     """A multipart upload, which is begun when its first part is."""
 
-    def __init__(self, fs: Any, path: str) -> None:
-        self._fs = fs
-        bucket, key, _ = fs.split_path(path)
-        self._object = {"Bucket": bucket, "Key": key}
+    def __init__(self, store: "S3Store", name: str) -> None:
+        self._store = store
+        self._name = name
         self.id: str | None = None
 
     def call(self, method: str, **arguments: Any) -> Any:
-        upload = {"UploadId": self.id} if self.id else {}
-        return self._fs.call_s3(method, **self._object, **upload, **arguments)
+        return self._store.call(method, self._name, **({"UploadId": self.id} if self.id else {}), **arguments)
 
     def begin(self) -> None:
         self.id = self.id or self.call("create_multipart_upload")["UploadId"]
 
     def complete(self, replies: list[dict[str, Any]]) -> None:
         parts = [{"PartNumber": number, "ETag": reply["ETag"]} for number, reply in enumerate(replies, 1)]
-        if algorithm := self._fs.s3_additional_kwargs.get("ChecksumAlgorithm"):
+        if algorithm := self._store.options.get("s3_additional_kwargs", {}).get("ChecksumAlgorithm"):
             for part, reply in zip(parts, replies):
                 part[f"Checksum{algorithm}"] = reply[f"Checksum{algorithm}"]
         self.call("complete_multipart_upload", MultipartUpload={"Parts": parts})
@@ -91,17 +96,73 @@ class _UploadSink(Sink):
         self._upload.complete(self._replies)
 
     def stop(self) -> None:
-        """Wait for the parts in flight, since one that arrives after an abort may be kept and billed."""
+        """End the parts in flight, since one that arrives after an abort may be kept and billed."""
         for task in self._sending:
             task.cancel()
 
 
-class S3Store(RemoteStore):
-    replaces_atomically = True
+class S3Store(Store):
+    def __init__(self, folder: str, options: Mapping[str, Any]) -> None:
+        self._folder = folder
+        self._bucket, _, self._prefix = folder.partition("://")[2].partition("/")
+        self.options = dict(options)
+        if not self._bucket:
+            raise ValueError(f"{folder}: write the destination like s3://bucket/key")
+
+    def url(self, name: str) -> str:
+        return self._folder + name
+
+    def _object(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + name}
+
+    def call(self, method: str, name: str, **arguments: Any) -> Any:
+        """A call about one object, repeated while it fails in a way that may pass."""
+        config = {"read_timeout": _TIMEOUT, **(self.options.get("config_kwargs") or {})}
+        where = {"Bucket": self._bucket} if "Prefix" in arguments else self._object(name)
+
+        def attempt() -> Any:
+            try:
+                session = s3_session.session_for({**self.options, "config_kwargs": config}, None)
+                return session.call(method, **where, **arguments)
+            except Exception as error:
+                failure = s3_session.translated(error, self.url(name))
+                if isinstance(failure, PermissionError) and failure.strerror:
+                    failure.strerror = failure.strerror.replace(s3_session.ADVICE, _ADVICE)
+                raise failure from None
+
+        with blame(self.url(name)):
+            return faults.retried(self.url(name), attempt)
+
+    def _pages(self, name: str, **query: str) -> Iterator[dict[str, Any]]:
+        while True:
+            yield (page := self.call("list_objects_v2", name, Prefix=self._prefix + name, **query))
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def listing(self) -> dict[str, bool]:
+        found: dict[str, bool] = {}
+        for page in self._pages("", Delimiter="/"):
+            for folder in page.get("CommonPrefixes", ()):
+                found.setdefault(posixpath.basename(folder["Prefix"][:-1]), True)
+            found |= {posixpath.basename(file["Key"]): False for file in page.get("Contents", ())}
+        return found
+
+    def read(self, name: str, most: int) -> bytes:
+        source: Any = resolve(self.url(name), Context(False, self.options)).open()  # type: ignore[union-attr]
+        return bytes(source.read(0, min(most, source.size)))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.call("delete_object", name)
+
+    def remove_folder(self, name: str) -> None:
+        keys = [file["Key"] for page in self._pages(name + "/") for file in page.get("Contents", ())]
+        run_parallel(self.remove, [key[len(self._prefix) :] for key in keys], 16)
 
     @contextmanager
     def _upload(self, name: str) -> Iterator[_Upload]:
-        upload = _Upload(self.fs, self.path(name))
+        upload = _Upload(self, name)
         try:
             yield upload
         except BaseException:
@@ -109,8 +170,6 @@ class S3Store(RemoteStore):
                 with suppress(Exception):  # the first error is the one to report
                     upload.call("abort_multipart_upload")
             raise
-        finally:
-            self.fs.invalidate_cache(self.path(name))
 
     @contextmanager
     def create(self, name: str, expected_size: int) -> Iterator[Sink]:
@@ -124,9 +183,8 @@ class S3Store(RemoteStore):
 
     def duplicate(self, source: str, name: str) -> None:
         """The server copies; no byte comes here."""
-        bucket, key, _ = self.fs.split_path(self.path(source))
-        origin = {"Bucket": bucket, "Key": key}
-        size = self.fs.call_s3("head_object", **origin)["ContentLength"]
+        origin = self._object(source)
+        size = self.call("head_object", source)["ContentLength"]
         step = max(_COPIED_PART, part_size(size, 1))
         with self._upload(name) as upload:
             if size <= step:
