@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from lazyckpt._writers.table import Row
 
 _MOST_SHOWN = 10
+_OF_A_MANIFEST = frozenset({"converter", "format_version", "source_sha256"})
+_BOOKKEEPING = _OF_A_MANIFEST | {"format", "total_size", "total_parameters"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,40 +93,37 @@ def _report(label: str, lines: list[str]) -> None:
 
 
 def _convert(arguments: argparse.Namespace) -> dict[str, Any]:
-    from lazyckpt._writers import companions, pruning, table
-    from lazyckpt._writers.destination import INDEX_SUFFIX, locate
-    from lazyckpt._writers.save import save
+    from lazyckpt._writers import companions, pruning
+    from lazyckpt._writers.destination import locate
+    from lazyckpt._writers.save import Derived, save
 
     options = storage_options(argparse.Namespace(anon=False, storage_option=arguments.dest_option))
     with open_source(arguments.source, arguments) as root:
         assert root._context is not None
         beside = companions.find(arguments.source, root._context)
-        dest, bare = arguments.dest, arguments.dest.rstrip("/")
-        if (
-            not table.by_extension(bare)
-            and not bare.endswith(INDEX_SUFFIX)
-            and (os.path.isdir(bare) or not os.path.exists(bare))
-        ):
-            is_folder = beside is not None or not (arguments.format or os.path.splitext(bare)[1])
-            dest = bare + "/" if is_folder and bare and arguments.format != "zarr" else dest
-        destination = locate(dest, arguments.format, options)
-        to_copy = companions.plan(beside or {}, destination.store, arguments.force) if destination.is_in_folder else {}
+        dest = _spelled(arguments.dest, arguments.format, from_folder=beside is not None)
+        store, _, row, is_in_folder = locate(dest, arguments.format, options)
+        to_copy = companions.plan(beside, store, arguments.force) if beside and is_in_folder else {}
 
         scope = root.under(arguments.under)
-        selected = arguments.select or arguments.exclude or arguments.rename
-        obj: Any = _selection(scope, arguments) if selected else scope
-        if not obj and (selected or not destination.row.writer.nested):
-            raise ValueError(f"{arguments.source}: there is no tensor to write")
-        if destination.row.writer.nested and not selected and not arguments.max_shard_size:
-            obj, left_out = pruning.prune(scope.tree)
+        is_selected = arguments.select or arguments.exclude or arguments.rename
+        keeps_tree = row.name == "torch-zip" or (row.name == root.format and row.writer.nested)
+        obj: Any
+        if keeps_tree and not is_selected and not arguments.max_shard_size:
+            tree, left_out = pruning.prune(scope.tree) if row.name == "torch-zip" else (scope.tree, {})
+            obj = Derived(tree, scope)
         else:
-            left_out = pruning.left_out_of_flat(scope.tree)
-        metadata = _carried_metadata(root, destination.row) | dict(arguments.metadata)
+            obj, left_out = _selection(scope, arguments), pruning.left_out_of_flat(scope.tree)
+            if not obj:
+                raise ValueError(f"{arguments.source}: there is no tensor to write")
+        carried = _carried_metadata(root, row)
+        if lost := root.metadata.keys() - carried.keys() - _BOOKKEEPING:
+            left_out["the metadata"] = ", ".join(sorted(lost)[:5]) + ", ..." * (len(lost) > 5)
         written = save(
             obj,
             dest,
             format=arguments.format,
-            metadata=metadata,
+            metadata=carried | dict(arguments.metadata),
             dtype=arguments.dtype,
             max_shard_size=arguments.max_shard_size,
             tied=arguments.tied,
@@ -133,8 +132,17 @@ def _convert(arguments: argparse.Namespace) -> dict[str, Any]:
             storage_options=options,
             progress=sys.stderr.isatty(),
         )
-        written += companions.copy(to_copy, destination.store)
-    return {"format": destination.row.name, "written": written, "left_out": left_out}
+        written += companions.copy(to_copy, store)
+    return {"format": row.name, "written": written, "left_out": left_out}
+
+
+def _spelled(dest: str, format: str | None, from_folder: bool) -> str:
+    """The destination, with a slash if it is meant as a folder that may not exist yet."""
+    from lazyckpt._writers import table
+
+    if not dest or dest.endswith("/") or os.path.exists(dest) or table.by_extension(dest):
+        return dest
+    return dest + "/" if from_folder or not (format or os.path.splitext(dest)[1]) else dest
 
 
 def _selection(scope: Checkpoint, arguments: argparse.Namespace) -> Checkpoint:
@@ -155,5 +163,9 @@ def _selection(scope: Checkpoint, arguments: argparse.Namespace) -> Checkpoint:
 
 
 def _carried_metadata(root: Checkpoint, row: "Row") -> dict[str, Any]:
-    """Metadata means the same only within one format."""
-    return dict(root.metadata) if root.format == row.name == "safetensors" else {}
+    """Metadata means the same only within one format, and ToRSh's safetensors are of two."""
+    formats = {root.format, "torsh"} if "torsh_metadata" in root.metadata else {root.format}
+    if row.name.partition("-")[0] not in formats or not row.writer.takes_metadata:
+        return {}
+    stale = _OF_A_MANIFEST if "source_sha256" in root.metadata else ()
+    return {key: value for key, value in root.metadata.items() if key not in stale}

@@ -135,8 +135,10 @@ class Replacement:
             raise
 
     def _stale_shards(self) -> list[str]:
-        """An index may name anything. Only files beside it that no other index needs are its own."""
-        stale = {file for file in self._old_shards if self._existing.get(file) is False}
+        """An index may name anything. Its own are the files beside it, of its format, that no other index needs."""
+        extension = posixpath.splitext(self._name)[1].lower()
+        beside = {file for file in self._old_shards if self._existing.get(file) is False}
+        stale = {file for file in beside if file.lower().endswith(extension)}
         stale -= {*self._files, self._index, self._manifest}
         for other, is_folder in self._existing.items():
             if stale and other.endswith(INDEX_SUFFIX) and other != self._index and not is_folder:

@@ -7,7 +7,7 @@ import stat
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,13 @@ from lazyckpt._writers.tasks import Task, run_all
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+
+class Derived(NamedTuple):
+    """A structure to save, with the checkpoint that it was made from and that a manifest is to describe."""
+
+    tree: Any
+    checkpoint: Checkpoint
 
 
 def save(
@@ -70,6 +77,7 @@ def save(
     if metadata and not writer.takes_metadata:
         raise ValueError(f"{row.name} has no place for metadata")
 
+    obj, described = obj if isinstance(obj, Derived) else (obj, obj)
     prepared, metadata = writer.prepare(obj, dict(metadata or {}))
     whole = gather(prepared, writer, row.name, writer.nested and not most, dtype, tied)
     whole.metadata = metadata
@@ -77,7 +85,8 @@ def save(
     if destination is None:
         _warn(_spoiled(_save_stream(writer(whole), dest, progress)))
         return []
-    paths, spoiled = _save_files(whole, destination, most, obj if manifest else None, overwrite, executor, progress)
+    described = described if manifest else None
+    paths, spoiled = _save_files(whole, destination, most, described, overwrite, executor, progress)
     _warn(_spoiled(spoiled))
     return paths
 

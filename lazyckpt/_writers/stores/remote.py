@@ -9,10 +9,10 @@ import fsspec
 
 from lazyckpt._sources.faults import scrubbed
 from lazyckpt._writers.base import Sink
-from lazyckpt._writers.stores.base import Store
+from lazyckpt._writers.stores.base import Store, temporary_name
 from lazyckpt._writers.stores.stream import StreamSink
 
-#: Where a file that is opened with `autocommit=False` is known to replace another in one step.
+#: Where a copy is known to replace a file in one step.
 _ATOMIC = ("memory",)
 
 
@@ -45,18 +45,17 @@ class RemoteStore(Store):
 
     @contextmanager
     def create(self, name: str, expected_size: int) -> Iterator[Sink]:
-        path, deferred = self.path(name), self.replaces_atomically
-        self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
-        file = self.fs.open(path, "wb", **({"autocommit": False} if deferred else {}))
+        staged = posixpath.join(posixpath.dirname(name), temporary_name()) if self.replaces_atomically else name
+        self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
         try:
-            with file:
+            with self.fs.open(self.path(staged), "wb") as file:
                 yield StreamSink(file)
+            if staged != name:
+                self.move(staged, name)
         except BaseException:
             with suppress(Exception):
-                file.discard() if deferred else self.remove(name)
+                self.remove(staged)
             raise
-        if deferred:
-            file.commit()
 
     def duplicate(self, source: str, name: str) -> None:
         self.fs.cp_file(self.path(source), self.path(name))

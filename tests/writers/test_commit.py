@@ -1,0 +1,122 @@
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import lazyckpt
+from tests.reference import assert_all_same
+from tests.writers.interrupt import weights
+
+
+@pytest.mark.parametrize("how", ["kill", "error"])
+@pytest.mark.parametrize(
+    ("name", "old", "new", "files"),
+    [
+        ("pytorch_model.bin", 0, 0, 1),
+        ("model.safetensors", 800, 800, 4),
+        ("model.safetensors", 800, 1200, 3),
+        ("model.safetensors", 0, 800, 4),
+        ("model.safetensors", 800, 0, 1),
+    ],
+)
+def test_a_save_that_is_stopped_at_any_step_leaves_the_old_or_the_new(tmp_path, name, old, new, files, how):
+    command = [sys.executable, "-m", "tests.writers.interrupt", tmp_path / "out", name, str(old), str(new), how]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    steps = list(map(json.loads, printed.splitlines()))
+    assert len(steps) > 10
+    assert {state for _, state, _ in steps} == {"old", "new"}
+    assert {state for returned, state, _ in steps if returned} == {"new"}
+    assert len(steps[-1][2]) == files
+    if how == "error":
+        assert not [file for _, state, left in steps for file in left if state == "old" and file.startswith(".")]
+
+
+def test_a_full_disk(tmp_path):
+    path = tmp_path / "model.safetensors"
+    lazyckpt.save(weights(0), path)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 21, before[1]))
+    try:
+        with pytest.raises(OSError, match="model.safetensors"):
+            lazyckpt.save({"w": np.ones(1 << 22)}, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert os.listdir(tmp_path) == [path.name]
+    assert_all_same(lazyckpt.open(path).load(), weights(0))
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_shards_replace_their_own_source(tmp_path, monkeypatch, hard_links):
+    def refuse(*_):
+        raise PermissionError
+
+    if not hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    paths = lazyckpt.save(weights(0), tmp_path, max_shard_size=800)
+    backwards = dict(reversed(list(lazyckpt.open(tmp_path).items())))
+    assert lazyckpt.save(backwards, paths[-1], max_shard_size=800) == paths
+    assert_all_same(lazyckpt.open(tmp_path).load(), dict(reversed(weights(0).items())))
+    assert sorted(map(str, tmp_path.iterdir())) == paths
+
+
+def test_only_the_files_of_the_old_checkpoint_are_removed(tmp_path):
+    folder = tmp_path / "model"
+    *shards, index = map(Path, lazyckpt.save(weights(0), f"{folder}/", max_shard_size=800))
+    others = {"config.json": "{}", "model.yaml": "rate: 1", "model-00009-of-00009.safetensors": "", "../outside": ""}
+    others["ema.safetensors.index.json"] = json.dumps({"weight_map": {"w0": shards[0].name}})
+    for name, text in others.items():
+        (folder / name).write_text(text)
+    content = json.loads(index.read_text())
+    content["weight_map"] |= {"a": "../outside", "b": str(tmp_path / "outside"), "c": "config.json"}
+    index.write_text(json.dumps(content))
+    with pytest.raises(FileExistsError, match="index.json"):
+        lazyckpt.save(weights(1), folder, overwrite=False)
+    with pytest.raises(FileExistsError, match="model.yaml"):
+        lazyckpt.save(weights(1), folder, manifest=True)
+    lazyckpt.save(weights(1), folder)
+    assert {*os.listdir(folder), "../outside"} == {*others, shards[0].name, "model.safetensors"}
+    assert (tmp_path / "outside").exists()
+
+
+def test_a_link_is_replaced_and_what_it_points_to_is_left(tmp_path):
+    (blob,) = lazyckpt.save(weights(0), tmp_path / "blob", format="safetensors")
+    (tmp_path / "model.safetensors").symlink_to(blob)
+    lazyckpt.save(weights(1), tmp_path)
+    assert_all_same(lazyckpt.open(blob).load(), weights(0))
+    assert_all_same(lazyckpt.open(tmp_path).load(), weights(1))
+
+
+def test_other_filesystems(tmp_path):
+    class Unknown(MemoryFileSystem):
+        protocol = "unknownfs"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("unknownfs://"))
+
+    def fail(array):
+        raise ZeroDivisionError
+
+    fsspec.register_implementation("unknownfs", Unknown, clobber=True)
+    url, broken = f"memory://{tmp_path.name}/", weights(2) | {"z": lazyckpt.defer(fail, np.ones(1, np.uint8))}
+    for size in (None, 800, 800, None):
+        lazyckpt.save(weights(size or 1), url, max_shard_size=size)
+        with pytest.raises(ZeroDivisionError):
+            lazyckpt.save(broken, url, max_shard_size=size)
+        assert_all_same(lazyckpt.open(url).load(), weights(size or 1))
+    url = f"unknownfs://{tmp_path.name}/other.pt"
+    with pytest.raises(ZeroDivisionError):
+        lazyckpt.save(broken, url)
+    assert lazyckpt.save(weights(0), url) == [url]
+    with pytest.raises(FileExistsError, match="cannot replace"):
+        lazyckpt.save(weights(1), url)
+    assert_all_same(lazyckpt.open(url).load(), weights(0))
+    assert len(Unknown().ls(tmp_path.name)) == 2
+    Unknown().rm(tmp_path.name, recursive=True)
