@@ -27,6 +27,7 @@ from lazyckpt._index.records import (
     checked_shape,
 )
 from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import KIB
 from lazyckpt._sources.derived import Checked
 
 _FIELD = re.compile(
@@ -68,6 +69,8 @@ class _Manifest(msgspec.Struct):
 
 def matches(probe: Probe) -> bool:
     head = text.decode_text(probe.head, "ignore")
+    if head.lstrip().startswith("#"):  # a comment may be longer than the head
+        head = text.decode_text(probe.read(0, min(probe.source.size, 16 * KIB)), "ignore")
     if "\0" in head or (text.is_json_object(probe.head) and "safetensors_file" not in head):
         return False
     return _FIELD.search(head) is not None

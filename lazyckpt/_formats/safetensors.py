@@ -7,6 +7,7 @@ import msgspec
 
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.text import within_depth
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
@@ -33,6 +34,7 @@ CODES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_CODE_OF = {name: code for code, name in CODES.items()}
 _NARROW = {"F4": ("float4_e2m1fn", 4), "F6_E2M3": ("float6_e2m3fn", 6), "F6_E3M2": ("float6_e3m2fn", 6)}
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -90,7 +92,7 @@ def read_index(probe: Probe) -> Index:
     if end > data.size:
         raise cut_short(start + end, source.size)
     remarks = (f"{source.name}: {data.size - end:,} bytes follow the last tensor",) if end < data.size else ()
-    return Index("safetensors", records, metadata, remarks=remarks)
+    return Index("safetensors", records, within_depth(metadata, probe.limits), remarks=remarks)
 
 
 def _decode(header: bytes) -> tuple[dict[str, _Entry | None], dict[str, Any]]:
@@ -134,6 +136,13 @@ def array_form(code: str, shape: Shape) -> tuple[DType, Shape] | None:
     if code == "F4" and shape and shape[-1] % 2 == 0:
         return DTYPES["float4_e2m1fn_x2"], (*shape[:-1], shape[-1] // 2)
     return None
+
+
+def spelling(dtype: DType, shape: Shape) -> tuple[str, Shape] | None:
+    """The reverse of `array_form`."""
+    if dtype.name == "float4_e2m1fn_x2" and shape:
+        return "F4", (*shape[:-1], 2 * shape[-1])
+    return (_CODE_OF[dtype.name], shape) if dtype.name in _CODE_OF else None
 
 
 def coded_record(code: str, shape: Shape, data: Blob, offset: int, size: int) -> Record:

@@ -32,6 +32,13 @@ class Derived(Source):
         return {**vars(self), "_state": None}
 
 
+def underlying(source: Source) -> Source:
+    """The file from which a source's bytes come in the end."""
+    while outer := getattr(source, "_outer", None):
+        source = outer
+    return source
+
+
 class Window(Derived):
     """A range of a source. `start` may be a function, for an offset that takes a read to find."""
 
@@ -57,6 +64,10 @@ class Crc32:
 
     def hexdigest(self) -> str:
         return f"{self._value:08x}"
+
+
+def new_hash(algorithm: str) -> Any:
+    return Crc32() if algorithm == "crc32" else hashlib.new(algorithm)
 
 
 class Checked(Window):
@@ -87,7 +98,7 @@ class Checked(Window):
         with self._lock:
             if self._found is None and buffers:
                 state, self._state = self._state, None  # an interruption must not leave it half advanced
-                hasher, position = state or (Crc32() if self._algorithm == "crc32" else hashlib.sha256(), 0)
+                hasher, position = state or (new_hash(self._algorithm), 0)
                 for buffer in buffers:
                     if offset <= position < offset + len(buffer):
                         hasher.update(buffer[position - offset :])

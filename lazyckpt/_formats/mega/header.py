@@ -30,11 +30,11 @@ _CHUNK = struct.Struct("<I4x4Q3I4x32s")
 _KV_BEFORE = struct.Struct("<2I3QI")
 _KV_AFTER = struct.Struct("<3Q3I4xI32s")
 _FOOTER = struct.Struct("<4s4Q32s")
-_TABLES = {"mega.chunk_directory": _CHUNK.size, "mega.segment_directory": 72, "mega.moe.expert_table": 32}
+TABLES = {"mega.chunk_directory": _CHUNK.size, "mega.segment_directory": 72, "mega.moe.expert_table": 32}
 _FIXED_KEYS = {
     "general.alignment",
     "mega.tensor_info.format",
-    *(f"{table}.{key}" for table in _TABLES for key in ("count", "format")),
+    *(f"{table}.{key}" for table in TABLES for key in ("count", "format")),
 }
 
 Digest = tuple[Literal["crc32", "sha256"], str]
@@ -180,7 +180,7 @@ def _extent(offset: int, stored_size: int, size: int, flags: int, codec: int, ki
 
 
 def _tables(fields: Fields, metadata: dict[str, Any], entries: list[Entry]) -> None:
-    for table, record_size in _TABLES.items():
+    for table, record_size in TABLES.items():
         if f"{table}.count" not in metadata:
             continue
         if metadata.get(f"{table}.format") != "v1":

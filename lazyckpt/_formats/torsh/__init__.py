@@ -19,7 +19,7 @@ def matches(probe: Probe) -> bool:
 def read_index(probe: Probe) -> Index:
     if safetensors.matches(probe):
         index = safetensors.read_index(probe)
-        return replace(index, format="torsh", metadata=unpack_metadata(index.metadata))
+        return replace(index, format="torsh", metadata=text.within_depth(unpack_metadata(index.metadata), probe.limits))
     return binary.read_index(probe) if binary.matches(probe) else json.read_index(probe)
 
 

@@ -22,6 +22,7 @@ F32 = b"\x03f32"
 _DATE = re.compile(rb"[\x14-\x28]\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d")  # with the byte that gives its length
 _SEARCHED = 64 * KIB  # of the file's end, for metadata that follows a config
 _MAX_DATES = 8
+_LONGEST_FIRST_NAME = 4 * KIB  # telling a foreign file must not take a large read
 
 
 def matches(probe: Probe) -> bool:
@@ -29,13 +30,11 @@ def matches(probe: Probe) -> bool:
     head = probe.head
     if head[:1] == b"\0":
         return len(head) == probe.source.size and _DATE.search(head) is not None
-    if F32 not in head:
-        return False
     fields = Fields(probe)
     try:
         _count(fields)
         length = _count(fields)
-        if length >= len(head):
+        if length > _LONGEST_FIRST_NAME:
             return False
         fields.text(length)
         _shape(fields)

@@ -64,7 +64,8 @@ def read_index(probe: Probe) -> Index:
         offset += array.nbytes
         if nulls := np.count_nonzero(np.isnan(array)):
             remarks.append(f"{source.name}: tensor {name!r} has {nulls:,} nulls, for NaN or infinity; they read as NaN")
-    return Index("torsh", records, {**(state.metadata or {}), "config": state.config or {}}, remarks=tuple(remarks))
+    metadata = text.within_depth({**(state.metadata or {}), "config": state.config or {}}, probe.limits)
+    return Index("torsh", records, metadata, remarks=tuple(remarks))
 
 
 def _parse(data: bytes) -> _State:
