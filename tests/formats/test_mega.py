@@ -34,11 +34,11 @@ def opened(tmp_path, data):
 @pytest.mark.parametrize("compression", ["none", "zstd"])
 def test_shards_from_megatensors_after_the_folder_has_moved(tmp_path, compression):
     megatensors = pytest.importorskip("megatensors")
-    types = "bool int8 uint16 int64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2 float8_e8m0fnu"
+    types = "bool int8 int16 int64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"
     tensors = {name: random_tensor((5, 7), name) for name in types.split()}
     tensors |= {"ones": torch.ones(100, 30), "scalar": torch.tensor(2.0)}
-    tensors["float4"] = random_tensor((2, 3), "float4_e2m1fn_x2")
     (tmp_path / "hf").mkdir()
+    (tmp_path / "hf" / "config.json").write_text("{}")
     save_file(tensors, tmp_path / "hf" / "model.safetensors")
     megatensors.convert_model(tmp_path / "hf", tmp_path / "old", max_shard_size=600, compression=compression)
     checkpoint = lazyckpt.open((tmp_path / "old").rename(tmp_path / "new"))

@@ -101,3 +101,10 @@ def test_what_it_cannot_hold_is_refused_before_any_write(tmp_path, make, error, 
     with pytest.raises(error, match=cause):
         lazyckpt.save(make(), tmp_path / "model.mega")
     assert not list(tmp_path.iterdir())
+
+
+def test_shards_and_a_manifest_on_s3(s3):
+    tensors = {"big": torch.randn(3_000_000), "w": W}
+    paths = lazyckpt.save(tensors, f"{s3.url}/model.mega", max_shard_size="5MB", manifest=True)
+    assert lazyckpt.verify(paths[-2]).checked == 2
+    assert_all_same(lazyckpt.open(paths[-1]).load("torch"), tensors)
