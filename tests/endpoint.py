@@ -2,6 +2,7 @@
 
 import json
 import re
+import select
 import socket
 import ssl
 import sys
@@ -46,6 +47,15 @@ class Exchange(BaseHTTPRequestHandler):
             self.list() if self.is_listing else self.serve()
 
     do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        """As a proxy, for other endpoints on loopback."""
+        self.server.log.append(Seen("", self.path, self.headers, False))
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self.start(200, {})
+            other, self.close_connection = {far: self.connection, self.connection: far}, True
+            while data := (ready := select.select(other, [], [])[0][0]).recv(STEP):
+                other[ready].sendall(data)
 
     def start(self, status, headers):
         self.answered = True

@@ -16,7 +16,7 @@ R = TypeVar("R")
 ATTEMPTS = 8  # in a row without progress
 FIRST_PAUSE = 0.1  # seconds; each pause is twice the last
 LONGEST_PAUSE = 5.0
-PATIENCE = 40.0  # seconds without progress after which no attempt is started
+PATIENCE = 40.0  # seconds without progress after which no third attempt is started
 TIMEOUT = 15.0  # seconds of silence that end an attempt
 
 log = logging.getLogger("lazyckpt")
@@ -25,6 +25,10 @@ _jitter = random.SystemRandom()  # differs between forked workers, and leaves a 
 
 class RemoteError(CheckpointError, OSError):
     """A server could not be reached, or gave an answer that cannot be used."""
+
+
+class Unsupported(RemoteError):
+    """A server does not take the request, and never will."""
 
 
 class Transient(Exception):
@@ -50,7 +54,7 @@ class Backoff:
         """Pause before the next attempt, or raise if there is to be none."""
         self._failures += 1
         left = PATIENCE - (time.monotonic() - self._since)
-        if self._failures >= ATTEMPTS or left <= 0:
+        if self._failures >= ATTEMPTS or (left <= 0 and self._failures > 1):
             raise RemoteError(f"gave up after {self._failures} attempts: {fault}") from None
         usual = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** (self._failures - 1)) * _jitter.uniform(0.5, 1)
         log.debug("%s: trying again: %s", self._name, fault)
@@ -78,7 +82,7 @@ def refusal(status: int, name: str, advice: str, code: str = "", retry_after: st
         return denied(name, f"Access was refused ({answer})", advice)
     if status == 412:
         return changed()
-    return RemoteError(f"the server answered {answer}")
+    return Unsupported(f"the server answered {answer}")
 
 
 def missing(name: str, cause: str = "") -> FileNotFoundError:

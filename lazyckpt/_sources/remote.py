@@ -12,7 +12,7 @@ from lazyckpt._errors import blame
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._sources import faults
 from lazyckpt._sources.base import Place, Source
-from lazyckpt._sources.faults import Backoff, RemoteError, Transient
+from lazyckpt._sources.faults import Backoff, RemoteError, Transient, Unsupported
 from lazyckpt._sources.sink import Sink
 from lazyckpt._sources.store import Reply, Store, Version
 
@@ -32,7 +32,10 @@ class RemotePlace(Place):
 
     def open(self) -> "RemoteFile":
         if self.version is not None:
-            return RemoteFile(self)
+            file = RemoteFile(self)
+            if self.context.cache:  # which may answer every read, so that no server would tell of a change
+                file.confirm()
+            return file
         if not self._is_folder:
             try:
                 with blame(self.name):
@@ -60,7 +63,7 @@ class RemotePlace(Place):
     def _has_entries(self) -> bool:
         try:
             return bool(self.listing())
-        except (FileNotFoundError, PermissionError):
+        except (FileNotFoundError, PermissionError, Unsupported):
             return False
 
     def expect(self, spelled: str) -> None:
@@ -108,6 +111,11 @@ class RemoteFile(Source):
 
     def release(self) -> None:
         self._head = b""
+
+    def confirm(self) -> None:
+        """Raise unless the server still has this version."""
+        with blame(self.name):
+            self._fetch(Sink(0, [memoryview(bytearray(1))]), min(1, self.size))
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         sink, stop = Sink(offset, buffers), offset + length

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,6 +18,9 @@ from lazyckpt._sources.store import Reply, Store, Version, ranged
 _ADVICE = "pass its credentials as storage_options={'headers': {'Authorization': ...}}, or renew a signed URL"
 _TRUST_ADVICE = "set SSL_CERT_FILE, or storage_options={'verify': ...}, to the bundle that vouches for it"
 _MOST_REMEMBERED = 1024  # redirects
+# As S3, CloudFront, Google Cloud Storage and Azure name them.
+_SIGNATURE = re.compile(r"(x-amz-signature|x-goog-signature|signature|sig)=", re.IGNORECASE)
+_SIGNED_TERMS = re.compile(r"(x-amz-[\w-]+|x-goog-[\w-]+|expires|policy|key-pair-id|s[et]|sk[et])=", re.IGNORECASE)
 
 
 def _understands(options: Mapping[str, Any]) -> bool:
@@ -89,10 +93,11 @@ class WebStore(HttpStore):
         return f"{self._server}/{path}"
 
     def identity(self, path: str) -> str:
-        # A query may choose the file. One that signs the URL is different each time, and chooses nothing.
-        query = self._given.query
-        is_signed = any(field.partition("=")[0].lower().endswith(("signature", "sig")) for field in query.split("&"))
-        return self.name(path) if is_signed else f"{self.name(path)}?{query}"
+        # A query may choose the file. The fields that sign it choose nothing, and differ each time.
+        fields = self._given.query.split("&")
+        if any(_SIGNATURE.match(field) for field in fields):
+            fields = [field for field in fields if not _SIGNATURE.match(field) and not _SIGNED_TERMS.match(field)]
+        return f"{self.name(path)}?{'&'.join(fields)}"
 
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
         given, options = self._given, self.context.storage_options

@@ -123,6 +123,17 @@ def test_proxies(endpoint, weights, monkeypatch):
     assert not endpoint.log
 
 
+def test_https_through_a_proxy(endpoint, weights, tmp_path, monkeypatch):
+    options = {"verify": write_certificates(tmp_path), "headers": {"Authorization": TOKEN}}
+    monkeypatch.delenv("NO_PROXY")
+    monkeypatch.setenv("HTTPS_PROXY", endpoint.url.replace("//", "//user:word@"))
+    with Endpoint(endpoint.root, certs=tmp_path) as secure:
+        assert_all_same(lazyckpt.open(f"{secure.url}/models/last.pt", storage_options=options).load(), weights)
+    assert {seen.headers["Proxy-Authorization"] for seen in endpoint.log} == {"Basic dXNlcjp3b3Jk"}
+    assert not any(TOKEN in said(seen) for seen in endpoint.log)
+    assert not any("Proxy-Authorization" in seen.headers for seen in secure.log)
+
+
 def test_certificate_bundles(endpoint, weights, tmp_path, monkeypatch):
     bundle = write_certificates(tmp_path)
     with Endpoint(endpoint.root, certs=tmp_path) as secure:

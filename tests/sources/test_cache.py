@@ -63,7 +63,15 @@ def test_other_versions_servers_and_queries_are_kept_apart(endpoint, folder, cac
         for n, server in enumerate((first, second)):
             server.intercept = tagged(f"models/{n}.pt")
             assert lazyckpt.open(URL, cache=cache, storage_options={"endpoint_url": server.url})["w"].numpy()[0] == n
-            assert lazyckpt.open(f"{endpoint.url}/get?id=models/{n}.pt", cache=cache)["w"].numpy()[0] == n
+            assert lazyckpt.open(f"{endpoint.url}/get?id=models/{n}.pt&sig=1", cache=cache)["w"].numpy()[0] == n
+
+
+def test_a_url_that_is_signed_again_finds_its_bytes(endpoint, weights, cache):
+    for n in range(2):
+        endpoint.log.clear()
+        url = f"{endpoint.url}/models/last.pt?X-Amz-Date={n}&X-Amz-Signature={n}"
+        assert_all_same(lazyckpt.open(url, cache=cache).load(), weights)
+    assert endpoint.totals == (1, 1)
 
 
 def test_a_file_with_no_version_is_not_kept(endpoint, weights, cache):

@@ -194,9 +194,10 @@ def test_a_replaced_file_is_an_error(home, weights, folder):
             read()
 
 
-@on([kind for kind in ["path", *CHANGEABLE] if kind in LISTED])
+@on(["path", "s3", "s3fs", "s3-cached", "memory"])
 def test_a_shard_replaced_before_its_first_read_is_an_error(home, shards, folder):
     home.publish()
+    assert_all_same(home.open("sharded").load(), shards)
     checkpoints = [home.open(name) for name in ("sharded", "sharded/model.safetensors.index.json")]
     replace(min((folder / "sharded").glob("*-of-*")))
     home.publish()

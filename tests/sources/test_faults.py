@@ -86,6 +86,14 @@ def test_a_server_that_is_gone(endpoint):
             lazyckpt.open(source, storage_options=options)
 
 
+def test_a_server_that_cannot_list(endpoint, weights, folder):
+    endpoint.intercept = lambda exchange: exchange.is_listing and exchange.fail(501, "NotImplemented")
+    (folder / "last.pt").rename(folder / "last")
+    assert list(lazyckpt.open("s3://models/last")) == list(weights)
+    with pytest.raises(FileNotFoundError, match="s3://models/last.pt"):
+        lazyckpt.open("s3://models/last.pt")
+
+
 def test_connections_are_kept_and_replaced_once_closed(way, endpoint, weights):
     checkpoint = lazyckpt.open(**way)
     for _ in range(5):
