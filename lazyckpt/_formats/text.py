@@ -1,6 +1,8 @@
 """Text indexes, however an editor saved them."""
 
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -21,11 +23,21 @@ def is_json_object(head: bytes) -> bool:
     return decode_text(head, "ignore").lstrip().startswith("{")
 
 
-def decode_json(data: bytes, schema: Any, what: str) -> Any:
+def decode_json(data: bytes, schema: Any, what: str, python_floats: bool = True) -> Any:
+    """With `python_floats` it may have the `NaN` and `Infinity` that Python's `json` writes."""
+    text = decode_text(data)
     try:
-        return msgspec.json.decode(decode_text(data), type=schema)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise FormatError(f"not a valid {what}: {error}") from None
+        return msgspec.json.decode(text, type=schema)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        cause = str(error)
+    if place := re.search(r" \(byte (\d+)\)$", cause):
+        utf8, at = text.encode(errors="replace"), int(place[1])
+        line, near = utf8.count(b"\n", 0, at) + 1, utf8[max(0, at - 12) : at + 12].decode(errors="ignore")
+        if python_floats and re.search("NaN|Infinity", near):
+            with suppress(ValueError, RecursionError, msgspec.ValidationError):
+                return msgspec.convert(json.loads(text), schema)
+        cause = f"{cause[: place.start()]} in line {line:,}, near {' '.join(near.split())!r}"
+    raise FormatError(f"not a valid {what}: {cause}")
 
 
 def within_depth(metadata: dict[str, Any], limits: Limits) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Sources made of other sources: a range, a checked range, a concatenation, and byte planes put back together."""
 
 import bisect
+import copy
 import hashlib
 import itertools
 import zlib
@@ -139,20 +140,24 @@ class Joined(Derived):
 class Unshuffled(Derived):
     """Elements that are stored as planes: the first byte of each, then the second byte of each, and so on.
 
-    `planes` has one source for each byte of an element, all with the same bytes. Where they are streams, each
-    keeps its place in its own plane, so that reading in pieces does not start again for every piece.
+    A part of a stream is read through a copy of its source for each plane. Each keeps its place in its own
+    plane, so that reading in pieces does not start again for every piece.
     """
 
-    def __init__(self, planes: Sequence[Source]) -> None:
+    def __init__(self, planes: Derived, width: int) -> None:
         # A stream is decoded once only if one request covers it.
-        piece = 128 * MIB if planes[0].costs.sequential else planes[0].costs.piece
-        super().__init__(planes[0], planes[0].size, piece=piece)
-        self._planes = planes
+        super().__init__(planes, planes.size, piece=128 * MIB if planes.costs.sequential else planes.costs.piece)
+        self._width = width
+
+    def _sources(self, length: int) -> list[Source]:
+        if length == self.size or not self.costs.sequential:
+            return [self._outer] * self._width
+        copies = self._state = self._state or [copy.copy(self._outer) for _ in range(self._width)]
+        return copies
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
-        width = len(self._planes)
-        for byte, plane in enumerate(self._planes):
-            source = self._outer if length == self.size else plane
+        width = self._width
+        for byte, source in enumerate(self._sources(length)):
             at = byte * (self.size // width) + (offset - byte + width - 1) // width
             for batch in _batches(_lanes(offset, buffers, byte, width), self._outer.costs.piece):
                 check_cancelled()

@@ -105,9 +105,9 @@ def test_json_as_other_programs_save_it(encoding, order):
     assert_all_same(lazyckpt.open(text.encode(encoding)).load(), TENSORS)
 
 
-def test_a_shard_index_with_like_keys_stays_one(tmp_path):
+def test_a_shard_index_with_like_keys_and_pythons_floats_stays_one(tmp_path):
     (tmp_path / "shard").write_bytes(torsh_binary(TENSORS))
-    index = {"metadata": {"parameters": 7, "note": "x" * 1000}, "weight_map": {"scalar": "shard"}}
+    index = {"metadata": {"parameters": 7, "loss": float("inf"), "note": "x" * 1000}, "weight_map": {"scalar": "shard"}}
     (tmp_path / "index.json").write_text(json.dumps(index))
     assert lazyckpt.open(tmp_path / "index.json")["scalar"].numpy() == 2
 
@@ -119,6 +119,7 @@ def test_a_shard_index_with_like_keys_stays_one(tmp_path):
         (one_tensor(b"[1]", -1), "'w'.*shape"),
         (one_tensor(b"[[1], [2]]", 2), "'w'.*flat list"),
         (one_tensor(b'["1"]', 1), "'w'.*flat list"),
+        (one_tensor(b"\n[NaN]", 1), r"line 2, near .*\[NaN\]"),
         (one_tensor(b"7", 1), "'w'.*not a list"),
         (one_tensor(b"[1e39]", 1), "'w'.*too large"),
         (one_tensor(b"[1]", 1).replace(b"f32", b"f64"), "'w'.*only f32"),

@@ -77,8 +77,5 @@ def _decoded(extent: Extent, width: int, payload: Blob) -> Source:
     where = payload.source, payload.offset + extent.offset, extent.stored_size
     # Damage need not stop a decoder, and all of a stream passes by in order anyway.
     stored = Checked(*where, *extent.digest) if extent.compressed and extent.digest else Window(*where)
-    planes = [
-        Decoded(stored, extent.size, Zstd) if extent.compressed else stored
-        for _ in range(width if extent.shuffled else 1)
-    ]
-    return Unshuffled(planes) if len(planes) > 1 else planes[0]
+    source = Decoded(stored, extent.size, Zstd) if extent.compressed else stored
+    return Unshuffled(source, width) if extent.shuffled else source

@@ -45,7 +45,7 @@ def matches(probe: Probe) -> bool:
     if _OPENING.match(head):
         return True
     try:  # another program may have put the keys in another order
-        keys = text.decode_json(probe.read(0, probe.source.size), dict[str, msgspec.Raw], "JSON object")
+        keys = text.decode_json(probe.read(0, probe.source.size), dict[str, msgspec.Raw], "JSON", python_floats=False)
     except FormatError:
         return False
     return "parameters" in keys and "weight_map" not in keys
@@ -69,7 +69,7 @@ def read_index(probe: Probe) -> Index:
 
 
 def _parse(data: bytes) -> _State:
-    return text.decode_json(data, _State, "ToRSh JSON file")
+    return text.decode_json(data, _State, "ToRSh JSON file", python_floats=False)
 
 
 def _arrays(state: _State) -> list[np.ndarray]:
