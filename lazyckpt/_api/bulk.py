@@ -1,7 +1,9 @@
 """Reading many tensors at once."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._frameworks.base import Framework, Order, carry_out
@@ -19,7 +21,7 @@ from lazyckpt._threads import Background
 _MAX_BATCH = 256 * MIB  # enough to keep the readers busy, and the first tensor is not kept waiting
 
 
-class Wanted(NamedTuple):
+class Wanted(msgspec.Struct, gc=False):
     name: str
     view: View
     dtype: DType | None
@@ -48,16 +50,18 @@ def read(
 ) -> list[Any]:
     """A result for each item, from one plan with the orders in `also`. Tied tensors are read once, as one object."""
     distinct: dict[Any, int] = {}
-    slots = [
-        distinct.setdefault((view.identity(), dtype, placed), n) for n, (_, view, dtype, placed) in enumerate(items)
-    ]
-    firsts = [items[n] for n in distinct.values()]
-    for item in firsts:
-        item.view.check_readable()
-    sizes = [framework.size(view, dtype) if (placed or framework).on_host else 0 for _, view, dtype, placed in firsts]
+    slots: list[int] = []
+    firsts: list[Wanted] = []
+    for item in items:
+        slots.append(distinct.setdefault((*item.view.identity(), item.dtype, item.placed), len(firsts)))
+        if slots[-1] == len(firsts):
+            item.view.check_readable()
+            firsts.append(item)
+    del distinct
+    sizes = [framework.size(each.view, each.dtype) if (each.placed or framework).on_host else 0 for each in firsts]
     check_room([item.view for item in firsts], sizes)
-    orders = [(placed or framework).order(view, dtype) for _, view, dtype, placed in firsts]
-    results = dict(zip(distinct.values(), carry_out([*orders, *also], progress)))
+    orders = [(item.placed or framework).order(item.view, item.dtype) for item in firsts]
+    results = carry_out([*orders, *also], progress)
     return [results[slot] for slot in slots]
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lazyckpt._devices.link import Delivery
 
 
-class Order(msgspec.Struct):
+class Order(msgspec.Struct, gc=False):
     """The transfers for one result, and how to make the result once they are filled."""
 
     transfers: list[Transfer]

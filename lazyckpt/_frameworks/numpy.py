@@ -1,5 +1,6 @@
 """Results as numpy arrays."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Numpy(Framework):
     def order(self, view: View, dtype: DType | None) -> Order:
         target = dtype or view.record.dtype
         out = empty_for(view, target.carrier)
-        return Order([Transfer.of(view, out, converter(view, target))], lambda: out.view(target.numpy))
+        return Order([Transfer.of(view, out, converter(view, target))], partial(out.view, target.numpy))
 
 
 def order_into(view: View, array: np.ndarray) -> Order:

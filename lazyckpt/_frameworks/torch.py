@@ -1,6 +1,7 @@
 """Results as torch tensors. This module imports torch, so it is itself imported on demand."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,11 @@ class Torch(Framework):
 
     def order(self, view: View, dtype: DType | None) -> Order:
         encoding, link = view.record.encoding, self._link
-        if self.device.type == "meta":
-            nothing = self.empty(view, dtype)
-            return Order([], lambda: nothing)
-        if isinstance(encoding, Sparse):
+        if link is not None and link.device.type == "meta":
+            return Order([], partial(self.empty, view, dtype))
+        if encoding and isinstance(encoding, Sparse):
             order = torch_native.sparse(view, encoding, dtype, dense_order)
-        elif isinstance(encoding, Quantized) and dtype is None:
+        elif encoding and isinstance(encoding, Quantized) and dtype is None:
             order = torch_native.quantized(view, encoding, dense_order)
         elif link is None and not self._resizable:
             return dense_order(view, dtype)
@@ -60,7 +60,7 @@ class Torch(Framework):
 
     def size(self, view: View, dtype: DType | None) -> int:
         encoding = view.record.encoding
-        kept = (isinstance(encoding, Sparse) and view.is_whole) or (isinstance(encoding, Quantized) and not dtype)
+        kept = encoding and (view.is_whole if isinstance(encoding, Sparse) else has_own_form(view.record) and not dtype)
         return stored_size(view) if kept else super().size(view, dtype)
 
     def is_castable_float(self, record: Record) -> bool:
@@ -83,7 +83,7 @@ def dense_order(view: View, dtype: DType | None) -> Order:
     target = dtype or view.record.dtype
     _check_supported(view, target)
     out = empty_for(view, target.carrier)
-    return Order([Transfer.of(view, out, _converter(view, target))], lambda: wrap(out, target))
+    return Order([Transfer.of(view, out, _converter(view, target))], partial(wrap, out, target))
 
 
 def order_into(view: View, tensor: torch.Tensor, links: Links) -> Order:

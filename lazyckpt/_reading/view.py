@@ -1,5 +1,6 @@
 """Which elements of a record are meant, and in what arrangement. No I/O."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -26,11 +27,18 @@ class View(msgspec.Struct, eq=False, gc=False):
 
     @classmethod
     def whole(cls, record: Record, name: str, box: Box | None = None) -> "View":
-        return cls(record, name, record.box if box is None else box, tuple(range(len(record.shape))))
+        whole, axes = _all_of(record.shape)
+        return cls(record, name, whole if box is None else box, axes)
 
     @property
     def shape(self) -> Shape:
-        return tuple([len(self.box[axis]) for axis in self.axes])
+        return self.record.shape if self._is_untouched else tuple([len(self.box[axis]) for axis in self.axes])
+
+    @property
+    def _is_untouched(self) -> bool:
+        """A quick test that nearly all whole views pass."""
+        box, axes = _all_of(self.record.shape)
+        return self.box is box and self.axes is axes
 
     @property
     def size(self) -> int:
@@ -43,9 +51,10 @@ class View(msgspec.Struct, eq=False, gc=False):
     def identity(self) -> Any:
         """Equal for views of the same stored elements in the same arrangement: tied tensors."""
         record = self.record
-        stored = (record.encoding, record.blob, record.offset, record.strides, record.shape, record.dtype)
         # Empty tensors have no bytes to share, though their offsets may agree.
-        return (record if 0 in record.shape else stored), _frozen(self.box), self.axes
+        holder = record if 0 in record.shape else record.encoding or record.blob
+        part = None if self._is_untouched or self.is_whole else (_frozen(self.box), self.axes)
+        return holder, record.offset, record.strides, record.shape, record.dtype, part
 
     def check_readable(self) -> None:
         if self.record.encoding:
@@ -107,6 +116,12 @@ class View(msgspec.Struct, eq=False, gc=False):
                 f"axis {self.axes.index(axis)} of {self.name!r}, whose shape is {self.shape}"
             )
         return item
+
+
+@functools.lru_cache(maxsize=1024)
+def _all_of(shape: Shape) -> tuple[Box, tuple[int, ...]]:
+    """A model has many tensors and few shapes."""
+    return tuple(map(range, shape)), tuple(range(len(shape)))
 
 
 def blocks(shape: Shape, most: int) -> Iterator[tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from lazyckpt._api.models.state import with_values
+from lazyckpt._api.models.state import Unread, with_values
 from lazyckpt._frameworks.torch import is_ordinary
 from lazyckpt._index.structure import Rebuilder
 
@@ -22,7 +23,7 @@ _ABOUT |= {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES}
 class Write(NamedTuple):
     name: str
     target: torch.Tensor
-    source: Any
+    source: Any  # a lazy tensor, or values that a hook has made
 
 
 def own_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -66,23 +67,8 @@ class Matcher(TorchFunctionMode):
     def _walk(self, module: Module, state: dict[str, Any], metadata: dict[str, dict[str, Any]], prefix: str) -> None:
         self._module, self._prefix, self._names = module, prefix, {}
         own = dict(metadata.get(prefix[:-1], {}))
-        has_extra_state = type(module).set_extra_state is not Module.set_extra_state
-        # An override may count on its extra state as soon as `super()` returns.
-        put_off = has_extra_state and type(module)._load_from_state_dict is Module._load_from_state_dict
-        if has_extra_state:
-            setter = module.set_extra_state
-            if put_off:
-                vars(module)["set_extra_state"] = lambda value: self.extra_states.append(
-                    partial(setter, with_values(value))
-                )
-            else:
-                vars(module)["set_extra_state"] = lambda value: setter(with_values(value))
-        try:
-            with self:
-                module._load_from_state_dict(state, prefix, own, True, self.missing, self.unexpected, self.errors)
-        finally:
-            if has_extra_state:
-                del vars(module)["set_extra_state"]
+        with self._catching_extra_state(module), self:
+            module._load_from_state_dict(state, prefix, own, True, self.missing, self.unexpected, self.errors)
         below: dict[str, dict[str, Any]] = {}
         for key, value in state.items() if module._modules else ():
             head, dot, _ = key[len(prefix) :].partition(".")
@@ -92,6 +78,25 @@ class Matcher(TorchFunctionMode):
             if child is not None:
                 self._walk(child, below.get(name, {}), metadata, f"{prefix}{name}.")
         self.finished.append(module)
+
+    @contextmanager
+    def _catching_extra_state(self, module: Module) -> Iterator[None]:
+        if type(module).set_extra_state is Module.set_extra_state:
+            yield
+            return
+        setter = module.set_extra_state
+
+        def catch(value: Any) -> None:
+            if type(module)._load_from_state_dict is Module._load_from_state_dict:
+                self.extra_states.append(partial(setter, with_values(value)))
+            else:  # an override may count on it as soon as `super()` returns
+                setter(with_values(value))
+
+        vars(module)["set_extra_state"] = catch
+        try:
+            yield
+        finally:
+            del vars(module)["set_extra_state"]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _ABOUT:
@@ -117,6 +122,8 @@ class Matcher(TorchFunctionMode):
             self._names = {id(tensor): name for name, tensor in own_tensors(self._module)}
         if id(target) not in self._names or getattr(source, "shape", None) != target.shape or id(source) in self.writes:
             return False
+        if isinstance(source, Unread):
+            source = source.read() if source.cell else source.lazy
         self.writes.pop(id(target), None)
         self.writes[id(target)] = Write(self._prefix + self._names[id(target)], target, source)
         return True

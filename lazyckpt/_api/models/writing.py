@@ -34,12 +34,6 @@ def slots(root: Module) -> Iterator[Slot]:
             yield Slot(f"{path}.{attribute}" if path else attribute, module, attribute, tensor)
 
 
-def _lazy(source: Any) -> LazyTensor | None:
-    if isinstance(source, Unread):
-        return None if source.cell else source.lazy
-    return source if isinstance(source, LazyTensor) else None
-
-
 class Writer:
     def __init__(self, root: Module, device: Any, dtype: Any) -> None:
         self._root = root
@@ -62,8 +56,7 @@ class Writer:
     def _dtype_for(self, write: Write) -> torch.dtype:
         own, chosen = write.target.dtype, self._dtype
         if is_function(chosen):
-            lazy = write.source.lazy if isinstance(write.source, Unread) else write.source
-            chosen = chosen(write.name, lazy)
+            chosen = chosen(write.name, write.source)
             return own if chosen is None else getattr(torch, parse_dtype(chosen).name)
         return getattr(torch, chosen.name) if chosen and own.is_floating_point and own.itemsize >= 2 else own
 
@@ -73,12 +66,9 @@ class Writer:
         last = {key: write for key, write in last.items() if self.device_for(write).type != "meta"}
         made = self._allocate({key: write for key, write in last.items() if write.target.is_meta})
         pairs = [(write, made.get(key, write.target)) for key, write in last.items()]
-        carry_out(
-            orders_into((lazy._view, out) for write, out in pairs if (lazy := _lazy(write.source)) is not None),
-            progress,
-        )
+        carry_out(orders_into((w.source._view, out) for w, out in pairs if isinstance(w.source, LazyTensor)), progress)
         for write, out in pairs:
-            if _lazy(write.source) is None:
+            if not isinstance(write.source, LazyTensor):
                 _copy(write, out)
         new: dict[int, torch.Tensor] = {}
         for slot, key in [(slot, tie(slot.tensor)) for slot in slots(self._root)] if made else ():
@@ -103,7 +93,7 @@ def _local(tensor: Any) -> torch.Tensor:
 
 def _copy(write: Write, out: torch.Tensor) -> None:
     """For values that a hook has made."""
-    values = write.source.read() if isinstance(write.source, Unread) else write.source
+    values = write.source
     if is_distributed(out) and not is_distributed(values):
         out, key = local_part(out, write.name)
         if key is None:
