@@ -20,6 +20,7 @@ def test_dask_arrays_behave_as_numpy_ones(saved):
     assert array.name != da.from_array(checkpoint["other"], chunks=(16, 7)).name
     assert_same((array[3:, [5, 1]] * 2).compute(), weight[3:, [5, 1]] * 2)
     assert_same(da.from_array(checkpoint["w"]).compute(), weight)
+    assert_same(da.tril(da.from_array(checkpoint["w"], meta=np.ndarray)).compute(), weight.tril())
     assert_same(da.from_array(checkpoint["half"], chunks=9).compute(), as_numpy(weight.bfloat16()))
 
 
@@ -39,7 +40,5 @@ def test_data_loader_workers(saved, start):
     rows = torch.randn(50, 8)
     lazy = lazyckpt.open(saved({"rows": rows}))["rows"]
     lazy.torch()  # the workers inherit a checkpoint that is in use
-    loader = torch.utils.data.DataLoader(
-        lazy, batch_size=16, num_workers=2, multiprocessing_context=start, timeout=120
-    )
+    loader = torch.utils.data.DataLoader(lazy, batch_size=16, num_workers=2, multiprocessing_context=start, timeout=120)
     assert_same(torch.cat(list(loader)), rows)

@@ -1,0 +1,153 @@
+"""Loading Dense onto a CUDA device. `python -m benchmarks.gpu` makes its own input and needs no network."""
+
+import argparse
+import importlib.util
+import multiprocessing
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+
+import lazyckpt
+from benchmarks import inputs
+from benchmarks.harness import Entrant, describe_machine, race
+
+OURS, SAFETENSORS, LIMIT = "lazyckpt, safetensors", "safetensors", "a bare copy from pinned memory"
+
+
+def with_lazyckpt(path: str, device: str) -> dict:
+    with lazyckpt.open(path) as checkpoint:
+        return checkpoint.load("torch", device=device)
+
+
+def with_torch(path: str, device: str) -> dict:
+    return torch.load(path, map_location=device)
+
+
+def with_runai(path: str, device: str) -> dict:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(path)
+        return {name: tensor.to(device) for name, tensor in streamer.get_tensors()}
+
+
+def with_fastsafetensors(path: str, device: str) -> dict:
+    """Its tensors are cloned, on the GPU, since in some versions their memory goes when the file is closed."""
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open(filenames=[path], nogds=True, device=device) as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def with_instanttensor(path: str, device: str) -> dict:
+    from instanttensor import safe_open
+
+    with safe_open(path, framework="pt", device=device, copy=True) as file:
+        return dict(file.tensors())
+
+
+Reader = Callable[[str, str], dict]
+READERS: list[tuple[str, str, Reader, str | None]] = [
+    (OURS, "safetensors", with_lazyckpt, None),
+    ("lazyckpt, `.pt`", "pt", with_lazyckpt, None),
+    ("`torch.load`", "pt", with_torch, None),
+    (SAFETENSORS, "safetensors", load_file, None),
+    ("Run:ai", "safetensors", with_runai, "runai_model_streamer"),
+    ("fastsafetensors", "safetensors", with_fastsafetensors, "fastsafetensors"),
+    ("InstantTensor", "safetensors", with_instanttensor, "instanttensor"),
+]
+
+
+def finished(device: str, load: Callable[[], dict]) -> dict:
+    tensors = load()
+    torch.get_device_module(device).synchronize(device)
+    return tensors
+
+
+def first_call(read: Reader, path: str, device: str) -> tuple[float, int]:
+    """In a new process whose CUDA context exists: imports, pinning and device allocations are all timed."""
+    finished(device, lambda: {"": torch.zeros(1, device=device)})
+    start = time.perf_counter()
+    tensors = finished(device, partial(read, path, device))
+    return time.perf_counter() - start, inputs.digest(tensors.items())
+
+
+def first_calls(device: str) -> set[str]:
+    """Prints their times, and gives the names of the peers that do not work here."""
+    broken = set()
+    print("\n### Dense to the GPU, warm: the first call of a process\n\n| Reader | Time |\n|---|--:|")
+    for name, extension, read, needs in READERS:
+        if needs and not importlib.util.find_spec(needs):
+            continue
+        path = inputs.path("dense", extension)
+        inputs.warm(path)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            call = pool.submit(first_call, read, str(path), device)
+        if needs and call.exception():
+            broken.add(name)
+            print(f"| {name} | failed, and is left out: {type(call.exception()).__name__} |", flush=True)
+            continue
+        seconds, found = call.result()
+        if found != inputs.expected_digest("dense"):
+            raise SystemExit(f"{name} gave a wrong result")
+        print(f"| {name} | {seconds * 1000:,.0f} ms |", flush=True)
+    return broken
+
+
+def bare_copy(device: str) -> Callable[[], dict]:
+    """The limit: one copy of all the bytes, between memory that is ready at both ends."""
+    tensors = load_file(inputs.path("dense", "safetensors"))
+    host = torch.cat([tensor.view(-1) for tensor in tensors.values()])
+    host = host if device == "cpu" else host.pin_memory()
+    there = torch.empty_like(host, device=device)
+    parts = there.split([tensor.numel() for tensor in tensors.values()])
+    views = {name: part.view(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts)}
+
+    def copy() -> dict:
+        there.copy_(host, non_blocking=True)
+        return views
+
+    return copy
+
+
+def races(turns: int, device: str) -> None:
+    expected, broken = inputs.expected_digest("dense"), first_calls(device)
+    medians = {}
+    for state, prepare in {"warm": inputs.warm, "cold": inputs.evict}.items():
+        entrants = []
+        for name, extension, read, needs in READERS:
+            path = inputs.path("dense", extension)
+            if name not in broken:
+                load = partial(finished, device, partial(read, str(path), device))
+                entrants.append(Entrant(name, load, needs, partial(prepare, path)))
+        if state == "warm":
+            entrants.append(Entrant(LIMIT, partial(finished, device, bare_copy(device))))
+        title = f"Dense to the GPU, {state}"
+        medians[state] = race(title, entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
+    warm, cold = medians["warm"], medians["cold"]
+    best_peer = min(seconds for name, seconds in cold.items() if not name.startswith("lazyckpt"))
+    print(
+        f"\nWarm, lazyckpt is {warm[SAFETENSORS] / warm[OURS]:.1f} x as fast as safetensors, and reaches "
+        f"{warm[LIMIT] / warm[OURS]:.0%} of the bare copy's speed; the goal is 3 x or 80%. "
+        f"Cold, it is {best_peer / cold[OURS]:.2f} x as fast as the best peer; the goal is 1 x."
+    )
+
+
+def run(turns: int) -> None:
+    if not torch.cuda.is_available():
+        print("\n### Dense to the GPU\n\nSkipped: CUDA is not available.")
+        return
+    print(f"\nOn one {torch.cuda.get_device_name(0)}.")
+    races(turns, "cuda:0")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--turns", type=int, default=5, help="timed turns for each reader")
+    turns = parser.parse_args().turns
+    print(describe_machine())
+    run(turns)
