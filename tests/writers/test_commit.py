@@ -24,6 +24,7 @@ from tests.writers.interrupt import weights
         ("model.safetensors", 800, 1200, 3),
         ("model.safetensors", 0, 800, 4),
         ("model.safetensors", 800, 0, 1),
+        ("model.zarr", 0, 0, 1),
     ],
 )
 def test_a_save_that_is_stopped_at_any_step_leaves_the_old_or_the_new(tmp_path, name, old, new, files, how):
