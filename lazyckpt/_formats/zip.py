@@ -12,7 +12,6 @@ from operator import attrgetter
 from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
 from lazyckpt._limits import Limits, enforce
-from lazyckpt._sizes import KIB
 from lazyckpt._sources.base import Source
 from lazyckpt._sources.inflate import inflated
 from lazyckpt._threads import run_parallel
@@ -26,7 +25,6 @@ _ENTRY_MAGIC = 0x02014B50
 _OVERFLOW = 0xFFFFFFFF
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
 _STORED, _DEFLATED = 0, 8
-_MAX_READ_AHEAD = 128 * KIB  # between two heads: beyond this, opening would turn into downloading
 _DEFLATE_TABLES = 512  # bytes that may come before a deflated block's first output
 
 
@@ -147,7 +145,8 @@ class Archive:
     def heads(self, sizes: Mapping[Member, int]) -> dict[Member, bytes]:
         """The first decoded bytes of members. Those that lie close share a request, and requests go side by side."""
         costs = self._source.costs
-        gap, longest = min(costs.gap, _MAX_READ_AHEAD), min(costs.piece, self._limits.max_index_bytes or costs.piece)
+        gap = min(costs.gap, costs.peek)  # with more, opening would turn into reading the data
+        longest = min(costs.piece, self._limits.max_index_bytes or costs.piece)
         runs: list[list[Member]] = []
         ends: list[int] = []
         for member in sorted(sizes, key=attrgetter("header")):

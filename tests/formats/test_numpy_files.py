@@ -115,6 +115,11 @@ def test_close_headers_share_a_request_and_far_ones_skip_the_data(monkeypatch, c
     assert len(large) == 10 and large.stats.bytes_read < 200_000
 
 
+def test_opening_from_disk_skips_even_small_arrays(tmp_path):
+    (path := tmp_path / "many").write_bytes(npz_bytes({f"w{n}": np.zeros(1000) for n in range(100)}))
+    assert lazyckpt.open(path).stats.bytes_read < path.stat().st_size / 10
+
+
 def test_a_deflated_member_is_decoded_once():
     arrays = {name: np.random.default_rng(0).integers(0, 4, 12 << 20, np.uint8) for name in "ab"}
     buffer = io.BytesIO()
