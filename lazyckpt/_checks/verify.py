@@ -1,7 +1,5 @@
 """`lazyckpt.verify`."""
 
-import hashlib
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +21,7 @@ from lazyckpt._limits import Limits, enforce
 from lazyckpt._reading.engine import as_bytes
 from lazyckpt._reading.view import View
 from lazyckpt._sources.base import Context, Place
+from lazyckpt._sources.derived import Derived, new_hash
 from lazyckpt._sources.resolve import resolve
 
 
@@ -53,13 +52,10 @@ class _Digest:
         self.algorithm, self.expected, self.view, self.origin = algorithm, expected.lower(), view, origin
         self.names: list[str] = []
         self.error: Exception | None = None
-        self._crc, self._sha = 0, hashlib.sha256()
+        self._hash = new_hash(algorithm)
 
     def take(self, part: np.ndarray) -> None:
-        if self.algorithm == "crc32":
-            self._crc = zlib.crc32(as_bytes(part).data, self._crc)
-        else:
-            self._sha.update(as_bytes(part).data)
+        self._hash.update(as_bytes(part).data)
 
     def take_little_endian(self, part: np.ndarray) -> None:
         self.take(part.astype(part.dtype.newbyteorder("<"), copy=False))
@@ -70,7 +66,7 @@ class _Digest:
     def fault(self) -> str | None:
         if self.error:
             return _cause(self.error)
-        found = f"{self._crc:08x}" if self.algorithm == "crc32" else self._sha.hexdigest()
+        found = self._hash.hexdigest()
         if found == self.expected:
             return None
         return f"its {self.algorithm} is {found}, and {self.origin} says {self.expected}"
@@ -195,12 +191,13 @@ def _value_jobs(name: str, view: View, finite: bool, vouched: bool, result: Veri
     elif record.encoding is None:  # an axis that only repeats need not be walked
         strides = record.byte_strides + (0,) * len(view.box)
         view = replace(view, box=tuple(pick if stride else pick[:1] for pick, stride in zip(view.box, strides)))
-    dtype = view.record.dtype
+    dtype, blob = view.record.dtype, view.record.blob
     if finite and (dtype.is_float or dtype.name.startswith("complex")):
         yield Job((view,), partial(_count_not_finite, name, view, [0, 0], result), failed)
-    elif not vouched and (view.record.encoding or (view.record.blob and view.record.blob.guess())):
-        probe = view if view.record.encoding else view.index((slice(1),) * len(view.axes))
-        yield Job((probe,), lambda part: None, failed)
+    elif not vouched and (blob is None or isinstance(blob.source, Derived)):
+        yield Job((view,), lambda part: None, failed)
+    elif not vouched and blob and blob.guess():
+        yield Job((view.index((slice(1),) * len(view.axes)),), lambda part: None, failed)
 
 
 def _count_not_finite(name: str, view: View, counts: list[int], result: Verification, part: np.ndarray) -> None:

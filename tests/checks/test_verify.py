@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import lazyckpt
 from lazyckpt._cli.main import main
 from tests.reference import bits, rezip
+from tests.samples.other_formats import mega
 
 
 def damage(path, tensor):
@@ -92,3 +93,24 @@ def test_the_command(saved, tmp_path, capsys):
     assert main(["verify", str(path), "--json"]) == 1
     assert list(json.loads(capsys.readouterr().out)["damaged"]) == ["w"]
     assert main(["verify", str(tmp_path / "absent")]) == 2
+
+
+def test_a_compressed_tensor_with_no_checksum_is_decoded():
+    data = mega({"w": np.arange(5000, dtype="f4")}, zstd=True)
+    assert lazyckpt.verify(data).ok
+    assert list(lazyckpt.verify(data.replace(b"\x28\xb5\x2f\xfd", b"\0\0\0\0")).damaged) == ["w"]
+
+
+def test_a_manifest_vouches_for_files_and_for_tensors_in_memory(tmp_path, capsys):
+    tensors = {"a": torch.randn(30).bfloat16(), "b": torch.randn(5, 6).T, "c": torch.arange(3)}
+    path, manifest = tmp_path / "model.safetensors", tmp_path / "model.yaml"
+    lazyckpt.save(tensors, path, manifest=True)
+    for obj in (path, tensors, lazyckpt.open(path).load()):
+        result = lazyckpt.verify(obj, manifest=manifest)
+        assert (result.ok, result.checked, result.unchecked) == (True, 3, 0)
+    result = lazyckpt.verify({"a": tensors["a"] + 1, "b": tensors["b"].T, "new": np.ones(1)}, manifest=manifest)
+    assert [cause.split()[1] for cause in result.damaged.values()] == ["sha256", "is", "manifest"]
+    damage(path, tensors["b"])
+    for arguments in ([str(manifest)], [str(path), "--manifest", str(manifest)]):
+        assert main(["verify", *arguments, "--json"]) == 1
+        assert list(json.loads(capsys.readouterr().out)["damaged"]) == ["b"]

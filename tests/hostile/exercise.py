@@ -45,7 +45,7 @@ def exercise(source, thorough=True):
 
 
 def parts(sample):
-    """What can be altered: a file as a whole and each member of a zip, or each file of a folder."""
+    """What can be altered: a file as a whole and each member of a zip, or each file of a folder, the index first."""
     if isinstance(sample, dict):
         return dict(sample)
     found = {None: sample}
@@ -70,4 +70,4 @@ def assemble(original, part, content, folder):
     for name, data in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(data)
-    return root
+    return root / next(iter(files))

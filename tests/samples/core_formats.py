@@ -1,16 +1,20 @@
-"""Small valid checkpoints in safetensors, torch's zip and shards."""
+"""Small valid checkpoints in safetensors and torch's zip, and those that are folders."""
 
 import argparse
 import datetime
 import io
 import json
+import tempfile
 import warnings
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save
 
+import lazyckpt
 from tests.reference import rezip
 
 
@@ -34,7 +38,15 @@ def samples():
         ]
     values = [argparse.Namespace(a={1}), np.ones(2, [("x", "f4")]), np.float32(1), datetime.date(2020, 1, 1)]
     index = {"metadata": {"total_size": 1}, "weight_map": {"w": "a", "b": "a", "n": "b"}}
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        dcp.save({"w": weight, "step": 3}, checkpoint_id=f"{scratch}/dcp", no_dist=True)
+        lazyckpt.save(flat, f"{scratch}/export/model.safetensors", manifest=True)
+        distributed, export = (
+            {f.name: f.read_bytes() for f in sorted(Path(scratch, name).iterdir())} for name in ("dcp", "export")
+        )
     return {
+        "torch-dcp": distributed,
+        "pt-loader": {"model.yaml": export.pop("model.yaml"), **export},
         "safetensors": save(flat, {"format": "pt"}),
         "torch-zip": torch_bytes({"w": weight.T[1:], "b": flat["b"]}),
         "torch-zip deflated": rezip(
