@@ -60,7 +60,7 @@ class Replacement:
             raise FileExistsError(f"{store.url(self._manifest)} is not this checkpoint's manifest; move it away")
         self._needs_detour = not self._old_shards.isdisjoint(files)
         self.staged = {file: temporary_name(file) if self._must_wait(file) else file for file in files}
-        self._ours = {staged for staged in self.staged.values() if staged not in existing}
+        self._ours = set(self.staged.values()) - {name, *existing}  # what a failure is to remove
 
     def _check_replaceable(self, name: str, overwrite: bool) -> None:
         url = self._store.url(name)

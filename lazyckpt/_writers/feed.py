@@ -23,7 +23,7 @@ from lazyckpt._writers.tensors import Outgoing
 
 _BATCH = 8 * MIB  # read in one plan
 _ACROSS = 48 * MIB  # each chunk of a transposed tensor touches all of its span, so these are few and large
-_AHEAD = 64 * MIB
+_AHEAD = 56 * MIB
 _MOST_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
 _CAST_ELEMENTS = 1 << 18
 _BYTE = np.dtype(np.uint8)
@@ -40,6 +40,7 @@ class _Batch:
     def __init__(self) -> None:
         self.chunks: list[_Chunk] = []
         self.size = 0
+        self.scratch = 0  # the bytes that are read into other memory first, to be cast
         self.in_turn = False  # whether it must wait until the batches before it have been read
 
 
@@ -107,8 +108,8 @@ class Feed:
         def read_ahead(held: int) -> None:
             nonlocal following
             while following is not None:
-                ahead = held + sum(len(buffer) for _, buffer, _ in reading)
-                if reading and (following.in_turn or ahead + following.size > _AHEAD):
+                ahead = held + sum(len(buffer) + batch.scratch for batch, buffer, _ in reading)
+                if reading and (following.in_turn or ahead + following.size + following.scratch > _AHEAD):
                     return
                 if following.size > _BATCH:
                     spare.clear()
@@ -170,30 +171,34 @@ def _batches(tensors: list[Outgoing]) -> Iterator[_Batch]:
         if not tensor.nbytes:
             continue
         most, in_turn = _pace(tensor)
-        for block in blocks(tensor.shape, max(1, most // tensor.dtype.itemsize)):
+        for block in blocks(tensor.shape, max(1, most)):
             shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
             size = math.prod(shape) * tensor.dtype.itemsize
-            if batch.chunks and (batch.size + size > _BATCH or len(batch.chunks) == _MOST_CHUNKS):
+            scratch = math.prod(shape) * tensor.source_dtype.itemsize if tensor.is_cast else 0
+            is_full = max(batch.size + size, batch.scratch + scratch) > _BATCH or len(batch.chunks) == _MOST_CHUNKS
+            if batch.chunks and is_full:
                 yield batch
                 batch = _Batch()
             batch.chunks.append(_Chunk(tensor, block, shape, batch.size))
             batch.size += size + -size % 64
+            batch.scratch += scratch
             batch.in_turn |= in_turn
     if batch.chunks:
         yield batch
 
 
 def _pace(tensor: Outgoing) -> tuple[int, bool]:
-    """The most bytes in a chunk of a tensor, and whether its chunks must be read one after another."""
+    """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
     view, encoding = tensor.view, tensor.encoding
+    width = max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
     if view is None:
-        return _BATCH, False
+        return _BATCH // width, False
     if encoding is not None:
         # Cutting up what is not divisible repeats the work. That is worth it only where little is stored.
-        return (_BATCH if encoding.divisible or isinstance(encoding, Sparse) else tensor.nbytes), True
-    if tensor.nbytes > _BATCH and _runs_across(view):
-        return _ACROSS, True
-    return _BATCH, any(source.costs.sequential for source in view.record.sources())
+        return (_BATCH // width if encoding.divisible or isinstance(encoding, Sparse) else view.size), True
+    if view.size * width > _BATCH and _runs_across(view):
+        return _ACROSS // width, True
+    return _BATCH // width, any(source.costs.sequential for source in view.record.sources())
 
 
 def _runs_across(view: View) -> bool:

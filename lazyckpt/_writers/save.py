@@ -122,7 +122,7 @@ def _save_files(
         return msgspec.json.format(msgspec.json.encode(content), indent=2) + b"\n"
 
     try:
-        with progress_bar(progress, "Writing", whole.nbytes) as advance:
+        with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
             outcomes = run_all(tasks, executor, advance)
         digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
         rendered: Any = manifest and manifest.render(replacement.entry, weight_map, digests)

@@ -38,6 +38,12 @@ class Task:
         self._hashing = hashing
         self._token = secrets.token_hex(8)  # an executor that caches by content must not take it for an earlier one
 
+    @property
+    def nbytes(self) -> int:
+        """Those of its tensors, counting once what the format stores once."""
+        whole = self.writer.contents.nbytes
+        return min(whole, self.writer.expected_size()) if isinstance(self.writer, FileWriter) else whole
+
     def run(self, advance: Advance | None = None) -> Outcome:
         writer, digests = self.writer, {}
         with closing(Feed(advance, self._hashing)) as feed:
@@ -70,7 +76,7 @@ def run_all(tasks: Sequence[Task], executor: Any, advance: Advance) -> list[Outc
             started[executor.submit(_write_shard, task)] = task
         for future in futures.as_completed(started):
             future.result()
-            advance(started[future].writer.contents.nbytes)
+            advance(started[future].nbytes)
     except BaseException as error:
         # Dask, for one, calls a running task cancelled and lets it write on, after the cleaning up.
         truthful = isinstance(executor, futures.ThreadPoolExecutor | futures.ProcessPoolExecutor)

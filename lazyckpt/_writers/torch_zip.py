@@ -43,6 +43,9 @@ class TorchZip(FileWriter):
         self._pickle = Pickler(tensors.reduce).dumps(contents.tree)
         self._storages = [storage for _, storage in tensors.storages.values()]
 
+    def expected_size(self) -> int:
+        return sum(storage.nbytes for storage in self._storages)
+
     def write(self, sink: Sink, feed: Feed) -> None:
         for tensor in self.contents.tensors.values():
             _check_indices(tensor)

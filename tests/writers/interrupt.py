@@ -19,8 +19,8 @@ from lazyckpt._writers.base import Sink
 STEPS = ("open", "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir")
 
 
-def weights(value):
-    return {f"w{n}": np.full(100, value + n, np.float32) for n in range(6)}
+def weights(value, count=6):
+    return {f"w{n}": np.full(100, value + n, np.float32) for n in range(count)}
 
 
 def arm(folder, at, how):
@@ -40,30 +40,34 @@ def arm(folder, at, how):
     return count
 
 
-def state(path):
+def state(path, count=6):
     try:
         found = {name: array.tolist() for name, array in lazyckpt.open(path).load().items()}
     except Exception as error:
         return repr(error)
     known = {"old": 0, "new": 100}
-    return next((k for k, v in known.items() if found == {n: a.tolist() for n, a in weights(v).items()}), "a mixture")
+    return next(
+        (k for k, v in known.items() if found == {n: a.tolist() for n, a in weights(v, count).items()}), "a mixture"
+    )
 
 
 def main(folder, name, old_size, new_size, how):
     dest = os.path.join(folder, name)
+    is_folder = name.endswith(".zarr")
+    tensors = 1 if is_folder else 6  # each array of a folder takes many steps
     os.fsync = lambda fd: None  # nothing here outlives the page cache
     for at in itertools.count():
         shutil.rmtree(folder, ignore_errors=True)
-        lazyckpt.save(weights(0), dest, max_shard_size=int(old_size) or None)
+        lazyckpt.save(weights(0, tensors), dest, max_shard_size=int(old_size) or None)
         if not (child := os.fork()):
             count = arm(folder, at, how)
             try:
-                lazyckpt.save(weights(100), dest, max_shard_size=int(new_size) or None)
+                lazyckpt.save(weights(100, tensors), dest, max_shard_size=int(new_size) or None)
             except OSError:
                 os._exit(2)
             os._exit(int(next(count) > at))  # 1 if it got past the error
         status = os.waitpid(child, 0)[1]
-        found = state(dest if name.endswith(".zarr") else folder)
+        found = state(dest if is_folder else folder, tensors)
         print(json.dumps([os.waitstatus_to_exitcode(status) in (0, 1), found, os.listdir(folder)]), flush=True)
         if not status:
             return

@@ -8,6 +8,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import lazyckpt
@@ -35,7 +36,7 @@ def test_a_save_that_is_stopped_at_any_step_leaves_the_old_or_the_new(tmp_path, 
     assert {state for _, state, _ in steps} == {"old", "new"}
     assert {state for returned, state, _ in steps if returned} == {"new"}
     assert len(steps[-1][2]) == files
-    if how == "error":
+    if how == "error" and name != "model.zarr":  # where the error may be in removing an empty trial folder
         assert not [file for _, state, left in steps for file in left if state == "old" and file.startswith(".")]
 
 
@@ -121,3 +122,34 @@ def test_other_filesystems(tmp_path):
     assert_all_same(lazyckpt.open(url).load(), weights(0))
     assert len(Unknown().ls(tmp_path.name)) == 2
     Unknown().rm(tmp_path.name, recursive=True)
+
+
+def test_a_tensor_that_no_disk_holds_is_refused_at_once(tmp_path, saved):
+    checkpoint = lazyckpt.open(saved({"w": torch.ones(1).expand(1 << 58)}))
+    with pytest.raises(OSError, match="whole disk.*model.safetensors"):
+        lazyckpt.save(checkpoint, f"{tmp_path}/out/")
+    assert os.listdir(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize("size", [None, 800])
+def test_a_manifest_is_replaced_or_removed_with_its_checkpoint(tmp_path, size):
+    for value in (0, 100):
+        paths = lazyckpt.save(weights(value), tmp_path, manifest=True, max_shard_size=size)
+        assert_all_same(lazyckpt.open(paths[-1]).load(), weights(value))
+    assert sorted(paths) == sorted(map(str, tmp_path.iterdir()))
+    lazyckpt.save(weights(0), tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+
+
+def test_a_folder_format_keeps_strangers_and_replaces_only_its_own_kind(tmp_path):
+    path, notes = tmp_path / "model.zarr", tmp_path / "model.zarr" / "notes" / "README"
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
+    with pytest.raises(FileExistsError, match="not a checkpoint"):
+        lazyckpt.save(weights(0), path)
+    notes.parent.rename(tmp_path / "notes")
+    lazyckpt.save(weights(0), path)
+    (tmp_path / "notes").rename(notes.parent)
+    lazyckpt.save(lazyckpt.open(path).select("w0"), path)
+    assert_all_same(lazyckpt.open(path).load(), {"w0": weights(0)["w0"]})
+    assert (notes.read_text(), os.listdir(tmp_path)) == ("mine", ["model.zarr"])

@@ -147,3 +147,14 @@ def test_a_failed_task_leaves_no_shard(tmp_path):
     with ThreadPoolExecutor(3) as pool, pytest.raises(ZeroDivisionError):
         lazyckpt.save(tensors, tmp_path, max_shard_size=400, executor=pool)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_folder_format_is_written_once_and_never_overwritten(s3):
+    url = f"{s3.url}/model.zarr"
+    with pytest.raises(ZeroDivisionError):
+        lazyckpt.save(weights(0) | {"z": lazyckpt.defer(lambda: 1 // 0, shape=(1 << 24,), dtype="uint8")}, url)
+    assert names(s3) == []
+    lazyckpt.save(weights(0), url)
+    with pytest.raises(FileExistsError, match="cannot replace"):
+        lazyckpt.save(weights(100), url)
+    assert state(url) == "old"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from lazyckpt._sizes import MIB
+from lazyckpt._sizes import GIB, MIB, format_size
 from lazyckpt._writers.base import Bytes, Sink
 from lazyckpt._writers.stores.base import Store, temporary_name
 
@@ -66,6 +66,9 @@ class LocalStore(Store):
     def create(self, name: str, expected_size: int) -> Iterator[Sink]:
         folder = os.path.dirname(self.path(name))
         os.makedirs(folder, exist_ok=True)
+        # Not the free space, which a filesystem that compresses understates. A small file can claim any size.
+        if expected_size > GIB and 0 < shutil.disk_usage(folder).total < expected_size:
+            raise OSError(errno.ENOSPC, f"it would take {format_size(expected_size)}, more than the whole disk")
         temporary = os.path.join(folder, temporary_name())
         try:
             with open(temporary, "xb", buffering=MIB) as file:

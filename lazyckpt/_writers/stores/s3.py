@@ -1,5 +1,6 @@
 """A prefix in an S3 bucket. s3fs has the credentials and makes the calls; the parts go up side by side."""
 
+import io
 import posixpath
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ _ADVICE = "use credentials that may list, read, write and delete under the desti
 _MAX_PARTS = 10_000
 _PLANNED_PARTS = 9_000  # the rest are for a file that outgrows its estimate
 _SMALLEST_PART, _LARGEST_PART = 8 * MIB, 5 * GIB
-_IN_FLIGHT = 64 * MIB
+_IN_FLIGHT = 40 * MIB
 _COPIED_PART = 256 * MIB
 
 
@@ -57,30 +58,30 @@ class _UploadSink(Sink):
     def __init__(self, upload: _Upload, expected_size: int) -> None:
         self._upload = upload
         self._expected_size = expected_size
-        self._part = bytearray()
+        self._part = io.BytesIO()  # it gives up its bytes without a copy, and botocore copies all but bytes
         self._count = 0
         self._sending: deque[Background[dict[str, Any]]] = deque()
         self._replies: list[dict[str, Any]] = []
 
     def _append(self, data: memoryview) -> None:
         while data:
-            room = part_size(self._expected_size, self._count + 1) - len(self._part)
+            room = part_size(self._expected_size, self._count + 1) - self._part.tell()
             if not room:
                 self._send()
                 continue
-            self._part += data[:room]
+            self._part.write(data[:room])
             data = data[room:]
 
     def _send(self) -> None:
         if self._count == _MAX_PARTS:
             raise OSError("the file is too large for one S3 object; set a maximum shard size")
         self._upload.begin()
-        while len(self._sending) >= max(2, _IN_FLIGHT // len(self._part)):
+        while len(self._sending) >= max(2, _IN_FLIGHT // self._part.tell()):
             self._collect()
         self._count += 1
-        send = partial(self._upload.call, "upload_part", PartNumber=self._count, Body=self._part)
+        send = partial(self._upload.call, "upload_part", PartNumber=self._count, Body=self._part.getvalue())
         self._sending.append(Background(send))
-        self._part = bytearray()
+        self._part = io.BytesIO()
 
     def _collect(self) -> None:
         self._replies.append(self._sending[0].result())
@@ -88,7 +89,7 @@ class _UploadSink(Sink):
 
     def finish(self) -> None:
         if not self._count:
-            self._upload.call("put_object", Body=self._part)
+            self._upload.call("put_object", Body=self._part.getvalue())
             return
         self._send()
         while self._sending:
