@@ -27,10 +27,12 @@ class Restorer:
     def __init__(self, checkpoint: Checkpoint, map_location: Any, mmap: bool) -> None:
         self._locations = Locations(map_location)
         self._mmap = mmap and not self._locations.is_function
-        # Only in a saved structure is a blob one storage. In a flat format it may be all the data.
-        self._has_storages = checkpoint._saved_tree is not msgspec.UNSET
+        has_tree = checkpoint._saved_tree is not msgspec.UNSET
+        self._is_pickle = bool(checkpoint.globals)
+        # Only there is a blob one storage. In a flat format it may be all the data.
+        self._has_storages = has_tree and self._is_pickle
         records = {name: tensor._record for name, tensor in checkpoint.items()}
-        self._tree = checkpoint._saved_tree if self._has_storages else records
+        self._tree = checkpoint._saved_tree if has_tree else records
         self._names = {record: name for name, record in reversed(records.items())}
         self._limits = checkpoint._limits
 
@@ -76,8 +78,9 @@ class Restorer:
                 values[record] = Torch("meta").empty(view, None)
                 continue
             view.check_readable()
-            if (record.kind == "numpy" and self._has_storages) or has_own_form(record):
-                framework = Numpy() if record.kind == "numpy" else self._locations.framework_for(record.device)
+            stays_numpy = record.kind == "numpy" and (self._is_pickle or not record.dtype.in_torch)
+            if stays_numpy or has_own_form(record):
+                framework = Numpy() if stays_numpy else self._locations.framework_for(record.device)
                 apart[record] = partial(framework.order, view, None)
                 needs.append((view, framework.size(view, None)))
             elif self._is_in_storage(record):

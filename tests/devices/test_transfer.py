@@ -11,8 +11,6 @@ from safetensors.torch import save_file
 import lazyckpt
 from lazyckpt._devices import table
 from lazyckpt._devices.pool import Buffer, Pool
-from lazyckpt._index.dtypes import FLOAT32
-from lazyckpt._index.records import Blob, Encoding, Record
 from lazyckpt._sources.local import LocalFile
 from tests.devices.copiers import BUFFER, BUFFERS, NO_CUDA, LateCopy, LateLink, Rig, rig  # noqa: F401
 from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, random_tensor, rezip
@@ -59,6 +57,7 @@ def test_small_tensors_share_a_buffer_and_a_large_one_spans_several(rig, saved, 
     assert tensors["rows"].nbytes / BUFFER < len(rig.sent) - 1 < 1.2 * tensors["rows"].nbytes / BUFFER
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_type(rig, saved):
     tensors = {dtype: random_tensor((3, 9001), dtype) for dtype in NUMERIC + PACKED}
     assert_all_same(on_host(lazyckpt.open(saved(tensors)).load("torch", device=rig.device)), tensors)
@@ -112,21 +111,21 @@ def test_buffers_of_the_real_size(rig, saved, tmp_path, kind):
     assert_all_same(on_host(lazyckpt.open(path).load("torch", device=rig.device)), tensors)
 
 
-def test_what_cannot_be_cut_is_decoded_once(rig, saved):
-    weight, calls = torch.randn(300, 300), []
-    stored = lazyckpt.open(saved(weight))[""]._record
-    assert isinstance(stored.blob, Blob)
+def test_what_cannot_be_cut_is_computed_once_and_may_use_the_device(rig, saved):
+    rig.pool.count, weight, calls = 1, torch.randn(300, 300), []
+    stored = lazyckpt.open(saved(weight))[""]
 
-    class Doubled(Encoding):
-        parts, divisible = (stored,), False
+    def doubled(values):
+        calls.append(values.shape)
+        return values + stored.torch(rig.device).cpu()
 
-        def decode(self, box, fetch):
-            calls.append(box)
-            return fetch([(stored, box)])[0] * 2
+    assert_same(lazyckpt.defer(doubled, stored, framework="torch").torch(rig.device).cpu(), weight * 2)
+    assert calls == [weight.shape]
 
-    lazy = lazyckpt.LazyTensor(Record(FLOAT32, (300, 300), encoding=Doubled()), "w")
-    assert_same(lazy.torch(rig.device).cpu(), weight * 2)
-    assert len(calls) == 1
+
+def test_from_s3(rig, saved, tensors, s3):
+    rig.pool.size = 1 << 19
+    assert_all_same(on_host(lazyckpt.open(s3.put(saved(tensors))).load("torch", device=rig.device)), tensors)
 
 
 def test_devices_by_name_are_fed_in_turn(rig, saved, monkeypatch):

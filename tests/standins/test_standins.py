@@ -59,10 +59,10 @@ def test_load_gives_what_torch_gives(saved):
     assert_restored(lazyckpt.torch.load(io.BytesIO(path.read_bytes())), torch.load(path, weights_only=False))
 
 
-@pytest.mark.parametrize("mmap", [None, True])
-def test_views_share_their_storage(saved, mmap):
+@pytest.mark.parametrize(("mmap", "zipped"), [(None, True), (True, True), (None, False)])
+def test_views_share_their_storage(saved, mmap, zipped):
     base = torch.zeros(10)
-    path = saved([base[:5], base[5:], base, base])
+    path = saved([base[:5], base[5:], base, base], _use_new_zipfile_serialization=zipped)
     left, right, whole, again = lazyckpt.torch.load(path, mmap=mmap)
     left += 1
     right += 2
@@ -75,6 +75,13 @@ def test_a_flat_format_gives_each_tensor_its_own_storage(tmp_path):
     tensors = {"a": torch.randn(3), "b": torch.arange(5, dtype=torch.uint8)}
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     assert_restored(lazyckpt.torch.load(tmp_path / "model.safetensors"), tensors)
+
+
+def test_numpys_own_files_give_tensors_where_torch_has_the_type(tmp_path):
+    np.save(tmp_path / "one.npy", np.arange(3))
+    np.savez(tmp_path / "two.npz", numbers=np.arange(3), text=np.array([b"ab"]))
+    assert_restored(lazyckpt.torch.load(tmp_path / "one.npy"), torch.arange(3))
+    assert_restored(lazyckpt.torch.load(tmp_path / "two.npz"), {"numbers": torch.arange(3), "text": np.array([b"ab"])})
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ _PROPERTIES = ("shape", "dtype", "device", "is_meta", "ndim", "layout", "require
 #: What may be asked of a tensor before its values are there.
 _ABOUT = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.stride, torch.Tensor.is_floating_point}
 _ABOUT |= {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES}
+_ABOUT.add(torch._C._set_grad_enabled)  # no tensor at all, and called twice for each
 
 
 class Write(NamedTuple):
