@@ -23,9 +23,13 @@ __all__ = [
     "Opaque",
     "SourceChangedError",
     "__version__",
+    "defer",
+    "diff",
     "materialize",
     "open",
+    "safe_open",
     "save",
+    "verify",
 ]
 
 # Tracebacks and pickles then use the names that are promised to stay.
@@ -52,6 +56,10 @@ _FUNCTIONS = {
 }
 
 if _typing.TYPE_CHECKING:
+    from lazyckpt._api.defer import defer
+    from lazyckpt._checks.diff import diff
+    from lazyckpt._checks.verify import verify
+    from lazyckpt._standins.safe_open import safe_open
     from lazyckpt._writers.save import save
 else:
 

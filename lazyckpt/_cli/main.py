@@ -1,7 +1,7 @@
 """Parsing the command line, and turning errors into messages and exit statuses."""
 
 import argparse
-import importlib.util
+import importlib
 import io
 import os
 import sys
@@ -11,9 +11,7 @@ from lazyckpt._display.text import printable
 from lazyckpt._errors import CheckpointError
 from lazyckpt._version import __version__
 
-COMMANDS = [
-    name for name in ("ls", "show", "convert", "verify", "diff") if importlib.util.find_spec(f"lazyckpt._cli.{name}")
-]
+COMMANDS = ("ls", "show", "convert", "verify", "diff")
 _EXAMPLES = """examples:
   lazyckpt ls hf://openai-community/gpt2
   lazyckpt convert last.ckpt model.safetensors --under state_dict

@@ -67,7 +67,7 @@ def test_show_refuses_to_walk_a_tensor_that_is_mostly_repeats(capsys, saved):
     assert "show a slice" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["ls", "show", "verify", "diff", "--version"])
+@pytest.mark.parametrize("command", ["ls", "show", "convert", "verify", "diff", "--version"])
 def test_help(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
