@@ -1,15 +1,16 @@
-"""Loading a part of Dense from disk: four layers, and one eighth of every matrix."""
+"""Loading a part of Dense, from disk and from S3: four layers, and one eighth of every matrix."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 from safetensors import safe_open
 
 import lazyckpt
-from benchmarks import inputs
+from benchmarks import inputs, remote
 from benchmarks.harness import Entrant, race
+from benchmarks.loading import with_runai
 
 Part = dict[str, tuple[slice, ...]]
 
@@ -39,8 +40,11 @@ def with_safetensors(path: str, part: Part) -> dict:
         return {name: _own(file.get_slice(name)[index]) for name, index in part.items()}
 
 
-def with_torch(path: Any, part: Part, mmap: bool = True) -> dict:
-    tensors = torch.load(path, mmap=mmap)
+def with_torch(path: str | Path, part: Part) -> dict:
+    return _taken(torch.load(path, mmap=True), part)
+
+
+def _taken(tensors: dict, part: Part) -> dict:
     return {name: _own(tensors[name][index]) for name, index in part.items()}
 
 
@@ -68,3 +72,16 @@ def run(turns: int) -> None:
                 for (name, _, read), path in zip(readers, paths)
             ]
             race(f"Load {title} of Dense, {state}", entrants, check, turns)
+    # Neither `get_slice` nor `mmap` works on S3, so the peer there has to load it all.
+    with remote.shaped():
+        pt, safetensors = (remote.url("dense", extension) for extension in ("pt", "safetensors"))
+        for title, part in parts().items():
+            entrants = [
+                Entrant("lazyckpt, `.pt`", partial(with_lazyckpt, pt, part)),
+                Entrant(
+                    "Run:ai, loading all",
+                    lambda part=part: _taken(with_runai(safetensors), part),
+                    "runai_model_streamer_s3",
+                ),
+            ]
+            race(f"Load {title} of Dense from S3, shaped", entrants, checker(part), turns)
