@@ -13,7 +13,7 @@ from lazyckpt._formats.pickles.vocabulary import Vocabulary
 from lazyckpt._formats.pickles.window import Window
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.sharded import Siblings
-from lazyckpt._formats.torch_dcp_items import Chunk, DataFile, Item, load_values
+from lazyckpt._formats.torch_dcp_items import Chunk, DataFile, Item, check_apart, load_values
 from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._index.names import unique
 from lazyckpt._index.pieces import Pieces
@@ -70,9 +70,11 @@ def _read(sources: list[Source], limits: Limits) -> Index:
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
     index = byte_record(Blob(first, 0, first.size), 0, first.size)
+    pieces_of = {name: list(chunks.values()) for name, (_, chunks) in plan.tensors.items()}
+    check_apart([*plan.values.values(), *(piece.item for pieces in pieces_of.values() for piece in pieces)])
     values, remarks = load_values(plan.values, vocabulary)
-    for name, (record, chunks) in plan.tensors.items():
-        pieces = list(chunks.values())
+    for name, pieces in pieces_of.items():
+        record = plan.tensors[name][0]
         record.encoding = Pieces(index, record, pieces, not any(chunk.item.transforms for chunk in pieces))
         values[name] = record
     tree = _unflatten(plan.paths, values, vocabulary.budget)

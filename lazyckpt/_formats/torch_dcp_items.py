@@ -1,8 +1,10 @@
 """The files of a distributed checkpoint's ranks, and the items in them."""
 
 import errno
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -24,6 +26,7 @@ from lazyckpt._sources.memory import BufferSource
 from lazyckpt._threads import Lock, run_parallel
 
 _ZSTD = "stream.zstd/1"
+_PIECE_UNITS = 20_000  # a piece's pickle is one tensor, which takes a few hundred
 _SMALL = 64 * KIB  # values up to this size are fetched whole, together with their neighbours
 
 
@@ -79,7 +82,7 @@ class Chunk:
         item, limits = self.item, self.item.file.limits
         with blame(item.file.place.name):
             source = _decoded(item, item.open(), math.prod(self.shape) * self._dtype.itemsize + MIB)
-            record = _load(source, Vocabulary(source, Budget(limits, item.length)))
+            record = _load(source, Vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
             if not isinstance(record, Record) or (record.dtype.native, record.shape) != (
                 self._dtype.native,
                 self.shape,
@@ -114,6 +117,17 @@ def _load(source: Source, vocabulary: Vocabulary) -> Any:
 
 def _no_other_files(source: Source, limits: Limits) -> Index:
     raise FormatError("an item of a distributed checkpoint cannot refer to another file")
+
+
+def check_apart(items: Iterable[Item]) -> None:
+    """Items that shared their bytes could make a small file cost any amount of work."""
+    ordered = sorted(items, key=lambda item: (id(item.file), item.offset, item.length))
+    for first, second in itertools.pairwise(ordered):
+        if first.file is second.file and first.offset + first.length > second.offset:
+            raise FormatError(
+                f"two items share their bytes in {first.file.place.name}; "
+                "it is damaged, or was saved with SerializationFormat.SAFETENSORS, which is not read"
+            )
 
 
 def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -158,8 +172,6 @@ def _fetch(items: list[Item]) -> dict[Item, Source]:
     for item in sorted((item for item in items if item not in sources), key=lambda item: item.offset):
         if not runs or item.offset > runs[-1][-1].offset + runs[-1][-1].length:
             runs.append([])
-        elif item.offset < runs[-1][-1].offset + runs[-1][-1].length:
-            raise FormatError("two items of the checkpoint overlap")
         runs[-1].append(item)
     uncounted = Context()
     for run in runs:

@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -141,16 +141,17 @@ class _Naming:
         self._named: dict[str, Any] = {}
         self._clashes: dict[str, int] = {}
         self._walking: set[int] = set()
-        #: For each container seen, those of its items that led to a leaf, and are to be walked if it comes again.
-        self._fruitful: dict[int, Sequence[tuple[str, Any]]] = {}
+        #: For each container seen, the labels and items that led to a leaf, to be walked if it comes again.
+        self._fruitful: dict[int, tuple[list[Any], ...]] = {}
         self._alive: list[Any] = []  # so that no id is used twice
         self._walk(root, "", 1)
         return self._named
 
     def _walk(self, node: Any, prefix: str, depth: int) -> None:
         named, spend, leaf = self._named, self.allowance.spend, self._leaf
-        items: Iterable[tuple[str, Any]] | None = self._fruitful.get(id(node))
-        if items is not None:
+        items: Iterable[tuple[str, Any]] | None
+        if id(node) in self._fruitful:
+            items = zip(*self._fruitful[id(node)])
             spend(160)
         elif type(node) in _LISTS and _SCALARS.issuperset(map(type, node)):
             items = ()
@@ -167,13 +168,16 @@ class _Naming:
         if depth > self._max_depth:
             enforce(self._limits, "max_depth", depth, "the depth of nesting")
         self._walking.add(id(node))
-        fruitful, cost = [], 0
-        for pair in items:
-            label, item = pair
+        # The pairs are not kept, since so many live tuples would set off the garbage collector.
+        labels, fruit, cost = [], [], 0
+        if isinstance(node, dict) and len(node) > 16 and self._name_at_once(node, prefix):
+            labels, fruit, items = list(node), list(node.values()), ()
+        for label, item in items:
             if isinstance(item, leaf):
                 name = prefix + label
                 named[unique(name, named, self._clashes) if name in named else name] = item
-                fruitful.append(pair)
+                labels.append(label)
+                fruit.append(item)
                 cost += name.__sizeof__()
                 if cost > MIB:
                     spend(cost)
@@ -187,12 +191,25 @@ class _Naming:
                 spend(inner.__sizeof__() // 8)
                 self._walk(item, inner, depth + 1)
                 if len(named) > before:
-                    fruitful.append(pair)
+                    labels.append(label)
+                    fruit.append(item)
         self._walking.remove(id(node))
-        self._fruitful[id(node)] = fruitful if fruitful and self._every_path else ()
-        if fruitful:
+        self._fruitful[id(node)] = (labels, fruit) if labels and self._every_path else ()
+        if labels:
             spend(cost)
             enforce(self._limits, "max_tensors", len(named), "the number of tensors")
+
+    def _name_at_once(self, node: dict[Any, Any], prefix: str) -> bool:
+        """Name the items of a state dict without a loop in Python, if that is all that the node is."""
+        if set(map(type, node.values())) != {self._leaf} or set(map(type, node)) != {str}:
+            return False
+        width = 1 if prefix.isascii() and all(map(str.isascii, node)) else 4
+        self.allowance.spend(len(node) * (50 + width * len(prefix)) + width * sum(map(len, node)))
+        names = dict(zip(map(prefix.__add__, node), node.values())) if prefix else node
+        if self._named and not self._named.keys().isdisjoint(names):
+            return False
+        self._named.update(names)
+        return True
 
 
 def unique(name: str, taken: Mapping[str, Any], clashes: dict[str, int]) -> str:

@@ -235,6 +235,14 @@ def test_honest_files_open(name):
     assert checkpoint.tree is not None
 
 
+def test_a_large_state_dict_is_named_under_each_path_and_loses_nothing_to_a_clash():
+    state = {f"w{number}": np.full(1, number) for number in range(20)}
+    checkpoint = lazyckpt.open(pickle.dumps({"a.w3": np.full(1, -1), "a": state, "b": state}))
+    assert list(checkpoint)[:6] == ["a.w3", "a.w0", "a.w1", "a.w2", "a.w3#1", "a.w4"]
+    assert list(checkpoint.under("b")) == list(state)
+    assert [checkpoint[name].numpy()[0] for name in ("a.w3", "a.w3#1", "b.w3")] == [-1, 3, 3]
+
+
 def test_a_refusal_says_how_to_lift_it():
     data = pickle.dumps([[0] * 10_000] * 10_000)
     with pytest.raises(lazyckpt.LimitError, match="max_index_bytes"):

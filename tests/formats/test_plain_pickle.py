@@ -64,6 +64,15 @@ def test_a_row_of_a_large_array_reads_little(dumped, protocol, kind):
     assert checkpoint.stats.bytes_read < 2_000_000
 
 
+def test_a_python_2_string_is_an_arrays_data():
+    big = RANDOM.random((500, 100))
+    counted = big.nbytes.to_bytes(4, "little")
+    data = pickle.dumps(big, 3).replace(b"B" + counted, b"T" + counted, 1)
+    checkpoint = lazyckpt.open(data)
+    assert checkpoint.stats.bytes_read < 10_000
+    assert_same(checkpoint[""].numpy(), pickle.loads(data, encoding="latin1"))
+
+
 def test_protocol_2_is_decoded_only_as_far_as_it_is_read(dumped):
     big = RANDOM.random((1024, 1024))
     checkpoint = lazyckpt.open(dumped([big, big + 1], 2))

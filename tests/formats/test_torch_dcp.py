@@ -173,6 +173,7 @@ def retype(described):
         (lambda described: described.storage_data.clear(), "does not say where"),
         (lambda described: setattr(described, "storage_data", 1), "not the metadata"),
         (lambda described: setattr(described.state_dict_metadata["w"], "size", torch.Size([2])), "does not fit"),
+        (lambda described: move(described, "__0_0.distcp"), "share their bytes"),
         (retype, "not the tensor that the metadata describes"),
     ],
 )

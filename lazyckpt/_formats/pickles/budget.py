@@ -30,8 +30,8 @@ _MAX_LINKS = 4000
 
 
 class Budget(Allowance):
-    def __init__(self, limits: Limits, file_size: int) -> None:
-        super().__init__(limits, _FLAT, "the pickle asks for far more work than its size can account for")
+    def __init__(self, limits: Limits, file_size: int, flat: int = _FLAT) -> None:
+        super().__init__(limits, flat, "the pickle asks for far more work than its size can account for")
         #: Bytes beyond this many earn nothing: they were inflated, or have been read before.
         self.file_size = file_size
         self.parsed = 0

@@ -253,7 +253,7 @@ class Machine:
             if window:
                 window.reach(min(base + pos, window.end))
             # A writer puts each object that it makes in the memo, so the two are paid for as one.
-            vocabulary.budget.spend(2 * steps + 6 * max(made, kept))
+            vocabulary.budget.spend(2 * steps + 6 * kept + 10 * max(0, made - kept))
         if window:
             window.position = base + pos
         return result
