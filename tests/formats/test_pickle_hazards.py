@@ -190,8 +190,7 @@ class Node:
 def graph(count):
     nodes = [Node() for _ in range(count)]
     for node in nodes:
-        node.weight, node.others = np.ones(1), nodes
-        node.near = random.Random(0).sample(nodes, 5)
+        node.weight, node.others = np.ones(1), list(nodes)
     return nodes
 
 
