@@ -258,7 +258,8 @@ def _merged(trees: Sequence[Any]) -> Any:
     if len(trees) == 1:
         return trees[0]
     merged: OrderedDict[str, Any] = OrderedDict()
+    clashes: dict[str, int] = {}
     for tree in trees:
         for label, item in children(tree) or ():
-            merged[unique(label, merged, {})] = item
+            merged[unique(label, merged, clashes)] = item
     return merged

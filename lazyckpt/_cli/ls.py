@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import sys
+from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._cli.options import add_source_options, open_source
@@ -51,13 +52,16 @@ def _print_json(checkpoint: Checkpoint) -> None:
 
 
 def _print_lines(checkpoint: Checkpoint) -> None:
-    sizes = [tensor.stored_nbytes for tensor in checkpoint.values()]
-    rows = [
-        (printable(name) or '""', format_shape(tensor.shape), printable(tensor.stored_as), format_size(size))
-        for (name, tensor), size in zip(checkpoint.items(), sizes)
-    ]
+    cells: dict[Any, tuple[str, str, str, int]] = {}  # a pickle can give one tensor a name for every two bytes
+    rows, total = [], 0
+    for name, tensor in checkpoint.items():
+        if tensor._record not in cells:
+            size = tensor.stored_nbytes
+            cells[tensor._record] = format_shape(tensor.shape), printable(tensor.stored_as), format_size(size), size
+        total += cells[tensor._record][3]
+        rows.append((printable(name) or '""', *cells[tensor._record][:3]))
     a, b, c, d = (min(72, max((len(row[column]) for row in rows), default=0)) for column in range(4))
     print_lines(f"{name:{a}}  {shape:{b}}  {dtype:{c}}  {size:>{d}}" for name, shape, dtype, size in rows)
-    print(f"{plural(len(rows), 'tensor')}, {format_size(sum(sizes))}, {checkpoint.format}")
+    print(f"{plural(len(rows), 'tensor')}, {format_size(total)}, {checkpoint.format}")
     if foreign := foreign_names(checkpoint):
         print(printable(f"Named by the pickle, and not run: {', '.join(foreign)}"))

@@ -4,13 +4,16 @@ import json
 import math
 import sys
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from lazyckpt._display.text import brief
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    sys.stdout.write("".join(f"{line}\n" for line in lines))
+    remaining = iter(lines)
+    while batch := list(islice(remaining, 1000)):
+        sys.stdout.write("\n".join(batch) + "\n")
 
 
 def print_json(value: Any) -> None:

@@ -35,14 +35,18 @@ def outline(tensors: Iterable[tuple[str, Any]]) -> Branch:
     """Tied tensors count their bytes once."""
     root = _Node()
     owners: dict[Any, str] = {}
+    known: dict[Any, tuple[str, str, int]] = {}
     for name, tensor in tensors:
-        owner = owners.setdefault(tensor._view.identity(), name)
+        key = tensor._slice or tensor._record
+        if key not in known:  # a pickle can give one tensor a name for every two bytes
+            known[key] = owners.setdefault(tensor._view.identity(), name), tensor.stored_as, tensor.stored_nbytes
+        owner, dtype, nbytes = known[key]
         node = root
         parts = [part for part in _COMPONENT.findall(name) if part] or [""]
         for part in (*parts[:_MAX_DEPTH], *filter(None, ["".join(parts[_MAX_DEPTH:])])):
             node = node.below.get(part) or node.below.setdefault(part, _Node())
         tied = owner != name
-        node.leaf = tensor.shape, tensor.stored_as, 0 if tied else tensor.stored_nbytes, owner if tied else None
+        node.leaf = tensor.shape, dtype, 0 if tied else nbytes, owner if tied else None
     _classify(root, {})
     return _branch("", root, 1)
 

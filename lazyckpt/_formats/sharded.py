@@ -66,7 +66,7 @@ def read_index(probe: Probe) -> Index:
         for file in dict.fromkeys(index.weight_map.values())
     }
     records = {name: Pending(shards[file], name) for name, file in index.weight_map.items()}
-    return Index("sharded", records, index.metadata or {})
+    return Index("sharded", records, text.within_depth(index.metadata or {}, probe.limits))
 
 
 class Siblings:

@@ -133,7 +133,7 @@ HARMLESS = {
     "a time unit over zero": lambda: pickle.dumps(np.zeros(1, "M8[s]"), 3).replace(b"C\x01s", b"C\x03s/0"),
     "an unknown device": lambda: pickle.dumps(Call(torch.device, "abacus", 10**9)),
     "a huge size": lambda: pickle.dumps(Call(torch.Size, (2**70,))),
-    "one label many times": lambda: pickle.dumps({"0": {float("nan"): [1] for _ in range(3000)}}),
+    "one label many times": lambda: pickle.dumps({"0": {float("nan"): [1] for _ in range(30_000)}}),
 }
 
 
