@@ -1,8 +1,7 @@
 """The formats, and how a source comes to one of them."""
 
-import importlib.util
+import importlib
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import FormatError, blame
@@ -44,10 +43,7 @@ SPLIT_FORMATS = ("gguf",)
 
 
 def _module(format: str) -> Any:
-    name = f"lazyckpt._formats.{format.replace('-', '_')}"
-    if importlib.util.find_spec(name) is None:
-        return SimpleNamespace(matches=lambda probe: False, matches_folder=lambda *_: False)
-    return importlib.import_module(name)
+    return importlib.import_module(f"lazyckpt._formats.{format.replace('-', '_')}")
 
 
 def open_index(target: Place | Source, limits: Limits, format: str | None = None, whole: bool = True) -> Index:
@@ -94,6 +90,8 @@ def _read_folder(folder: Place, limits: Limits, format: str | None) -> Source | 
     def is_checkpoint(file: Source) -> bool:
         probe = Probe(file, limits, read_index)
         found = _recognise(probe)
+        if found == "pickle" and not read_index(file, limits).records:  # such as a vocabulary beside the model
+            return False
         recognised.append(found is not None)
         if found is None and (cause := strangers.identify(probe)):
             causes[file.name] = cause

@@ -94,6 +94,7 @@ def test_which_file_a_folder_opens(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "notes").write_text("some notes about this run")
     (tmp_path / "logs").mkdir()
+    (tmp_path / "vocabulary.pkl").write_bytes(pickle.dumps({"a": 1}))
     with pytest.raises(lazyckpt.FormatError, match="no checkpoint; it holds config.json, logs, notes"):
         lazyckpt.open(tmp_path)
     torch.save({"only": torch.ones(1)}, tmp_path / "last")
