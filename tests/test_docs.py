@@ -18,7 +18,7 @@ def examples(page):
     return [(language, code) for excused, language, code in BLOCK.findall(page.read_text()) if not excused]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples(page, s3, tmp_path, monkeypatch):
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(8))})
     optimizer = torch.optim.Adam(model.parameters())

@@ -14,7 +14,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._cli.options import _storage_option, add_source_options, open_source, storage_options
+from lazyckpt._cli.options import add_source_options, open_source, storage_option, storage_options
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._display.text import printable
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     repeated("--metadata", "KEY=VALUE", "a pair for the file's metadata", _pair)
     parser.add_argument("--manifest", action="store_true", help="also write a YAML file of digests")
-    repeated("--dest-option", "KEY=VALUE", "as --storage-option, for DEST", _storage_option)
+    repeated("--dest-option", "KEY=VALUE", "as --storage-option, for DEST", storage_option)
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
     add_source_options(parser)
 

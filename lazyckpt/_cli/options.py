@@ -19,7 +19,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         "--storage-option",
         action="append",
         default=[],
-        type=_storage_option,
+        type=storage_option,
         metavar="KEY=VALUE",
         help="an option for a URL's filesystem, such as profile=research or client_kwargs.region_name=eu-west-1",
     )
@@ -61,7 +61,7 @@ def storage_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def _storage_option(text: str) -> tuple[str, Any]:
+def storage_option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not key or not equals:  # the text may be a secret, and is not repeated
         raise argparse.ArgumentTypeError("write it as KEY=VALUE")

@@ -18,15 +18,14 @@ from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._formats import zarr_codecs, zarr_stores
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.encodings import Unreadable
-from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, c_strides, checked_shape
+from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, checked_shape
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 
 # A chunk is decoded whole, however little of it is wanted. Beyond the first size, its array must be large too.
 _ANY_CHUNK, _MAX_CHUNK = 128 * MIB, 4096 * MIB
-_DECODED_WHOLE = 32 * MIB
-_SHORT_RUN = 1 << 19  # elements
+_PORTION, _MAX_PORTION = 16 * MIB, 48 * MIB
 _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
 
 
@@ -92,12 +91,13 @@ class Chunks(Encoding):
             raise ValueError("its elements or chunks have no fixed size")
         return from_numpy(dtype).native
 
-    @cached_property
-    def divisible(self) -> bool:  # type: ignore[override]
-        """Cuts do not fall between chunks, so one that is cut is decoded twice. Few are, if each is a short run."""
-        shape, chunk = self._metadata.shape, self._metadata.chunks
-        span = sum((min(pair) - 1) * stride for pair, stride in zip(zip(shape, chunk), c_strides(shape, 1)))
-        return span < _SHORT_RUN and math.prod(shape) * self.element_type().itemsize > _DECODED_WHOLE
+    def portion(self, usual: int) -> int:
+        """Whole rows of chunks, so that no chunk is cut and decoded twice, unless one row takes too much memory."""
+        shape, chunk, itemsize = self._metadata.shape, self._metadata.chunks, self.element_type().itemsize
+        row = max(1, math.prod(map(min, shape[:1], chunk[:1])) * math.prod(shape[1:]))
+        if row * itemsize > _MAX_PORTION:
+            return max(_MAX_PORTION // itemsize, math.prod(map(min, shape, chunk)))
+        return max(1, _PORTION // itemsize // row) * row
 
     def stored(self) -> tuple[Record, ...]:
         return ()

@@ -128,6 +128,10 @@ class Encoding(ABC):
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
         """The values in a box, which is never empty, in the carrier of the record's type."""
 
+    def portion(self, usual: int) -> int:
+        """How many elements to decode at once, if it is divisible, for a reader that would take `usual`."""
+        return usual
+
     def check_readable(self) -> None:  # noqa: B027
         """Raise if there are no values to be had."""
 

@@ -156,7 +156,8 @@ def _decode_all(transfers: list[Transfer], advance: Advance | None, workers: int
         record = transfer.record
         costs = [source.costs for source in record.sources()]
         advised = max([advised, *(each.workers for each in costs)])
-        most = _DECODE_ELEMENTS if record.encoding and record.encoding.divisible else transfer.out.size
+        assert record.encoding is not None
+        most = record.encoding.portion(_DECODE_ELEMENTS) if record.encoding.divisible else transfer.out.size
         parts = [
             Transfer(
                 record,

@@ -195,7 +195,8 @@ def _pace(tensor: Outgoing) -> tuple[int, bool]:
         return _BATCH // width, False
     if encoding is not None:
         # Cutting up what is not divisible repeats the work. That is worth it only where little is stored.
-        return (_BATCH // width if encoding.divisible or isinstance(encoding, Sparse) else view.size), True
+        is_cut = encoding.divisible or isinstance(encoding, Sparse)
+        return (encoding.portion(_BATCH // width) if is_cut else view.size), True
     if view.size * width > _BATCH and _runs_across(view):
         return _ACROSS // width, True
     return _BATCH // width, any(source.costs.sequential for source in view.record.sources())
