@@ -180,3 +180,15 @@ def test_consolidated_metadata_serves_only_where_nothing_can_be_listed(tmp_path,
     assert list(lazyckpt.open(tmp_path)) == [*expected, "zz"]
     monkeypatch.setattr(LocalPlace, "listing", lambda self: None)
     assert_all_same(lazyckpt.open(tmp_path).load(), expected)
+
+
+def test_a_tiled_array_is_decoded_in_portions_and_each_chunk_once(tmp_path, monkeypatch):
+    from lazyckpt._formats.zarr_chunks import Chunks
+
+    values = np.random.default_rng(0).random((3000, 4000), np.float32)
+    zarr.create_array(tmp_path / "tiled", data=values, chunks=(700, 700), compressors=None)
+    rows, decode = [], Chunks.decode
+    monkeypatch.setattr(Chunks, "decode", lambda self, box, fetch: rows.append(box[0]) or decode(self, box, fetch))
+    lazyckpt.save(lazyckpt.open(tmp_path / "tiled"), tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), values)
+    assert rows == [range(start, min(start + 700, 3000)) for start in range(0, 3000, 700)]
