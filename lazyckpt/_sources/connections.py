@@ -8,7 +8,6 @@ import base64
 import functools
 import http.client
 import importlib
-import io
 import os
 import socket
 import ssl
@@ -21,7 +20,8 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from lazyckpt._sizes import KIB
 from lazyckpt._sources.faults import RemoteError, Transient, described
-from lazyckpt._threads import POLL, Lock, check_cancelled, interruptible
+from lazyckpt._sources.receiving import Stream
+from lazyckpt._threads import POLL, Lock, interruptible
 from lazyckpt._version import __version__
 
 _MOST_IDLE = 64  # connections, over all servers
@@ -40,37 +40,6 @@ class Route(NamedTuple):
     proxy: str | None
 
 
-class _Stream(io.RawIOBase):
-    """A socket whose waits end when the work is cancelled. After a failure it reads as ended, and keeps the
-    cause, so that the buffered reader above it gives up the bytes that did arrive."""
-
-    def __init__(self, sock: socket.socket, timeout: float) -> None:
-        self.failure: str | None = None
-        self._receive = sock.recv_into
-        self._timeout = timeout
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        waited = 0.0
-        while self.failure is None:
-            check_cancelled()
-            try:
-                return self._receive(buffer)
-            except TimeoutError:
-                waited += POLL
-                if waited >= self._timeout:
-                    self.failure = f"timed out: the server was silent for {self._timeout:g} seconds"
-            except OSError as error:
-                self.failure = described(error)
-        return 0
-
-    def makefile(self, mode: str) -> io.BufferedReader:
-        """All that `HTTPResponse` asks of a socket."""
-        return io.BufferedReader(self)
-
-
 class Response:
     """A reply whose headers have arrived. Closing it after the whole body keeps its connection."""
 
@@ -78,7 +47,7 @@ class Response:
         self.url = url
         self._route = route
         self._sock: socket.socket | None = sock
-        self._stream = _Stream(sock, timeout)
+        self._stream = Stream(sock, timeout)
         self._message = http.client.HTTPResponse(self._stream, method="GET")  # type: ignore[arg-type]
         try:
             self._message.begin()

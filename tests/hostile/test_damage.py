@@ -44,6 +44,8 @@ def test_a_short_seeded_fuzz_of_each_format(tmp_path):
 
     def fuzz(format):
         command = [sys.executable, "-m", "tests.hostile.fuzz", format, tmp_path, "-seed=1", "-runs=500"]
+        # Through a shell's fork, or libFuzzer would take this process's peak memory for its own.
+        command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
         return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, errors="replace")
 
     with ThreadPoolExecutor(2) as pool:
