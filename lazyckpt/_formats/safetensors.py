@@ -69,7 +69,8 @@ def read_index(probe: Probe) -> Index:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"the safetensors header is not valid: {error}") from None
     data = Blob(source, start, source.size - start)
-    records = {}
+    records: dict[str, Any] = entries  # each entry gives way to its record, which spares a second large table
+    ranges = []
     kinds: dict[tuple[str, Shape | None], tuple[DType, Shape, int]] = {}
     end, in_order = 0, True
     for name, entry in entries.items():
@@ -77,6 +78,7 @@ def read_index(probe: Probe) -> Index:
             with blame(None, name):
                 raise FormatError("its header entry has no data_offsets")
         first, last = entry.data_offsets
+        ranges.append(entry.data_offsets)
         in_order &= first == end
         end = last
         kind = kinds.get((entry.dtype, entry.shape))
@@ -88,7 +90,7 @@ def read_index(probe: Probe) -> Index:
         if record.encoding is None:
             kinds[entry.dtype, entry.shape] = record.dtype, record.shape, last - first
     if not in_order:
-        end = _check_apart({name: entry.data_offsets for name, entry in entries.items() if entry})
+        end = _check_apart(dict(zip(records, ranges)))
     if end > data.size:
         raise cut_short(start + end, source.size)
     remarks = (f"{source.name}: {data.size - end:,} bytes follow the last tensor",) if end < data.size else ()
