@@ -7,7 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 _ROW = re.compile(r"^\| (.+?) \| [\d,]+ ms \|.*\| ([\d.]+) \|$", re.MULTILINE)
-_LEFT, _DOUBLING, _LINE = 400, 62, 24
+_LEFT, _DOUBLING, _LINE = 340, 48, 24
 
 
 def speedups(page: str) -> dict[str, tuple[str, float]]:
@@ -24,11 +24,11 @@ def speedups(page: str) -> dict[str, tuple[str, float]]:
 
 def draw(races: dict[str, tuple[str, float]]) -> str:
     def x(ratio: float) -> float:
-        return _LEFT + _DOUBLING * (math.log2(ratio) + 1)
+        return _LEFT + _DOUBLING * (math.log2(max(ratio, 0.125)) + 3)
 
     bottom = 44 + _LINE * len(races)
     parts = ['<text x="12" y="22" font-weight="bold">Speed relative to the fastest other reader (log scale)</text>']
-    for tick in (0.5, 1, 2, 4, 8, 16):
+    for tick in (0.125, 0.25, 0.5, 1, 2, 4, 8, 16):
         parts.append(f'<path d="M{x(tick):.0f} 36V{bottom}" stroke="{"#555" if tick == 1 else "#e4e4e4"}"/>')
         parts.append(f'<text x="{x(tick):.0f}" y="{bottom + 16}" text-anchor="middle" fill="#666">{tick:g}x</text>')
     for n, (title, (peer, ratio)) in enumerate(races.items()):

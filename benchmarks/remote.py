@@ -138,7 +138,7 @@ def run(turns: int) -> None:
         inputs.warm(inputs.path("dense", extension))
     with shaped() as server:
         economy(server)
-        race_dense(f"an endpoint with {LATENCY * 1000:.0f} ms a reply and {RATE / 1e6:.0f} MB/s a connection", turns)
+        race_dense("S3, shaped", turns)
     if not shutil.which("minio"):
         print("\nThe race on MinIO is skipped: minio is not installed.")
         return
