@@ -2,6 +2,7 @@ import io
 import itertools
 import multiprocessing
 import os
+import shutil
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -111,7 +112,7 @@ def test_errors_name_the_destination(s3):
         lazyckpt.save(weights(0), f"{s3.url}/a.pt", overwrite=False)
     with pytest.raises(FileNotFoundError, match="bucket"):
         lazyckpt.save(weights(0), f"{s3.url}x/a.pt")
-    if "moto" not in str(s3.fs.call_s3("list_buckets")["ResponseMetadata"]).lower():  # which admits anyone
+    if shutil.which("minio"):  # moto admits anyone
         with pytest.raises(PermissionError, match="write"):
             lazyckpt.save(weights(0), f"{s3.url}/b.pt", storage_options={"key": "wrong", "secret": "wrong-secret"})
 
