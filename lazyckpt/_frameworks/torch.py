@@ -161,7 +161,7 @@ class _Memory:
             "data": (tensor.data_ptr(), False),
             "shape": tuple(tensor.shape),
             "strides": tuple([stride * dtype.itemsize for stride in tensor.stride()]),
-            "typestr": f"|V{dtype.itemsize}",
+            "typestr": f"|S{dtype.itemsize}",  # not V, on which numpy 2.1 crashes
         }
 
 
