@@ -112,8 +112,8 @@ class Chunks(Encoding):
         selection, orders = zip(*map(_ascending, box)) if box else ((), ())
         # A share of what the source takes, since the engine decodes several boxes at once.
         threads = ThreadPoolExecutor(max(2, self._blob.source.costs.workers // 4), "lazyckpt")
+        bridge = _Bridge(self._store, self._path, threads, self._limits)
         try:
-            bridge = _Bridge(self._store, self._path, threads, self._limits)
             array = zarr.Array(zarr.AsyncArray(self._metadata, StorePath(bridge)))
             found = array.get_orthogonal_selection(selection) if box else array.get_basic_selection(())
         except Exception as error:

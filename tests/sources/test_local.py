@@ -124,7 +124,7 @@ def direct_reads(monkeypatch, tmp_path):
 @pytest.mark.parametrize("has_nowait", [True, False])
 def test_a_cold_file_is_read_directly_and_a_warm_one_is_not(saved, tensors, direct_reads, monkeypatch, has_nowait):
     if not has_nowait:
-        monkeypatch.delattr(os, "RWF_NOWAIT")
+        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
     tensors["c"] = torch.randn(10_000_000)
     path = saved(tensors)
     checkpoint = lazyckpt.open(path)
