@@ -10,8 +10,8 @@ from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._frameworks.carried import carried, dtype_of
 from lazyckpt._frameworks.table import is_torch_tensor
-from lazyckpt._index.dtypes import from_numpy, parse_dtype
 from lazyckpt._index.names import name_leaves
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._index.structure import Rebuilder
@@ -112,15 +112,9 @@ def as_checkpoint(obj: Any) -> Checkpoint:
 
 def _lazy(leaf: Any) -> Any:
     if is_torch_tensor(leaf):
-        import torch
-
-        tensor = leaf.detach().cpu()
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-        dtype, data = parse_dtype(tensor.dtype), flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-    elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-        dtype, data = from_numpy(leaf.dtype), as_bytes(np.ascontiguousarray(leaf))
-    else:
+        leaf = leaf.dequantize() if leaf.is_quantized else leaf.to_dense()
+    elif not isinstance(leaf, np.ndarray) or leaf.dtype.hasobject:
         return leaf
-    source = BufferSource(data, Context(), "<memory>")
+    dtype = dtype_of(leaf)
+    source = BufferSource(as_bytes(np.ascontiguousarray(carried(leaf), dtype.stored)), Context(), "<memory>")
     return LazyTensor(Record(dtype, tuple(leaf.shape), Blob(source, 0, source.size)), "")
