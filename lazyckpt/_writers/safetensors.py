@@ -4,12 +4,11 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._formats.safetensors import CODES
+from lazyckpt._formats.safetensors import spelling
 from lazyckpt._index.dtypes import DType
 from lazyckpt._writers.base import Contents, FileWriter, Sink
 from lazyckpt._writers.feed import Feed
 
-_CODE_OF = {name: code for code, name in CODES.items()} | {"float4_e2m1fn_x2": "F4"}
 _MAX_HEADER = 100_000_000  # the reference reader's
 
 
@@ -19,7 +18,7 @@ class Safetensors(FileWriter):
 
     @classmethod
     def holds(cls, dtype: DType) -> bool:
-        return dtype.name in _CODE_OF
+        return spelling(dtype, (1,)) is not None
 
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
@@ -35,10 +34,10 @@ class Safetensors(FileWriter):
         offset = 0
         for name in self._order:
             tensor = tensors[name]
-            code, shape = _CODE_OF[tensor.dtype.name], tensor.shape
-            if code == "F4" and not shape:
+            spelled = spelling(tensor.dtype, tensor.shape)
+            if spelled is None:
                 raise TypeError(f"tensor {name!r} is a {tensor.dtype.name} scalar, which safetensors cannot hold")
-            shape = (*shape[:-1], shape[-1] * 2) if code == "F4" else shape
+            code, shape = spelled
             header[name] = {"dtype": code, "shape": shape, "data_offsets": (offset, offset + tensor.nbytes)}
             offset += tensor.nbytes
         text = msgspec.json.encode(header)
