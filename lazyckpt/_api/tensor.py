@@ -15,6 +15,7 @@ from lazyckpt._index.encodings import Meta, Quantized
 from lazyckpt._index.records import Record, Shape
 from lazyckpt._index.structure import Rebuilder
 from lazyckpt._index.values import TorchValue
+from lazyckpt._limits import Limits
 from lazyckpt._reading import single
 from lazyckpt._reading.view import View
 
@@ -89,7 +90,12 @@ class LazyTensor:
         """The Python attributes that were saved with the tensor, usually as a dict."""
         name = f"{self._name}.attributes"
         saved = self._record.attributes or {}
-        return Rebuilder(lambda leaf: LazyTensor(leaf, name) if isinstance(leaf, Record) else leaf, keys=True)(saved)
+
+        def lazy(leaf: Any) -> Any:
+            return LazyTensor(leaf, name) if isinstance(leaf, Record) else leaf
+
+        with blame(self._record.file, self._name):
+            return Rebuilder(lazy, keys=True, limits=Limits(max_depth=None))(saved)
 
     def __getitem__(self, key: Any) -> "LazyTensor":
         return LazyTensor(self._record, self._name, self._view.index(key))

@@ -110,7 +110,7 @@ def _convert(arguments: argparse.Namespace) -> dict[str, Any]:
         keeps_tree = row.name == "torch-zip" or (row.name == root.format and row.writer.nested)
         obj: Any
         if keeps_tree and not is_selected and not arguments.max_shard_size:
-            tree, left_out = pruning.prune(scope.tree) if row.name == "torch-zip" else (scope.tree, {})
+            tree, left_out = pruning.prune(scope.tree, root._limits) if row.name == "torch-zip" else (scope.tree, {})
             obj = Derived(tree, scope)
         else:
             obj, left_out = _selection(scope, arguments), pruning.left_out_of_flat(scope.tree)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -32,7 +33,7 @@ def overview(checkpoint: Any) -> Overview:
     root = outline(checkpoint.items())
     elements = sum(tensor.numel() for tensor in checkpoint.values())
     totals = f"{plural(root.count, 'tensor')}, {plural(elements, 'element')}, {format_size(root.nbytes)}"
-    values = [*_plain_values(checkpoint._saved_tree, checkpoint), *checkpoint.metadata.items()][:_MAX_VALUES]
+    values = islice(chain(_plain_values(checkpoint._saved_tree, checkpoint), checkpoint.metadata.items()), _MAX_VALUES)
     return Overview(
         checkpoint._name if checkpoint.format else "Checkpoint",
         f"{checkpoint.format}, {totals}" if checkpoint.format else totals,
@@ -54,13 +55,16 @@ def _plain_values(tree: Any, names: Any) -> Iterator[tuple[str, Any]]:
         return
     holders = {name[:at] for name in names for at in _dots(name)}
     queue, visits = deque([("", tree)]), 0
-    while queue and visits < _MAX_VISITS:
+    while queue:
         prefix, node = queue.popleft()
         for label, item in children(node) or ():
-            visits += 1
+            if (visits := visits + 1) > _MAX_VISITS:
+                return
+            if isinstance(item, Record):
+                continue
             if prefix + label in holders and children(item) is not None:
                 queue.append((f"{prefix}{label}.", item))
-            elif not isinstance(item, Record) and not (isinstance(node, Opaque) and isinstance(item, Opaque)):
+            elif not (isinstance(node, Opaque) and isinstance(item, Opaque)):
                 yield prefix + label, item
 
 

@@ -1,47 +1,50 @@
 """How a saved structure gives its tensors names."""
 
-import argparse
 import math
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import LimitError
 from lazyckpt._index.allowance import Allowance
 from lazyckpt._index.records import Record
-from lazyckpt._index.values import Opaque
+from lazyckpt._index.values import NAMESPACES, SCALARS, SEQUENCES, Opaque, is_row
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_SPELLED_KEYS = _SCALARS - {str, bytes, int}
-_LISTS = frozenset({list, tuple, set})
-_PLAIN = _LISTS | {dict}
-_SEQUENCES = (list, tuple, deque, set, frozenset)
-_NAMESPACES = (argparse.Namespace, SimpleNamespace)
-_CONTAINERS = (dict, *_SEQUENCES, *_NAMESPACES)
+_SPELLED_KEYS = SCALARS - {str, bytes, int}
+_PLAIN = frozenset({list, tuple, set, dict})
+_CONTAINERS = (dict, *SEQUENCES, *NAMESPACES)
+_MAX_PATH = 400
 _GROUPS = ("_parameters", "_buffers", "_modules")
 _FLAT, _PER_BYTE, _PER_ITEM = 48 * MIB, 256, 4096
 
 
 def children(node: Any) -> Iterable[tuple[str, Any]] | None:
     """The labelled items of a container, or `None` for a leaf."""
-    if isinstance(node, _SEQUENCES):
+    if isinstance(node, SEQUENCES):
         return zip(map(str, range(len(node))), node)
     if isinstance(node, Opaque):
         return _module_children(node.state) if _is_module(node.state) else _object_children(node)
     if isinstance(node, (dict, Mapping)):
         return _labelled(node)
-    if isinstance(node, _NAMESPACES):
+    if isinstance(node, NAMESPACES):
         return _labelled(vars(node))
     return None
+
+
+def path_below(path: str, label: str) -> str:
+    """Where an item is, for a message. A long path loses its middle, since every item below would repeat it."""
+    if len(label) > _MAX_PATH:
+        label = f"{label[: _MAX_PATH // 2]}…{label[-_MAX_PATH // 2 :]}"
+    path = f"{path}.{label}" if path else label
+    return path if len(path) <= _MAX_PATH else f"{path[: _MAX_PATH // 2]}…{path[-_MAX_PATH // 2 :]}"
 
 
 def _breadth(node: Any) -> int:
     """How many items `children` looks at. Many objects may share them, so each pays for its own look."""
     if not isinstance(node, Opaque):
-        return len(vars(node) if isinstance(node, _NAMESPACES) else node)
+        return len(vars(node) if isinstance(node, NAMESPACES) else node)
     state = node.state
     inner = map(_group, map(state.get, _GROUPS)) if _is_module(state) else state if _has_slots(state) else (state,)
     parts = (*node._contents().values(), *inner)
@@ -153,7 +156,7 @@ class _Naming:
         if id(node) in self._fruitful:
             items = zip(*self._fruitful[id(node)])
             spend(160)
-        elif type(node) in _LISTS and _SCALARS.issuperset(map(type, node)):
+        elif is_row(node):
             items = ()
             spend(4 * len(node) if self._size is not None else 0)
             self._alive.append(node)
@@ -182,7 +185,7 @@ class _Naming:
                 if cost > MIB:
                     spend(cost)
                     cost = 0
-            elif type(item) in _SCALARS or (type(item) in _PLAIN and not item):
+            elif type(item) in SCALARS or (type(item) in _PLAIN and not item):
                 continue
             elif id(item) in self._walking:
                 self.has_cycle = True

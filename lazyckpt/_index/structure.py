@@ -1,20 +1,17 @@
 """Copying a nested structure with its leaves replaced."""
 
-import argparse
 import copy
 import dataclasses
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import LimitError
 from lazyckpt._index.unfolding import check_unfolded
-from lazyckpt._index.values import Opaque, TorchSize
+from lazyckpt._index.values import NAMESPACES, SCALARS, Opaque, TorchSize, is_row
 from lazyckpt._limits import Limits, enforce
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _MUTABLE = (dict, list)
 _UNBOUNDED = Limits(max_depth=None)
 
@@ -34,8 +31,12 @@ class Rebuilder:
         self._originals: list[Any] = []  # kept alive, so that no id is used twice
 
     def __call__(self, root: Any) -> Any:
+        return self.each([root])[0]
+
+    def each(self, roots: list[Any]) -> list[Any]:
+        """Copies of several structures. What they share is copied and checked once."""
         try:
-            made = self._visit(root)
+            made = list(map(self._visit, roots))
             if self._limits is not _UNBOUNDED:
                 self._done.clear()
                 check_unfolded(made, self._limits)
@@ -44,7 +45,7 @@ class Rebuilder:
             raise LimitError("the structure is nested too deeply for Python's recursion limit") from None
 
     def _visit(self, node: Any) -> Any:
-        if type(node) in _ATOMS:
+        if type(node) in SCALARS:
             return node
         key = id(node)
         if key in self._done:
@@ -64,10 +65,10 @@ class Rebuilder:
         visit = self._visit
         new: Any
         if type(node) is tuple:
-            return node if _ATOMS.issuperset(map(type, node)) else tuple(map(visit, node))
+            return node if is_row(node) else tuple(map(visit, node))
         if type(node) is list:
             new = self._done[id(node)] = []
-            new.extend(map(visit, node))
+            new.extend(node if is_row(node) else map(visit, node))
             return new
         if isinstance(node, Opaque):
             new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
@@ -89,7 +90,7 @@ class Rebuilder:
         elif isinstance(node, list | deque):
             new = self._done[id(node)] = _emptied(node)
             new.extend(map(visit, node))
-        elif isinstance(node, argparse.Namespace | SimpleNamespace):
+        elif isinstance(node, NAMESPACES):
             new = self._done[id(node)] = type(node)()
             self._copy_attributes(node, new)
         elif dataclasses.is_dataclass(node) and not isinstance(node, type):

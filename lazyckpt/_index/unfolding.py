@@ -3,16 +3,13 @@
 Sixty tuples, each holding the last one twice, take 120 bytes of a pickle and would never finish printing.
 """
 
-import argparse
-from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._index.allowance import Allowance
-from lazyckpt._index.values import Opaque
+from lazyckpt._index.values import NAMESPACES, SEQUENCES, Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 
@@ -20,15 +17,13 @@ _ITEM = 12  # the unit is a byte of the printed form
 _FLAT, _GROWTH = 64 * MIB, 64
 _EMPTY = _ITEM, 1
 _SHORT = frozenset({type(None), bool, float})
-_SEQUENCES = (list, tuple, deque, set, frozenset)
-_NAMESPACES = (argparse.Namespace, SimpleNamespace)
 
 
-def check_unfolded(root: Any, limits: Limits) -> None:
-    """Refuse a structure that is far larger or deeper unfolded than it is in memory."""
+def check_unfolded(structures: Iterable[Any], limits: Limits) -> None:
+    """Refuse them if one is far larger or deeper unfolded than it is in memory."""
     measure = _Measure(limits)
     largest, roots = 0, measure.roots
-    roots.append(root)
+    roots += structures
     while roots:
         size, depth = measure.visit(roots.pop())
         enforce(limits, "max_depth", depth, "the depth of nesting")
@@ -57,9 +52,9 @@ class _Measure:
             self._turns += 1
             return _ITEM, 0
         items: Iterable[Any]
-        if isinstance(node, _SEQUENCES):
+        if isinstance(node, SEQUENCES):
             items, count = node, len(node)
-        elif isinstance(node, (dict, *_NAMESPACES)):
+        elif isinstance(node, (dict, *NAMESPACES)):
             mapping = node if isinstance(node, dict) else vars(node)
             items, count = chain(mapping, mapping.values()), 2 * len(mapping)
         else:

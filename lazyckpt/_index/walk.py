@@ -1,13 +1,11 @@
 """Visiting all of a saved structure, including what gives no name."""
 
-import argparse
 from collections import deque
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._index.records import Record
-from lazyckpt._index.values import Opaque
+from lazyckpt._index.values import NAMESPACES, SCALARS, SEQUENCES, Opaque
 
 
 def reachable(root: Any) -> Iterator[Record | Opaque]:
@@ -16,7 +14,7 @@ def reachable(root: Any) -> Iterator[Record | Opaque]:
     queue = deque([root])
     while queue:
         node = queue.popleft()
-        if node is None or type(node) in (str, int, float) or id(node) in seen:
+        if type(node) in SCALARS or (type(node) in (list, dict) and not node) or id(node) in seen:
             continue
         seen.add(id(node))
         if isinstance(node, Record):
@@ -24,10 +22,10 @@ def reachable(root: Any) -> Iterator[Record | Opaque]:
             queue.append(node.attributes)
         elif isinstance(node, Opaque):
             yield node
-            queue += (node.args, node.kwargs, node.state, node.dictitems, node.listitems)
+            queue += (*node._contents().values(), node.state)
         elif isinstance(node, dict):
             queue += (*node, *node.values(), *getattr(node, "__dict__", {}).values())
-        elif isinstance(node, list | tuple | deque | set | frozenset):
+        elif isinstance(node, SEQUENCES):
             queue += node
-        elif isinstance(node, argparse.Namespace | SimpleNamespace):
+        elif isinstance(node, NAMESPACES):
             queue += vars(node).values()

@@ -41,13 +41,13 @@ class Restorer:
         values = {record: self._dressed(record, value) for record, value in self._read(records).items()}
         plain = Torch().plain
         rebuild = Rebuilder(lambda leaf: values[leaf] if isinstance(leaf, Record) else plain(leaf), True, self._limits)
-        for record in records:
-            if record.attributes and isinstance(values[record], torch.Tensor):
-                state = rebuild(record.attributes)
-                for part in state if type(state) is tuple else (state,):  # its dict, and its slots
-                    if isinstance(part, dict):
-                        vars(values[record]).update({key: item for key, item in part.items() if type(key) is str})
-        return rebuild(self._tree)
+        annotated = [record for record in records if record.attributes and isinstance(values[record], torch.Tensor)]
+        tree, *states = rebuild.each([self._tree, *(record.attributes for record in annotated)])
+        for record, state in zip(annotated, states):
+            for part in state[:2] if type(state) is tuple else (state,):  # its dict, and its slots
+                if isinstance(part, dict):
+                    vars(values[record]).update({key: item for key, item in part.items() if type(key) is str})
+        return tree
 
     def _records(self) -> list[Record]:
         """All of them: those in keys and in other tensors' attributes too."""
@@ -58,7 +58,7 @@ class Restorer:
                 found.append(leaf)
             return leaf
 
-        visit = Rebuilder(collect, True, self._limits)
+        visit = Rebuilder(collect, True)
         visit(self._tree)
         for record in found:  # which grows
             visit(record.attributes)

@@ -10,10 +10,10 @@ from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._errors import blame
 from lazyckpt._index.dtypes import parse_dtype
 from lazyckpt._index.encodings import Meta, Quantized
-from lazyckpt._index.names import children, name_leaves
+from lazyckpt._index.names import children, name_leaves, path_below
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.structure import Rebuilder
-from lazyckpt._index.values import Opaque
+from lazyckpt._index.values import SCALARS, Opaque, is_row
 from lazyckpt._limits import Limits
 from lazyckpt._writers.base import Contents, Writer
 from lazyckpt._writers.tensors import Outgoing, is_tensor
@@ -29,25 +29,32 @@ class _Leaf:
         self.tensor: Outgoing | None = None
 
 
-def other_leaves(root: Any) -> Iterator[tuple[str, Any]]:
-    """The named leaves that are not tensors, and each `Opaque`. A container that recurs is looked into once."""
+def other_leaves(root: Any, scalars: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each `Opaque` and each leaf that is no tensor, with its path. A container that recurs is looked into once."""
     seen: dict[int, Any] = {}
-    stack: list[tuple[str, Any]] = [("", root)]
+    stack: list[tuple[str, Iterator[tuple[str, Any]]]] = [("", iter([("", root)]))]
     while stack:
-        name, node = stack.pop()
-        if isinstance(node, Checkpoint | Outgoing) or is_tensor(node) or id(node) in seen:
-            continue
-        items = None if isinstance(node, Opaque) else children(node)
-        if items is None:
-            yield name, node
+        path, remaining = stack[-1]
+        for label, node in remaining:
+            if type(node) in SCALARS:
+                if scalars:
+                    yield path_below(path, label), node
+            elif is_row(node) and not (scalars and node):
+                continue
+            elif id(node) not in seen and not is_tensor(node) and not isinstance(node, Outgoing | Checkpoint):
+                if isinstance(node, Opaque) or (items := children(node)) is None:
+                    yield path_below(path, label), node
+                else:
+                    seen[id(node)] = node
+                    stack.append((path_below(path, label), iter(items)))
+                    break
         else:
-            seen[id(node)] = node
-            stack += reversed([(f"{name}.{label}" if name else label, item) for label, item in items])
+            stack.pop()
 
 
 def gather(obj: Any, writer: type[Writer], format: str, nested: bool, dtype: Any, tied: str) -> Contents:
     """All that is to be written, checked against what the format holds."""
-    for name, leaf in other_leaves(obj):
+    for name, leaf in other_leaves(obj, scalars=not nested):
         if isinstance(leaf, Opaque):
             raise TypeError(f"{name!r} is {leaf!r}, which stands for code and is never written; leave it out")
         if not nested:

@@ -3,19 +3,17 @@
 `pickle` itself would have to import torch in order to name its functions.
 """
 
-import argparse
 import pickle
 import struct
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyckpt._index.names import children
-from lazyckpt._index.values import Opaque, TorchDevice, TorchSize, TorchValue
+from lazyckpt._index.names import children, path_below
+from lazyckpt._index.values import NAMESPACES, Opaque, TorchDevice, TorchSize, TorchValue
 
 _TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
@@ -109,19 +107,19 @@ class Pickler:
     def _tuple(self, items: tuple[Any, ...], name: str, value: Any = None) -> None:
         self._out += pickle.MARK * (len(items) > 3)
         for position, item in enumerate(items):
-            self._save(item, name if value is None or type(item) is int else _below(name, str(position)))
+            self._save(item, name if value is None or type(item) is int else _below(name, position, item))
         self._out += pickle.TUPLE if len(items) > 3 else _TUPLES[len(items)]
         if items:
             self._put(None if value is None else id(value), value)
 
     def _object(self, value: Any, name: str) -> None:
-        if isinstance(value, Mapping | argparse.Namespace | SimpleNamespace) and not isinstance(value, Counter):
+        if type(value) is not list and isinstance(value, (Mapping, *NAMESPACES)) and not isinstance(value, Counter):
             self._mapping(value, name)
             return
         if isinstance(value, list | deque):
             self._out += pickle.EMPTY_LIST
             self._put(id(value), value)
-            self._batch(((item, _below(name, str(n))) for n, item in enumerate(value)), pickle.APPENDS)
+            self._batch(((item, _below(name, n, item)) for n, item in enumerate(value)), pickle.APPENDS)
             return
         if id(value) in self._open:
             raise TypeError(f"{name!r} is a {type(value).__name__} that holds itself, which torch cannot load safely")
@@ -144,7 +142,7 @@ class Pickler:
         keys = value if isinstance(value, Mapping) else vars(value)
         if any(isinstance(key, frozenset) for key in keys):
             raise TypeError(f"{name!r} has a frozenset for a key, which torch cannot load safely")
-        pairs = ((key, item, _below(name, label)) for key, (label, item) in zip(keys, children(value) or ()))
+        pairs = ((key, item, _below(name, label, item)) for key, (label, item) in zip(keys, children(value) or ()))
         self._batch(((each, below) for key, item, below in pairs for each in (key, item)), pickle.SETITEMS)
         if isinstance(value, OrderedDict) and vars(value):  # a state dict's `_metadata`
             self._save(vars(value), name)
@@ -157,8 +155,38 @@ class Pickler:
         self._out += opcode
 
 
-def _below(name: str, label: str) -> str:
-    return f"{name}.{label}" if name else label
+class Trial(Pickler):
+    """Finds out which values can be pickled. What they share is looked at once."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda value, name: None)
+        self._refused: dict[int, Any] = {}
+
+    def admits(self, value: Any) -> bool:
+        try:
+            self._save(value, "")
+            return True
+        except (TypeError, ValueError, RecursionError):
+            return False
+        finally:
+            self._out.clear()
+            self._open.clear()
+
+    def _object(self, value: Any, name: str) -> None:
+        if id(value) in self._refused:
+            raise TypeError
+        self._refused[id(value)] = value
+        try:
+            super()._object(value, name)
+        except BaseException:
+            self._memo.pop(id(value), None)
+            raise
+        del self._refused[id(value)]
+
+
+def _below(name: str, label: object, item: Any) -> str:
+    """An item's path, where an error may need it."""
+    return name if type(item) in (float, str, bool, type(None)) else path_below(name, str(label))
 
 
 def _plain(value: Any, name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._display.text import brief
 from lazyckpt._errors import blame
 from lazyckpt._formats.pickles.tensors import STORAGE_TYPES
 from lazyckpt._frameworks.table import is_torch_tensor
@@ -20,7 +21,7 @@ from lazyckpt._reading.view import View
 from lazyckpt._writers.base import Contents, FileWriter, Sink
 from lazyckpt._writers.feed import Feed
 from lazyckpt._writers.gather import is_kept
-from lazyckpt._writers.pickler import Call, Global, Persistent, Pickler
+from lazyckpt._writers.pickler import Call, Global, Persistent, Pickler, Trial
 from lazyckpt._writers.tensors import Outgoing, is_tensor
 from lazyckpt._writers.zip import ZipWriter
 
@@ -70,13 +71,14 @@ class _Tensors:
 
     def __init__(self) -> None:
         self.storages: dict[Any, tuple[str, Outgoing]] = {}
+        self._attributes = _Attributes()
 
     def reduce(self, value: Any, name: str) -> Call | None:
         if not isinstance(value, Outgoing):
             return None
         differentiable = value.dtype.is_float or value.dtype.name.startswith("complex")
         requires_grad = value.requires_grad and differentiable
-        state = _attributes(value)
+        state = self._attributes.of(value)
         call = self._tensor(value, requires_grad and not value.is_parameter)
         if value.is_parameter:
             function = "torch._utils._rebuild_parameter" + "_with_state" * bool(state)
@@ -138,19 +140,25 @@ def _part(whole: Outgoing, record: Record, view: View | None = None) -> Outgoing
     return Outgoing(whole.name, LazyTensor(record, whole.name, view))
 
 
-def _attributes(tensor: Outgoing) -> dict[str, Any]:
-    """The Python attributes that are plain data. They are notes on a tensor, so the rest do not stop a save."""
-    value = tensor.value
-    if isinstance(value, LazyTensor):
-        found = value.attributes if value._record.attributes else {}
-    else:
-        found = vars(value) if is_torch_tensor(value) else {}
-    kept = {}
-    for key, item in found.items() if isinstance(found, dict) else [("state", found)]:
-        try:
-            Pickler(lambda leaf, name: None).dumps((key, item))
-            kept[key] = item
-        except (TypeError, ValueError):
-            kind = "tensor" if is_tensor(item) else type(item).__name__
-            warnings.warn(f"the attribute {key!r} of tensor {tensor.name!r} is a {kind}, and is left out", stacklevel=2)
-    return kept
+class _Attributes:
+    """Tensors' Python attributes that are plain data. They are notes, so the rest do not stop a save."""
+
+    def __init__(self) -> None:
+        self._trial = Trial()
+        self._kept: dict[int, dict[str, Any]] = {}  # a file can give one large state to every tensor
+
+    def of(self, tensor: Outgoing) -> dict[str, Any]:
+        value = tensor.value
+        found = value._record.attributes if isinstance(value, LazyTensor) else is_torch_tensor(value) and vars(value)
+        if not found:
+            return {}
+        if id(found) not in self._kept:
+            kept = self._kept[id(found)] = {}
+            for key, item in found.items() if isinstance(found, dict) else [("state", found)]:
+                if self._trial.admits(key) and self._trial.admits(item):
+                    kept[key] = item
+                else:
+                    kind = "tensor" if is_tensor(item) or isinstance(item, Record) else type(item).__name__
+                    where = f"the attribute {brief(key)} of tensor {tensor.name!r}"
+                    warnings.warn(f"{where} is a {kind}, and is left out", stacklevel=2)
+        return self._kept[id(found)]

@@ -19,6 +19,7 @@ import pytest
 import torch
 
 import lazyckpt
+from lazyckpt._cli.main import main
 from tests.reference import Call
 from tests.samples.torch_formats import legacy, samples, saved
 
@@ -74,6 +75,11 @@ def clique(count):
     return nodes
 
 
+def sharing_a_state(count, state):
+    data = torch.ones(1)
+    return [Call(torch._utils._rebuild_parameter_with_state, data, False, None, state) for _ in range(count)]
+
+
 ARRAY = opcodes(np.ones(1))
 LONG = "x" * 400_000
 MODULE = b"}(" + b"".join(opcodes(group) + b"h\0" for group in ("_parameters", "_buffers", "_modules")) + b"u"
@@ -104,6 +110,7 @@ HOSTILE = {
     "long prefixes": lambda: b"\x80\x04}" + opcodes(LONG) + b"(" + b"N\x85" * 250_000 + b"ls.",
     "many names": lambda: b"\x80\x04(" + ARRAY + b"2" * MB + b"l.",
     "shared state": lambda: again(b"h\0)Rh\1b", b"cm\nC\nq\0" + opcodes([None] * 400_000) + b"q\1"),
+    "one state for many tensors": lambda: saved(sharing_a_state(5000, dict.fromkeys(map(str, range(20_000))))),
     "doubled tuples": lambda: b"\x80\x04)" + b"2\x86" * 60 + b".",
     "doubled tuples in an object": lambda: b"\x80\x04cm\nC\n)R)" + b"2\x86" * 60 + b"b.",
     "repeated text": lambda: again(b"h\0", opcodes(LONG) + b"q\0"),
@@ -224,6 +231,63 @@ HONEST = {
     "deflated floats": (lambda: deflated(pickle.dumps([n % 7 / 2 for n in range(MB)], 2)), 0),
     "deflated zeros": (lambda: deflated(pickle.dumps(np.zeros(50 * MB, "u1"), 4)), 1),
 }
+
+
+def sharing_a_list(count):
+    nodes, shared = [Node() for _ in range(count)], [[0]] * 200_000
+    for node in nodes:
+        node.shared = shared
+    return nodes
+
+
+def sharing_an_attribute(count, value):
+    tensors = views(count)
+    for tensor in tensors:
+        tensor.note = value
+    return tensors
+
+
+#: These open, and a writer that worked through each path by itself would take minutes or gigabytes.
+COSTLY = {
+    "values under a long name": lambda: pickle.dumps({"w": np.ones(1), LONG: [[], *[None] * 500_000]}),
+    "objects that hold each other": lambda: pickle.dumps(graph(60)),
+    "objects that share a list": lambda: pickle.dumps([np.ones(1), sharing_a_list(20_000)]),
+    "tensors that share an attribute": lambda: saved(sharing_an_attribute(5000, [0] * 200_000), pickle_protocol=4),
+    "one long path many times": lambda: pickle.dumps([np.ones(1), *[pathlib.PurePath(LONG)] * 200_000]),
+}
+
+
+@pytest.mark.parametrize("name", [*COSTLY, *HARMLESS])
+def test_converting_costs_in_step_with_the_file(name, tmp_path, capsys):
+    (source := tmp_path / "source").write_bytes((COSTLY | HARMLESS)[name]())
+    for dest in (tmp_path / "out.pt", tmp_path / "out.safetensors"):
+        status = main(["convert", str(source), str(dest), "--json"])
+        printed = capsys.readouterr()
+        assert len(printed.out) < 10 * MB
+        if status:
+            assert name in HARMLESS or "repeats itself" in printed.err
+        else:
+            assert list(lazyckpt.open(dest)) == list(lazyckpt.open(source))
+            assert dest.stat().st_size < 10 * MB
+
+
+def test_attributes_are_bounded_like_the_tree_and_stay_shared(tmp_path):
+    doubled = functools.reduce(lambda inner, _: [inner, inner], range(60), [])
+    tensors = sharing_an_attribute(2, doubled)
+    for tensor in tensors:
+        tensor.code = [doubled, Node]
+    checkpoint = lazyckpt.open(saved(tensors))
+    with pytest.raises(lazyckpt.LimitError, match="tensor '0'.*repeats itself"):
+        _ = checkpoint["0"].attributes
+    with pytest.warns(UserWarning, match="'code' of tensor") as caught:
+        lazyckpt.save(checkpoint.tree, tmp_path / "copy.pt")
+    first, second = torch.load(tmp_path / "copy.pt")
+    assert (len(caught), list(vars(second)), first.note is second.note) == (2, ["note"], True)
+
+
+def test_the_stand_in_rebuilds_a_shared_attribute_once():
+    first, *_, last = lazyckpt.torch.load(COSTLY["tensors that share an attribute"]())
+    assert (len(first.note), first.note is last.note) == (200_000, True)
 
 
 @pytest.mark.parametrize("name", HONEST)

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+import traceback
+import warnings
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +43,27 @@ def exercise(source, thorough=True):
             with suppress(*REFUSALS):
                 lazyckpt.materialize(small)
                 lazyckpt.verify(lazyckpt.Checkpoint(small), finite=True)
+            with suppress(*REFUSALS):
+                convert(small, "safetensors")
+                if len(small) == len(checkpoint):
+                    convert(checkpoint.tree, "torch-zip")
     return True
+
+
+def convert(obj, format):
+    """A writer may decline what its format cannot hold. What it does write must open."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            lazyckpt.save(obj, buffer := io.BytesIO(), format=format)
+    except (TypeError, ValueError) as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        if "_writers" not in last.filename or not last.line.startswith("raise"):
+            raise
+        return
+    try:
+        lazyckpt.open(buffer.getvalue())
+    except lazyckpt.FormatError as error:
+        raise AssertionError(f"what was saved as {format} does not open") from error
 
 
 def parts(sample):

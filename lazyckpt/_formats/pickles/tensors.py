@@ -145,8 +145,11 @@ def _finish_variable(kind: Any, reader: Reader, made: Opaque) -> Record:
     return replace(data, kind=kind, requires_grad=bool(requires_grad), attributes=attributes)
 
 
-def _attributes(state: Any) -> Any:
+def _attributes(reader: Reader, state: Any) -> Any:
     """Never a record itself: a chain of those would be freed by recursion, and overflow the C stack."""
+    for part in state[:2] if type(state) is tuple else (state,):
+        if isinstance(part, dict):  # one state may be given to many tensors, and each torch tensor gets a copy
+            reader.budget.spend(4 * len(part))
     return (state,) if isinstance(state, Record) else state or None
 
 
@@ -169,7 +172,7 @@ def _parameter(reader: Reader, data: Any, requires_grad: Any = True, hooks: Any 
     if type(data) is Opaque:  # a wrapper subclass
         return data if state is None else Opaque("torch.nn.Parameter", (data,), state)
     only(Record, data)
-    attributes = _attributes(state) or data.attributes
+    attributes = _attributes(reader, state) or data.attributes
     return replace(data, kind="parameter", requires_grad=bool(requires_grad), attributes=attributes)
 
 
@@ -180,7 +183,7 @@ def _from_type_v2(reader: Reader, rebuild: Any, cls: Any, args: Any, state: Any)
         made.state = state
     else:
         only(Record, made)
-        made.attributes = _attributes(state)
+        made.attributes = _attributes(reader, state)
     return made
 
 
@@ -260,12 +263,12 @@ def _quantized(
     return Record(FLOAT32, checked_shape(codes.shape, 4), device=data.device, encoding=encoding)
 
 
-def set_state(record: Record, state: Any) -> None:
+def set_state(reader: Reader, record: Record, state: Any) -> None:
     """`Tensor.__setstate__`, as old parameters and variables use it."""
     if type(state) is tuple and len(state) == 3:
         record.requires_grad = bool(state[0])
     else:
-        record.attributes = _attributes(state)
+        record.attributes = _attributes(reader, state)
 
 
 def _device(reader: Reader, kind: Any, number: Any = None) -> TorchDevice:

@@ -108,7 +108,7 @@ class Vocabulary:
                 except _MISFITS:
                     pass
         elif type(target) is Record:
-            tensors.set_state(target, state)
+            tensors.set_state(self, target, state)
         elif type(target) in (OrderedDict, argparse.Namespace, SimpleNamespace) and isinstance(state, dict):
             self.budget.spend(3 * len(state))
             if any(type(key) is not str or hasattr(type(target), key) or key[:2] == "__" for key in state):
