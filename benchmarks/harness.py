@@ -1,5 +1,6 @@
 """Timing entrants in turns, measuring memory, and printing the results."""
 
+import ctypes
 import gc
 import importlib.metadata
 import importlib.util
@@ -23,6 +24,13 @@ class Entrant:
     before: Callable[[], None] | None = None  # not timed
 
 
+def _start_afresh() -> None:
+    """A program loads once. Without this, malloc would hand one turn the pages that another had already touched."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def race(title: str, entrants: Sequence[Entrant], check: Callable[[Any], bool], turns: int) -> dict[str, float]:
     """Print and return each entrant's median time. The first entrant is ours. Every result is checked."""
     present = [entrant for entrant in entrants if not entrant.needs or importlib.util.find_spec(entrant.needs)]
@@ -32,7 +40,7 @@ def race(title: str, entrants: Sequence[Entrant], check: Callable[[Any], bool], 
         for entrant in present[shift:] + present[:shift]:
             if entrant.before:
                 entrant.before()
-            gc.collect()
+            _start_afresh()
             start = time.perf_counter()
             result = entrant.run()
             elapsed = time.perf_counter() - start

@@ -60,6 +60,7 @@ def checker(part: Part) -> Callable[[dict], bool]:
 def run(turns: int) -> None:
     readers = [
         ("lazyckpt, `.pt`", "pt", with_lazyckpt),
+        ("lazyckpt, safetensors", "safetensors", with_lazyckpt),
         ("safetensors `get_slice`, cloned", "safetensors", with_safetensors),
         ("`torch.load(mmap=True)`, cloned", "pt", with_torch),
     ]

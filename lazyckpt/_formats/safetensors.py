@@ -37,6 +37,7 @@ CODES = {
 _CODE_OF = {name: code for code, name in CODES.items()}
 _NARROW = {"F4": ("float4_e2m1fn", 4), "F6_E2M3": ("float6_e2m3fn", 6), "F6_E3M2": ("float6_e3m2fn", 6)}
 
+_NO_KIND = None, 0, BYTE, ()
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -71,24 +72,25 @@ def read_index(probe: Probe) -> Index:
     data = Blob(source, start, source.size - start)
     records: dict[str, Any] = entries  # each entry gives way to its record, which spares a second large table
     ranges = []
-    kinds: dict[tuple[str, Shape | None], tuple[DType, Shape, int]] = {}
+    # A model has many tensors and few kinds. By shape, the code and size of one that was checked, and its form.
+    kinds: dict[Shape | None, tuple[str, int, DType, Shape]] = {}
     end, in_order = 0, True
     for name, entry in entries.items():
-        if entry is None or entry.data_offsets is None:
+        if entry is None or (span := entry.data_offsets) is None:
             with blame(None, name):
                 raise FormatError("its header entry has no data_offsets")
-        first, last = entry.data_offsets
-        ranges.append(entry.data_offsets)
-        in_order &= first == end
-        end = last
-        kind = kinds.get((entry.dtype, entry.shape))
-        if kind is not None and kind[2] == last - first:
-            records[name] = Record(kind[0], kind[1], data, first)
+        ranges.append(span)
+        if span[0] != end:
+            in_order = False
+        first, end = span
+        code, size, dtype, shape = kinds.get(entry.shape, _NO_KIND)
+        if size == end - first and code == entry.dtype:
+            records[name] = Record(dtype, shape, data, first)
             continue
         with blame(None, name):
-            records[name] = record = _record(entry, data, first, last)
+            records[name] = record = _record(entry, data, first, end)
         if record.encoding is None:
-            kinds[entry.dtype, entry.shape] = record.dtype, record.shape, last - first
+            kinds[entry.shape] = entry.dtype, end - first, record.dtype, record.shape
     if not in_order:
         end = _check_apart(dict(zip(records, ranges)))
     if end > data.size:

@@ -17,10 +17,11 @@ from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.records import Record
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.values import TorchDevice, TorchSize, TorchValue
-from lazyckpt._reading.memory import advise_huge_pages, check_memory, empty_for
+from lazyckpt._reading.memory import check_memory, empty_for
 from lazyckpt._reading.plan import Convert, Transfer
 from lazyckpt._reading.single import mapped, stored_size
 from lazyckpt._reading.view import View
+from lazyckpt._sources.pages import advise_huge_pages
 
 _CAST_ON_DEVICE = {"float16", "bfloat16", "float32"}  # every device has these, and rounds them as the CPU does
 

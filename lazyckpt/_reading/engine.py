@@ -108,6 +108,11 @@ def _read(transfers: list[Transfer], advance: Advance | None, workers: int | Non
 def _carry_out(request: Request, scratch: Scratch) -> None:
     """One read. Bytes land in their final place where they can, and the rest in scratch memory."""
     base, length = request.offset, request.end - request.offset
+    name = next((piece.transfer.name for piece in request.pieces if piece.transfer), None)
+    if _is_mostly_gaps(request):
+        with blame(request.source.name, name):
+            if request.source.lend(base, length, partial(_deal, request, True)):
+                return
     in_place = [] if request.overlapping else [piece for piece in request.pieces if piece.axes is None]
     spare = scratch.take(length if sum(piece.size for piece in in_place) < length else 0)
     window, buffers, at = spare.data, [], 0
@@ -118,14 +123,28 @@ def _carry_out(request: Request, scratch: Scratch) -> None:
         at = piece.offset - base + piece.size
     if at < length:
         buffers.append(window[at:length])
-    with blame(request.source.name, next((piece.transfer.name for piece in request.pieces if piece.transfer), None)):
+    with blame(request.source.name, name):
         request.source.read_into(base, buffers)
+    _deal(request, request.overlapping, spare)
+
+
+def _is_mostly_gaps(request: Request) -> bool:
+    """As for a few columns of a matrix."""
+    wanted = 0
+    for piece in request.pieces:
+        wanted += piece.out.size * piece.transfer.record.dtype.itemsize if piece.transfer else piece.size
+    return 2 * wanted <= request.end - request.offset
+
+
+def _deal(request: Request, has_all: bool, data: np.ndarray) -> None:
+    """Give out the request's bytes. Unless `has_all`, the pieces without axes have had theirs."""
+    base = request.offset
     for piece in request.pieces:
         if piece.axes is not None and piece.transfer:
-            values = geometry.gather(spare, piece.offset - base, piece.axes, piece.transfer.record.dtype.stored)
+            values = geometry.gather(data, piece.offset - base, piece.axes, piece.transfer.record.dtype.stored)
             _store(values, piece.out, piece.transfer.convert)
-        elif request.overlapping:
-            as_bytes(piece.out)[:] = spare[piece.offset - base :][: piece.size]
+        elif has_all:
+            as_bytes(piece.out)[:] = data[piece.offset - base :][: piece.size]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -1,11 +1,9 @@
 """Memory for results."""
 
-import ctypes
 import functools
 import math
-import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,8 +14,6 @@ from lazyckpt._index.records import Shape
 from lazyckpt._reading.view import View
 from lazyckpt._sizes import MIB, format_size
 from lazyckpt._sources.pages import allocate
-
-_HUGE_PAGE = 2 * MIB
 
 
 @functools.cache
@@ -73,17 +69,3 @@ def phase_of(view: View, nbytes: int) -> int | None:
     guess = record.blob.guess()
     start = (guess.offset if guess else record.blob.offset) + record.offset
     return start + sum(int(pick[0]) * stride for pick, stride in zip(view.box, record.byte_strides))
-
-
-@functools.cache
-def _madvise() -> Callable[[int, int, int], int]:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return function
-
-
-def advise_huge_pages(address: int, nbytes: int) -> None:
-    """For new memory from another allocator, which is about to be filled: huge pages fault far less often."""
-    lead = -address % _HUGE_PAGE
-    if nbytes - lead >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        _madvise()(address + lead, (nbytes - lead) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -127,6 +127,10 @@ class Source(ABC):
         maps, unless `private` is set.
         """
         return None
+
+    def lend(self, offset: int, length: int, use: Callable[[np.ndarray], None]) -> bool:
+        """Show the range to `use`, which only reads it, if that takes no copy and no wait. Else return False."""
+        return False
 
     def release(self) -> None:  # noqa: B027
         """Let go of descriptors and buffers. Reads in flight finish."""

@@ -6,7 +6,7 @@ import os
 import random
 import stat
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from lazyckpt._threads import Lock
 
 _BLOCK = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
 _DIRECT_FROM = MIB  # smaller reads gain more from the kernel's read-ahead
+_LEND_FROM = MIB  # smaller ranges are copied sooner than they are mapped
 _MAX_BUFFERS = 1024  # IOV_MAX
 _MAX_HELD = 48  # files of listed folders kept open, at two descriptors each: fits a limit of 256
 
@@ -167,20 +168,34 @@ class LocalFile(Source):
             self.context.count(length)
         return view
 
+    def lend(self, offset: int, length: int, use: Callable[[np.ndarray], None]) -> bool:
+        if length < _LEND_FROM or not self.may_map:
+            return False
+        self._admit(offset, length)
+        handle = self._open()
+        if self._is_cold(handle, self._start + offset, length):
+            return False
+        # A map of its own, so that its pages stop counting as this process's when it goes.
+        if (view := self.map(offset, length, private=True)) is None:
+            return False
+        use(view)
+        with blame(self.name):
+            handle.check()
+        return True
+
     def release(self) -> None:
         self._handle = None
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         handle = self._open()
         offset += self._start
-        if not (self._is_cold(handle, offset, length) and self._fill_direct(handle, offset, length, buffers)):
+        direct = self._may_go_direct and length >= _DIRECT_FROM and self._is_cold(handle, offset, length)
+        if not (direct and self._fill_direct(handle, offset, length, buffers)):
             handle.read(offset, buffers)
         handle.check()
         self.context.count(length)
 
     def _is_cold(self, handle: Handle, offset: int, length: int) -> bool:
-        if length < _DIRECT_FROM or not self._may_go_direct:
-            return False
         # Asking can bring the page in, so a fixed spot would look warm the next time.
         return not pages.is_cached(handle.fd, offset + _sampler.randrange(length), self.context.mmap)
 

@@ -7,14 +7,15 @@ import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
 
 import numpy as np
 
 from lazyckpt._sizes import MIB
+from lazyckpt._threads import Lock
 
 PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 * MIB
+_ARENA = 128 * MIB
 # Without this flag Linux refuses a writable private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 # Linux allows a process 65,530 mappings, and malloc needs its share.
@@ -32,6 +33,7 @@ def _libc() -> ctypes.CDLL | None:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
     libc.munmap.argtypes = [pointer, size]
+    libc.madvise.argtypes = [pointer, size, integer]
     libc.mincore.argtypes = [pointer, size, pointer]
     return libc
 
@@ -42,7 +44,6 @@ class _Mapping:
     def __init__(self, libc: ctypes.CDLL, start: int, length: int) -> None:
         self.__array_interface__ = {"version": 3, "data": (start, False), "shape": (length,), "typestr": "|u1"}
         weakref.finalize(self, libc.munmap, start, length).atexit = False
-        _mappings.add(self)
 
 
 def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
@@ -55,7 +56,8 @@ def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
     start = libc.mmap(None, lead + length, protection, flags, fd, offset - lead)
     if start == -1:
         return None
-    return np.asarray(_Mapping(libc, start, lead + length))[lead:]
+    _mappings.add(mapping := _Mapping(libc, start, lead + length))
+    return np.asarray(mapping)[lead:]
 
 
 def is_cached(fd: int, offset: int, may_map: bool) -> bool:
@@ -82,24 +84,62 @@ def address(buffer: np.ndarray | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # type: ignore[arg-type]
 
 
+def advise_huge_pages(start: int, nbytes: int) -> None:
+    """For new memory that is about to be filled: huge pages fault far less often."""
+    lead = -start % _HUGE_PAGE
+    if nbytes - lead >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") and (libc := _libc()):
+        libc.madvise(start + lead, (nbytes - lead) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+
+
+class _Arena:
+    """Deals out pages that lie side by side, so that buffers of a few megabytes fill whole huge pages together."""
+
+    def __init__(self) -> None:
+        self._next = self._end = 0
+        self._lock = Lock()
+
+    def take(self, libc: ctypes.CDLL, length: int) -> int:
+        """The address of so many bytes, in whole pages, which are then the caller's to unmap."""
+        if length > _ARENA // 4:
+            return _new_pages(libc, length)
+        with self._lock:
+            if self._next + length > self._end:
+                start = _new_pages(libc, _ARENA)
+                unused, self._next, self._end = (self._next, self._end - self._next), start, start + _ARENA
+                libc.munmap(*unused)
+            self._next += length
+            return self._next - length
+
+
+def _new_pages(libc: ctypes.CDLL, length: int) -> int:
+    """They start a huge page."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    start = libc.mmap(None, length + _HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+    if start == -1:
+        raise MemoryError(f"the system refuses {length:,} bytes")
+    lead = -start % _HUGE_PAGE
+    libc.munmap(start, lead)
+    libc.munmap(start + lead + length, _HUGE_PAGE - lead)
+    advise_huge_pages(start + lead, length)
+    return start + lead
+
+
+_arena = _Arena()
+
+
 def allocate(nbytes: int, phase: int = 0) -> np.ndarray:
     """Bytes of their own, aligned to 64.
 
-    Large buffers come straight from the system, so that freeing one gives it back, and in huge pages,
-    which fault far less often. They start `phase` bytes into a page, if that keeps them aligned:
-    direct I/O can only fill memory that is in step with the file.
+    Large buffers come straight from the system, so that freeing one gives it back. They start `phase` bytes into
+    a page, if that keeps them aligned: direct I/O can only fill memory that is in step with the file.
     """
-    if nbytes < MIB or not hasattr(mmap, "MAP_PRIVATE"):
+    if nbytes < MIB or (libc := _libc()) is None:
         block = np.empty(nbytes + 64, np.uint8)
         start = -address(block) % 64
         return block[start : start + nbytes]
     phase = 0 if phase % 64 else phase % PAGE
-    region = mmap.mmap(-1, nbytes + phase + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    block = np.frombuffer(region, np.uint8)
-    start = -address(block) % _HUGE_PAGE
-    with suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE, start, (nbytes + phase) // _HUGE_PAGE * _HUGE_PAGE)
-    return block[start + phase : start + phase + nbytes]
+    length = phase + nbytes + -(phase + nbytes) % PAGE
+    return np.asarray(_Mapping(libc, _arena.take(libc, length), length))[phase : phase + nbytes]
 
 
 class Scratch:

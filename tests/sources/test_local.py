@@ -10,6 +10,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 import lazyckpt
 from lazyckpt._sources import local, pages
@@ -90,7 +91,8 @@ def test_a_file_larger_than_memory(tmp_path):
 
 
 def test_where_mapping_is_refused_it_reads(saved, tensors, monkeypatch):
-    monkeypatch.setattr(pages._libc(), "mmap", lambda *args: -1)
+    mmap = pages._libc().mmap
+    monkeypatch.setattr(pages._libc(), "mmap", lambda *args: -1 if args[4] >= 0 else mmap(*args))
     checkpoint = lazyckpt.open(saved(tensors))
     assert_reads_as(checkpoint, tensors)
     assert not np.shares_memory(checkpoint["a"].numpy(), checkpoint["a"].numpy())
@@ -107,6 +109,46 @@ def test_without_the_calls_that_only_some_systems_have(saved, tensors, monkeypat
     for name in missing:
         monkeypatch.delattr(os, name, raising=False)
     assert_reads_as(lazyckpt.open(saved(tensors)), tensors)
+
+
+@pytest.mark.parametrize("missing", ["madvise", "libc"])
+def test_without_huge_pages_or_a_c_library(saved, tensors, monkeypatch, missing):
+    if missing == "madvise":
+        monkeypatch.delattr(pages.mmap, "MADV_HUGEPAGE", raising=False)
+    else:
+        monkeypatch.setattr(pages, "_libc", lambda: None)
+    tensors["large"] = torch.randn(2_000_000)
+    assert_reads_as(lazyckpt.open(path := saved(tensors)), tensors)
+    assert_all_same(lazyckpt.torch.load(path), tensors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_buffers_are_apart_and_each_is_given_back_alone():
+    def is_mapped(address):
+        with open("/proc/self/maps") as maps:
+            spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps]
+        return any(start <= address < end for start, end in spans)
+
+    rng, held = random.Random(0), {}
+    for n in range(120):
+        held[n] = pages.allocate(rng.choice([2**20, 3_000_001, 9_000_000]), 64 * rng.randrange(99))[1:]
+        held[n][:] = n
+        if n % 2:
+            address = pages.address(held.pop(rng.choice(list(held))))
+            assert not is_mapped(address + 2**19)
+    assert all((buffer == n).all() for n, buffer in held.items())
+
+
+def test_a_few_columns_of_a_warm_file_are_copied_from_a_map_that_is_checked(saved, monkeypatch):
+    weight = torch.randn(3000, 2000)
+    lazy = lazyckpt.open(path := saved(weight))[""]
+    lazy[0].torch()
+    monkeypatch.setattr(local.Handle, "read", lambda *args: pytest.fail("read"))
+    assert_same(lazy[:, 100:300].torch(dtype="bfloat16"), weight[:, 100:300].bfloat16())
+    copy = np.copyto
+    monkeypatch.setattr(np, "copyto", lambda *args: (copy(*args), os.utime(path, (0, 0))))
+    with pytest.raises(lazyckpt.SourceChangedError, match="model0.pt"):
+        lazy[:500, 100:300].torch()
 
 
 @pytest.fixture
@@ -182,16 +224,16 @@ def test_a_file_changed_in_place_is_an_error(saved, tensors, change):
 
 
 def test_more_shards_than_descriptors(tmp_path):
-    for n in range(400):
-        lazyckpt.save({str(n): np.full(3, n)}, tmp_path / f"{n}.safetensors")
-    weight_map = {str(n): f"{n}.safetensors" for n in range(400)}
+    for n in range(2000):
+        save_file({str(n): np.full(3, n)}, tmp_path / f"{n}.safetensors")
+    weight_map = {str(n): f"{n}.safetensors" for n in range(2000)}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     program = """if True:
         import glob, resource, sys, lazyckpt
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         for source in (sys.argv[1], glob.glob(sys.argv[1] + "/*.safetensors")):
             checkpoint = lazyckpt.open(source)
             views = {name: tensor.numpy() for name, tensor in checkpoint.items()}
             print(sum(views[name][0] == array[2] == int(name) for name, array in checkpoint.load().items()))
     """
-    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split() == ["400", "400"]
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split() == ["2000", "2000"]
