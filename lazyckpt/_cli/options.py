@@ -81,6 +81,6 @@ def _limit(text: str) -> tuple[str, Any]:
     if field not in Limits.__struct_fields__:
         raise argparse.ArgumentTypeError(f"{field!r} is not one of {', '.join(Limits.__struct_fields__)}")
     try:
-        return field, None if value.lower() == "none" else parse_size(value)
+        return field, None if value.lower() == "none" else 0 if value == "0" else parse_size(value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

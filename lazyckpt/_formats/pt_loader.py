@@ -1,6 +1,5 @@
 """pt-loader's export: a YAML manifest of digests, beside the files that hold the tensors."""
 
-import errno
 import math
 import re
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import safetensors, text
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.sharded import Siblings
+from lazyckpt._formats.siblings import Siblings
 from lazyckpt._formats.yaml import decode_yaml
 from lazyckpt._index.dtypes import DTYPES, DType
 from lazyckpt._index.records import (
@@ -86,7 +85,7 @@ def read_index(probe: Probe) -> Index:
     listing = _listing(manifest, probe.limits)
     if probe.source.place is None:
         raise FormatError("a manifest must be opened by its path, so that its weights can be found")
-    siblings = Siblings(probe.source.place)
+    siblings = Siblings(probe.source.place, probe.limits)
     files = {file: _weights(probe, siblings, file) for file in dict.fromkeys(file for file, _, _ in listing.values())}
     unlisted = {file: dict.fromkeys(index.records) for file, index in files.items()}
     shards: dict[Deferred, _ListedShard] = {}
@@ -170,11 +169,8 @@ def _listed(entry: _Entry) -> Listed:
 def _weights(probe: Probe, siblings: Siblings, file: str) -> Index:
     if not file:
         raise FormatError("the manifest names no file of weights; check tensors with verify(obj, manifest=...)")
-    place, exists = siblings.find(file)
-    if not exists:
-        raise FileNotFoundError(errno.ENOENT, f"{probe.source.name} names a file that is missing", place.name)
     try:
-        source = place.open()
+        source = siblings.find(file).open()
     except IsADirectoryError:
         raise FormatError(f"{file!r} is a folder; open it, and check it with verify(obj, manifest=...)") from None
     if matches(Probe(source, probe.limits, probe.read_index)):

@@ -7,6 +7,7 @@ from typing import Any
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import folders, sharded, strangers
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.siblings import Sibling
 from lazyckpt._index.records import Index, Pending, Record
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sources.base import Place, Source
@@ -37,7 +38,7 @@ FORMATS = (
 )
 #: Those that are folders also have `matches_folder(folder, listing)` and `read_folder(folder, listing, limits)`.
 FOLDER_FORMATS = ("torch-dcp", "zarr")
-#: Those whose files may name their own continuations also have `join_parts(source, index, read_all)` and
+#: Those whose files may name their own continuations also have `join_parts(source, index, limits, read_all)` and
 #: `is_later_part(source)`.
 SPLIT_FORMATS = ("gguf",)
 
@@ -65,11 +66,11 @@ def open_index(target: Place | Source, limits: Limits, format: str | None = None
 
 
 def _join_parts(source: Source, index: Index, limits: Limits) -> Index:
-    def read_all(places: Sequence[Place]) -> list[Index]:
-        return run_parallel(lambda place: read_index(place.open(), limits, index.format), places, SIDE_BY_SIDE)
+    def read_all(files: Sequence[Sibling]) -> list[Index]:
+        return run_parallel(lambda file: read_index(file.open(), limits, index.format), files, SIDE_BY_SIDE)
 
     with blame(source.name):
-        joined = _module(index.format).join_parts(source, index, read_all)
+        joined = _module(index.format).join_parts(source, index, limits, read_all)
         _enforce_limits(joined, limits)
     return joined
 

@@ -1,4 +1,4 @@
-"""Text indexes, however an editor saved them."""
+"""Text in an index, however an editor saved it."""
 
 import json
 import re
@@ -17,6 +17,14 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
         return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         raise FormatError(f"the text is not valid {error.encoding} at byte {error.start:,}") from None
+
+
+def text_or_bytes(data: bytes) -> str | bytes:
+    """For a type that serves for both, as Python 2's str did."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
 
 
 def is_json_object(head: bytes) -> bool:

@@ -7,6 +7,7 @@ from lazyckpt._formats import torch_zip
 from lazyckpt._formats.pickles import indexing, machine
 from lazyckpt._formats.pickles.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._index.names import unique
 from lazyckpt._index.records import Index
 from lazyckpt._index.values import Opaque
@@ -21,7 +22,7 @@ class _Vocabulary(Vocabulary):
 
 
 class _Machine(machine.Machine):
-    counted = machine.COUNTED | {ord("X"): (4, machine.text_or_bytes)}  # a C++ string may hold any bytes
+    counted = machine.COUNTED | {ord("X"): (4, text_or_bytes)}  # a C++ string may hold any bytes
 
 
 class _Contents(torch_zip.Contents):
@@ -51,6 +52,6 @@ def read_index(probe: Probe) -> Index:
     version = files.get(b".data/version", files.get(b"version", b""))
     metadata = {
         "version": version.decode(errors="replace").strip(),
-        "extra_files": {name[6:].decode(errors="replace"): machine.text_or_bytes(files[name]) for name in extra},
+        "extra_files": {name[6:].decode(errors="replace"): text_or_bytes(files[name]) for name in extra},
     }
     return indexing.index_of("torchscript", module, vocabulary, metadata=metadata, checksums=contents.checksums)

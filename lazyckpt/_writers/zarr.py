@@ -155,9 +155,9 @@ def _as_json(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _register(dtype: DType) -> None:
     if dtype.in_ml_dtypes:
-        from lazyckpt._formats import zarr_types
+        from lazyckpt._formats.zarr import types
 
-        zarr_types.register()
+        types.register()
 
 
 def _grid(tensor: Outgoing) -> tuple[Shape, Shape]:

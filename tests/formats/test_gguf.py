@@ -9,7 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 import lazyckpt
-from lazyckpt._formats import gguf_types
+from lazyckpt._formats.gguf import types as gguf_types
 from tests.reference import assert_all_same, assert_same
 from tests.samples.array_formats import write_gguf
 

@@ -183,7 +183,7 @@ def test_consolidated_metadata_serves_only_where_nothing_can_be_listed(tmp_path,
 
 
 def test_a_tiled_array_is_decoded_in_portions_and_each_chunk_once(tmp_path, monkeypatch):
-    from lazyckpt._formats.zarr_chunks import Chunks
+    from lazyckpt._formats.zarr.chunks import Chunks
 
     values = np.random.default_rng(0).random((3000, 4000), np.float32)
     zarr.create_array(tmp_path / "tiled", data=values, chunks=(700, 700), compressors=None)

@@ -16,6 +16,7 @@ from lazyckpt._formats.pickles import arrays
 from lazyckpt._formats.pickles.budget import SALT
 from lazyckpt._formats.pickles.vocabulary import Vocabulary
 from lazyckpt._formats.pickles.window import Window
+from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._index.values import Opaque
 
 _U32 = struct.Struct("<I").unpack_from
@@ -46,14 +47,6 @@ class Accelerator(Protocol):
 
 def _text(data: bytes) -> str:
     return str(data, "utf-8", "surrogatepass")
-
-
-def text_or_bytes(data: bytes) -> str | bytes:
-    """Python 2's str, which served for text and for bytes."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
 
 
 def _long(data: bytes) -> int:

@@ -1,18 +1,20 @@
 """llama.cpp's GGUF: typed metadata, a directory, and then the tensors. A model may be split over several files."""
 
 import bisect
-import errno
 import re
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazyckpt._errors import FormatError, LimitError, blame
-from lazyckpt._formats import gguf_types
+from lazyckpt._formats.fields import Fields
+from lazyckpt._formats.gguf import types
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.siblings import Sibling, Siblings
+from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, checked_shape
-from lazyckpt._limits import enforce
-from lazyckpt._sources.base import Place, Source, cut_short
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sources.base import Source, cut_short
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -23,52 +25,32 @@ def matches(probe: Probe) -> bool:
     return probe.head.startswith(b"GGUF")
 
 
-class _Header:
-    """Reads on through a header that does not state its length. Each request doubles what is held."""
-
+class _Header(Fields):
     def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._data = bytearray(probe.head)
-        self.at = 0
+        super().__init__(probe)
         self.big_endian = probe.head[4:6] == b"\0\0"
         self._order = ">" if self.big_endian else "<"
 
-    def need(self, length: int) -> None:
-        """Have this many more bytes at hand."""
-        end, held, probe = self.at + length, len(self._data), self._probe
-        if end <= held:
-            return
-        if end > probe.source.size:
-            raise cut_short(end, probe.source.size)
-        enforce(probe.limits, "max_index_bytes", end, "the size of the index")
-        ahead = min(held + max(held, probe.source.costs.gap), probe.source.size, probe.limits.max_index_bytes or 2**63)
-        self._data += probe.read(held, max(end, ahead) - held)
-
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        size = count * struct.calcsize(self._order + code)
-        self.need(size)
-        self.at += size
-        return struct.unpack_from(f"{self._order}{count}{code}", self._data, self.at - size)
+        data = self.take(count * struct.calcsize(self._order + code))
+        return struct.unpack(f"{self._order}{count}{code}", data)
 
     def strings(self, count: int) -> list[str | bytes]:
         """Bytes stand for those that are not UTF-8, as a vocabulary's tokens may not be."""
-        self.need(8 * count)
-        data, unpack = self._data, struct.Struct(self._order + "Q").unpack_from
-        found: list[str | bytes] = []
-        at = self.at
-        for _ in range(count):
-            if at + 8 > len(data):
-                self.need(at + 8 - self.at)
-            start = at + 8
-            at = start + unpack(data, at)[0]
-            if at > len(data):
-                self.need(at - self.at)
-            try:
-                found.append(data[start:at].decode())
-            except UnicodeDecodeError:
-                found.append(bytes(data[start:at]))
-        self.at = at
-        return found
+        self.expect(8 * count)
+        unpack = struct.Struct(self._order + "Q").unpack_from
+        found: list[Any] = []
+        while len(found) < count:
+            found.append(self.take(*self.numbers("Q")))
+            # A vocabulary has hundreds of thousands, so those at hand are taken without a call each.
+            data, at = self._window, self.position - self._start
+            for _ in range(count - len(found)):
+                if at + 8 > len(data) or (end := at + 8 + unpack(data, at)[0]) > len(data):
+                    break
+                found.append(data[at + 8 : end])
+                at = end
+            self.position = self._start + at
+        return list(map(text_or_bytes, found))
 
     def name(self) -> str:
         (name,) = self.strings(1)
@@ -81,8 +63,8 @@ class _Header:
             return self.strings(count)
         if kind != _ARRAY:
             raise FormatError(f"a metadata value has the unknown type {kind}")
-        enforce(self._probe.limits, "max_depth", depth + 1, "the depth of nesting")
-        self.need(12 * count)
+        enforce(self.probe.limits, "max_depth", depth + 1, "the depth of nesting")
+        self.expect(12 * count)
         return [self.values(self.numbers("I")[0], self.numbers("Q")[0], depth + 1) for _ in range(count)]
 
 
@@ -92,7 +74,7 @@ def read_index(probe: Probe) -> Index:
     if version not in (2, 3):
         raise FormatError(f"it is version {version} of GGUF, and only 2 and 3 are read")
     tensors, pairs = header.numbers("Q", 2)
-    header.need(24 * tensors + 13 * pairs)
+    header.expect(24 * tensors + 13 * pairs)
     enforce(probe.limits, "max_tensors", tensors, "the number of tensors")
     metadata = _read_metadata(header, pairs)
     directory = {}
@@ -105,11 +87,11 @@ def read_index(probe: Probe) -> Index:
                 raise FormatError(f"it claims {rank:,} axes")
             shape = checked_shape(header.numbers("Q", rank)[::-1], 4)
         directory[name] = (shape, *header.numbers("I"), *header.numbers("Q"))
-    enforce(probe.limits, "max_index_bytes", header.at, "the size of the index")
+    enforce(probe.limits, "max_index_bytes", header.position, "the size of the index")
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise FormatError("general.alignment is not a power of two")
-    start = header.at + -header.at % alignment
+    start = header.position + -header.position % alignment
     return Index("gguf", _records(directory, probe.source, start, header.big_endian), metadata)
 
 
@@ -131,11 +113,11 @@ def _records(directory: dict[str, Any], source: Source, start: int, big_endian: 
     records, needed = {}, 0
     for name, (shape, code, offset) in directory.items():
         with blame(None, name):
-            size = gguf_types.stored_size(code, shape)
+            size = types.stored_size(code, shape)
             if size is None:  # all that can be told is that it stops before the next
                 following = bisect.bisect_right(starts, start + offset)
                 size = starts[following] - start - offset if following < len(starts) else 1
-            records[name] = gguf_types.record(code, shape, Blob(source, start + offset, size), big_endian)
+            records[name] = types.record(code, shape, Blob(source, start + offset, size), big_endian)
         needed = max(needed, start + offset + size if size else 0)
     if needed > source.size:
         raise cut_short(needed, source.size)
@@ -147,10 +129,10 @@ def is_later_part(source: Source) -> bool:
     return bool((found := _PART.search(source.name)) and int(found[2]) > 1)
 
 
-def join_parts(source: Source, index: Index, read_all: Callable[[Sequence[Place]], list[Index]]) -> Index:
+def join_parts(
+    source: Source, index: Index, limits: Limits, read_all: Callable[[Sequence[Sibling]], list[Index]]
+) -> Index:
     """The whole model, of which `index` may be any one part."""
-    from lazyckpt._formats.sharded import Siblings
-
     count, number = index.metadata.get("split.count"), index.metadata.get("split.no")
     if type(count) is not int or count < 2:
         return index
@@ -160,14 +142,9 @@ def join_parts(source: Source, index: Index, read_all: Callable[[Sequence[Place]
             f"it is one of the {count} parts of a split model, and the others can only be found beside a file "
             f"named like model-00001-of-{count:05}.gguf; pass a list of the parts that you want"
         )
-    siblings, places = Siblings(source.place), []
-    for other in range(count):
-        if other != number:
-            place, exists = siblings.find(f"{found[1]}-{other + 1:05}-of-{count:05}{found[4]}")
-            if not exists:
-                raise FileNotFoundError(errno.ENOENT, "A part of the split model is missing", place.name)
-            places.append(place)
-    parts = read_all(places)
+    siblings = Siblings(source.place, limits)
+    names = (f"{found[1]}-{other + 1:05}-of-{count:05}{found[4]}" for other in range(count) if other != number)
+    parts = read_all(list(map(siblings.find, names)))
     parts.insert(int(found[2]) - 1, index)
     records = {name: record for part in parts for name, record in part.records.items()}
     total = sum(len(part.records) for part in parts)

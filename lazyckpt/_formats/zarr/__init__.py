@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt._errors import FormatError, LimitError, blame, require
-from lazyckpt._formats import text, zarr_stores
+from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.zarr_stores import Folder, Store, Zipped
+from lazyckpt._formats.zarr import stores
+from lazyckpt._formats.zarr.stores import Folder, Store, Zipped
 from lazyckpt._index.names import name_leaves
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._index.structure import Rebuilder
@@ -73,7 +74,7 @@ class _Walk:
 
     def index(self) -> Index:
         require("zarr", "zarr")
-        from lazyckpt._formats.zarr_chunks import array_leaf
+        from lazyckpt._formats.zarr.chunks import array_leaf
 
         root = self._node("", (3, 2))
         if root is None:
@@ -151,7 +152,7 @@ class _Walk:
         enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
         if self._most is not None and self._spent > self._most:
             raise LimitError("the zarr documents unpack to far more than the whole file holds")
-        data = bytes(zarr_stores.read(blob))
+        data = bytes(stores.read(blob))
         try:
             document = json.loads(text.decode_text(data))  # which, unlike msgspec, takes the NaN that zarr writes
         except (ValueError, RecursionError) as error:

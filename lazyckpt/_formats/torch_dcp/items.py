@@ -1,6 +1,5 @@
-"""The files of a distributed checkpoint's ranks, and the items in them."""
+"""The items in the files of a distributed checkpoint's ranks."""
 
-import errno
 import itertools
 import math
 from collections import defaultdict
@@ -14,46 +13,25 @@ from lazyckpt._formats import torch_zip
 from lazyckpt._formats.pickles.budget import Budget
 from lazyckpt._formats.pickles.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.siblings import Sibling
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index, Record, Shape
 from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import KIB, MIB
-from lazyckpt._sources.base import Context, Place, Source, cut_short
+from lazyckpt._sources.base import Context, Source, cut_short
 from lazyckpt._sources.decoded import Feed, Zstd
 from lazyckpt._sources.derived import Window
 from lazyckpt._sources.memory import BufferSource
-from lazyckpt._threads import Lock, run_parallel
+from lazyckpt._threads import run_parallel
 
 _ZSTD = "stream.zstd/1"
 _PIECE_UNITS = 20_000  # a piece's pickle is one tensor, which takes a few hundred
 _SMALL = 64 * KIB  # values up to this size are fetched whole, together with their neighbours
 
 
-class DataFile:
-    """Opened when an item in it is first needed, so that one which is missing blocks only its own."""
-
-    def __init__(self, place: Place, exists: bool, limits: Limits) -> None:
-        self.place = place
-        self.limits = limits
-        self._exists = exists
-        self._source: Source | None = None
-        self._lock = Lock()
-
-    def open(self) -> Source:
-        with self._lock:
-            if self._source is None:
-                if not self._exists:
-                    raise FileNotFoundError(errno.ENOENT, "The metadata names a file that is missing", self.place.name)
-                source = self.place.open()
-                with blame(source.name):
-                    enforce(self.limits, "max_file_bytes", source.size, "the size of the file")
-                self._source = source
-            return self._source
-
-
 class Item(msgspec.Struct, eq=False):
-    file: DataFile
+    file: Sibling
     offset: int
     length: int
     transforms: tuple[str, ...]
@@ -133,7 +111,7 @@ def check_apart(items: Iterable[Item]) -> None:
 def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[str, Any], tuple[str, ...]]:
     """What is not a tensor, by name, and a remark for each file that is missing."""
     budget = vocabulary.budget
-    by_file: dict[DataFile, list[Item]] = defaultdict(list)
+    by_file: dict[Sibling, list[Item]] = defaultdict(list)
     for item in items.values():
         by_file[item.file].append(item)
     small = sum(item.length for item in items.values() if item.length <= _SMALL)

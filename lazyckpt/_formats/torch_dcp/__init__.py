@@ -12,8 +12,8 @@ from lazyckpt._formats.pickles.machine import Machine
 from lazyckpt._formats.pickles.vocabulary import Vocabulary
 from lazyckpt._formats.pickles.window import Window
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.sharded import Siblings
-from lazyckpt._formats.torch_dcp_items import Chunk, DataFile, Item, check_apart, load_values
+from lazyckpt._formats.siblings import Sibling, Siblings
+from lazyckpt._formats.torch_dcp.items import Chunk, Item, check_apart, load_values
 from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._index.names import unique
 from lazyckpt._index.pieces import Pieces
@@ -59,7 +59,7 @@ def _read(sources: list[Source], limits: Limits) -> Index:
     if first.place is None:
         raise FormatError("a distributed checkpoint must be opened by its path, so that its pieces can be found")
     vocabulary = Vocabulary(first, Budget(limits, sum(source.size for source in sources)))
-    plan = _Plan(Siblings(first.place), vocabulary.budget)
+    plan = _Plan(Siblings(first.place, limits), vocabulary.budget)
     for source in sources:
         with blame(source.name):
             enforce(limits, "max_file_bytes", source.size, "the size of the file")
@@ -92,7 +92,7 @@ class _Plan:
         self.metadata: dict[str, Any] = {}
         self._siblings = siblings
         self._budget = budget
-        self._files: dict[str, DataFile] = {}
+        self._files: dict[str, Sibling] = {}
 
     def add(self, saved: Any) -> None:
         fields = _fields(saved)
@@ -150,7 +150,7 @@ class _Plan:
         self._budget.spend(len(path) // 16)
         if path not in self._files:
             self._budget.spend(100)
-            self._files[path] = DataFile(*self._siblings.find(path), self._budget.limits)
+            self._files[path] = self._siblings.find(path)
         offset, length = self._sizes((fields["offset"], fields["length"]))
         transforms = fields.get("transform_descriptors") or ()
         return Item(

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import numpy as np
 import zarr
 from msgspec.structs import replace
-from zarr.abc import store as stores
+from zarr.abc import store as zarr_abc
 from zarr.core.array import parse_array_metadata
 from zarr.storage import StorePath
 
 from lazyckpt._errors import CheckpointError, FormatError
-from lazyckpt._formats import zarr_codecs, zarr_stores
+from lazyckpt._formats.zarr import codecs, stores
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, checked_shape
@@ -30,7 +30,7 @@ _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
 
 
 def array_leaf(
-    store: zarr_stores.Store,
+    store: stores.Store,
     path: str,
     document: dict[str, Any],
     attributes: dict[str, Any],
@@ -61,9 +61,7 @@ class _Refused(Unreadable):
 
 
 class Chunks(Encoding):
-    def __init__(
-        self, store: zarr_stores.Store, path: str, document: dict[str, Any], blob: Blob, limits: Limits
-    ) -> None:
+    def __init__(self, store: stores.Store, path: str, document: dict[str, Any], blob: Blob, limits: Limits) -> None:
         self.parts = (byte_record(blob, 0, blob.size),)
         self._store = store
         self._path = path
@@ -78,11 +76,11 @@ class Chunks(Encoding):
     def _metadata(self) -> Any:
         declared = self._document.get("data_type", self._document.get("dtype"))
         if isinstance(declared, str) and declared in DTYPES and DTYPES[declared].in_ml_dtypes:
-            from lazyckpt._formats import zarr_types
+            from lazyckpt._formats.zarr import types
 
-            zarr_types.register()
-        zarr_codecs.check_codecs(self._document)
-        return zarr_codecs.with_bounds(parse_array_metadata(self._document))
+            types.register()
+        codecs.check_codecs(self._document)
+        return codecs.with_bounds(parse_array_metadata(self._document))
 
     def element_type(self) -> DType:
         dtype = self._metadata.dtype.to_native_dtype()
@@ -145,12 +143,12 @@ def _ascending(pick: range | np.ndarray) -> tuple[Any, Any]:
     return slice(forward[0], forward[-1] + 1, step), slice(None, None, 1 if pick.step > 0 else -1)
 
 
-class _Bridge(stores.Store):
+class _Bridge(zarr_abc.Store):
     """The chunks of one array, for the length of one read."""
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, store: zarr_stores.Store, path: str, threads: Executor, limits: Limits) -> None:
+    def __init__(self, store: stores.Store, path: str, threads: Executor, limits: Limits) -> None:
         super().__init__(read_only=True)
         #: The first error from a source, to be told apart from a codec's.
         self.failure: Exception | None = None
@@ -168,17 +166,17 @@ class _Bridge(stores.Store):
             return None
         enforce(self._limits, "max_file_bytes", blob.size, "the size of a chunk's file")
         match wanted:
-            case stores.RangeByteRequest(start, end):
+            case zarr_abc.RangeByteRequest(start, end):
                 start, stop = int(start), int(end)
-            case stores.OffsetByteRequest(offset):
+            case zarr_abc.OffsetByteRequest(offset):
                 start, stop = offset, blob.size
-            case stores.SuffixByteRequest(suffix):
+            case zarr_abc.SuffixByteRequest(suffix):
                 start, stop = blob.size - suffix, blob.size
             case _:
                 start, stop = 0, blob.size
         if not 0 <= start < stop <= blob.size:  # zarr would take an empty answer for a chunk never written
             raise FormatError(f"the file of the chunk {key} is cut short")
-        return zarr_stores.read(blob, start, stop)
+        return stores.read(blob, start, stop)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         try:
