@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from lazyckpt._display.outline import Branch, pruned
@@ -12,6 +11,7 @@ from lazyckpt._display.text import bar, clipped, plural, printable
 from lazyckpt._sizes import format_size
 
 _BAR = 10
+_MIN_NAME = 16
 _VALUE_ROWS = 8
 _MIN_ROWS = 24  # on a short terminal, scrolling a little is better than showing nothing
 
@@ -24,19 +24,9 @@ def print_overview(overview: Overview) -> None:
     console.print(Text(printable(overview.title), "bold"), soft_wrap=True)
     console.print(Text(overview.totals + "\n", "dim"))
 
-    table = Table.grid(padding=(0, 2))
-    table.add_column(overflow="fold")
-    for justify in ("left", "left", "right", "left"):
-        table.add_column(no_wrap=True, justify=justify)
-    for guide, branch in _rows(root, None):
-        name = Text.assemble((guide, "dim"), (clipped(branch.label, 100), "" if branch.shape else "bold"))
-        if branch.tied_to:
-            name.append(f" = {branch.tied_to}", "yellow")
-        shape = Text(clipped(branch.shape, 30), "cyan") if branch.shape else Text(plural(branch.count, "tensor"), "dim")
-        size = "tied" if branch.tied_to else format_size(branch.nbytes)
-        share = Text(bar(branch.nbytes / max(1, root.nbytes), _BAR), "blue")
-        table.add_row(name, shape, Text(branch.dtype, "green"), size, share)
-    console.print(table)
+    for line in _lines(root, console.width):
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
     if values:
         console.print()
@@ -51,8 +41,39 @@ def print_overview(overview: Overview) -> None:
         console.print(Text.assemble("\n", ("Named by the pickle, and not run: ", "yellow"), shown + more))
 
 
-def _rows(parent: Branch, indent: str | None) -> Iterator[tuple[str, Branch]]:
+def _lines(root: Branch, width: int) -> Iterator[Text]:
+    """Where it is too narrow, the bars shrink, and then the names that do not fit get a line to themselves."""
+    rows = [(guide, below, _cells(branch), branch) for guide, below, branch in _rows(root, None)]
+    if not rows:
+        return
+    names = max(len(guide) + cells[0].cell_len for guide, _, cells, _ in rows)
+    shapes, dtypes, sizes = (max(cells[n].cell_len for _, _, cells, _ in rows) for n in (1, 2, 3))
+    spare = width - shapes - dtypes - sizes - 8
+    bars = min(_BAR, max(_BAR // 2, spare - names))
+    names = max(_MIN_NAME, min(names, spare - bars)) if names > _MIN_NAME else names
+    for guide, below, (name, shape, dtype, size), branch in rows:
+        name = Text.assemble((guide, "dim"), name)
+        if name.cell_len > names:
+            yield name
+            name = Text(below + "│" * bool(branch.children), "dim")
+        for cell, length in ((name, names), (shape, shapes), (dtype, dtypes)):
+            cell.pad_right(length - cell.cell_len)
+        size.pad_left(sizes - size.cell_len)
+        yield Text("  ").join([name, shape, dtype, size, Text(bar(branch.nbytes / max(1, root.nbytes), bars), "blue")])
+
+
+def _cells(branch: Branch) -> tuple[Text, Text, Text, Text]:
+    name = Text.assemble((clipped(branch.label, 100), "" if branch.shape else "bold"))
+    if branch.tied_to:
+        name.append(f" = {branch.tied_to}", "yellow")
+    shape = Text(clipped(branch.shape, 30), "cyan") if branch.shape else Text(plural(branch.count, "tensor"), "dim")
+    return name, shape, Text(branch.dtype, "green"), Text("tied" if branch.tied_to else format_size(branch.nbytes))
+
+
+def _rows(parent: Branch, indent: str | None) -> Iterator[tuple[str, str, Branch]]:
+    """Each branch, with the guides before its name and those that go on below it."""
     for branch in parent.children:
         last = branch is parent.children[-1]
-        yield "" if indent is None else indent + ("└ " if last else "├ "), branch
-        yield from _rows(branch, "" if indent is None else indent + ("  " if last else "│ "))
+        below = "" if indent is None else indent + ("  " if last else "│ ")
+        yield "" if indent is None else indent + ("└ " if last else "├ "), below, branch
+        yield from _rows(branch, below)

@@ -98,3 +98,15 @@ def test_a_closed_pipe_is_silent(path):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("columns", [60, 80, 200])
+def test_the_tree_keeps_its_guides_and_columns_at_any_width(saved, capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    parts = ("post_attention_layernorm.running_weight", "mlp.up", "mlp.down")
+    path = saved({f"layers.{n}.{part}": torch.ones(1000, 20) for n in range(3) for part in parts})
+    assert main(["ls", "--tree", str(path)]) == 0
+    tree = capsys.readouterr().out.split("\n\n")[1].splitlines()
+    assert f"├ {parts[0]}" in tree[1]
+    assert all(line[0] in "├│└ " and len(line) <= columns for line in tree[1:])
+    assert len({line.index("kB") for line in tree if "kB" in line}) == 1

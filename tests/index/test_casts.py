@@ -6,6 +6,7 @@ import lazyckpt
 from tests.reference import FLOAT8, as_numpy, random_tensor
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", *FLOAT8]
+SATURATES = not torch.tensor(1e9).to(torch.float8_e4m3fn).float().isnan()  # older versions give NaN
 
 
 def samples(dtype):
@@ -23,7 +24,8 @@ def test_float_casts_give_torchs_values(saved, source):
     values = samples(source)
     checkpoint = lazyckpt.open(saved({"w": values}))
     for target in FLOATS:
-        expected = as_numpy(values.to(getattr(torch, target)))
+        clamp = target == "float8_e4m3fn" and not SATURATES
+        expected = as_numpy((values.float().clamp(-448, 448) if clamp else values).to(getattr(torch, target)))
         got = checkpoint.load(dtype=lambda name, tensor, target=target: target)["w"]
         with np.errstate(all="ignore"):
             nan = np.isnan(expected)
