@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import lazyckpt
-from benchmarks import inputs
+from benchmarks import bare, inputs
 from benchmarks.harness import Entrant, peak_memory, race
 
 
@@ -65,6 +65,9 @@ def run(turns: int) -> None:
         for name, extension, read, needs in READERS:
             path = inputs.path("dense", extension)
             entrants.append(Entrant(name, partial(read, str(path)), needs, partial(prepare, path)))
+        path = inputs.path("dense", "safetensors")
+        limit = partial(bare.read, str(path), direct=state == "cold")
+        entrants.append(Entrant("a bare read", limit, before=partial(prepare, path)))
         race(f"Load Dense, {state}", entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
 
     path = inputs.path("dense", "pt")

@@ -4,6 +4,7 @@ import compileall
 import subprocess
 import sys
 
+import msgspec
 import torch
 from safetensors import safe_open
 
@@ -33,6 +34,19 @@ def with_safetensors(path: str) -> dict:
         return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
 
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def bare_decode(path: str) -> dict:
+    """The limit: the header through the fastest JSON decoder, with nothing checked."""
+    with open(path, "rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+    return {name: entry.shape for name, entry in msgspec.json.decode(header, type=dict[str, _Entry]).items()}
+
+
 def run(turns: int) -> None:
     expected = inputs.many_shapes()
     pt, safetensors = (str(inputs.path("many", extension)) for extension in ("pt", "safetensors"))
@@ -50,6 +64,7 @@ def run(turns: int) -> None:
         Entrant("lazyckpt", lambda: with_lazyckpt(safetensors)),
         Entrant("`safe_open`", lambda: with_safetensors(safetensors)),
         Entrant("ztensor", lambda: with_ztensor(safetensors), "ztensor"),
+        Entrant("a bare decode of the header", lambda: bare_decode(safetensors)),
     ]
     race("Open and list Many as safetensors", entrants, check, turns)
 

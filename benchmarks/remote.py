@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 import lazyckpt
-from benchmarks import inputs
+from benchmarks import bare, inputs
 from benchmarks.harness import Entrant, peak_memory, race
 from benchmarks.loading import load_digest, with_lazyckpt, with_runai
 from lazyckpt._sources.base import Stats
@@ -62,7 +62,8 @@ def shaped() -> Iterator[Connection]:
 
 
 @contextlib.contextmanager
-def minio() -> Iterator[None]:
+def minio() -> Iterator[Entrant]:
+    """Gives the limit of the machine as an entrant."""
     import s3fs
 
     with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder:
@@ -74,13 +75,15 @@ def minio() -> Iterator[None]:
             for extension in ("pt", "safetensors"):
                 fs.put_file(str(inputs.path("dense", extension)), url("dense", extension))
             os.sync()
-            yield
+            signed, size = fs.sign(url("dense", "safetensors"), 3600), fs.size(url("dense", "safetensors"))
+            yield Entrant("bare sockets", partial(bare.download, signed, size, bundle))
 
 
-def race_dense(where: str, turns: int) -> None:
+def race_dense(where: str, turns: int, *limits: Entrant) -> None:
     entrants = [
         Entrant("lazyckpt, `.pt`", partial(with_lazyckpt, url("dense", "pt"))),
         Entrant("Run:ai, safetensors", partial(with_runai, url("dense", "safetensors")), "runai_model_streamer_s3"),
+        *limits,
     ]
     expected = inputs.expected_digest("dense")
     race(f"Load Dense from {where}", entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
@@ -142,5 +145,5 @@ def run(turns: int) -> None:
     if not shutil.which("minio"):
         print("\nThe race on MinIO is skipped: minio is not installed.")
         return
-    with minio():
-        race_dense("MinIO over TLS", turns)
+    with minio() as limit:
+        race_dense("MinIO over TLS", turns, limit)
