@@ -42,6 +42,10 @@ def assert_same(got, expected):
         assert bits(got) == bits(expected)
 
 
+def on_host(tensors):
+    return {name: tensor.cpu() for name, tensor in dict(tensors).items()}
+
+
 def assert_all_same(got, expected):
     assert list(got) == list(expected)
     for name in expected:

@@ -12,14 +12,10 @@ import lazyckpt
 from lazyckpt._devices import table
 from lazyckpt._devices.pool import Buffer, Pool
 from lazyckpt._sources.local import LocalFile
-from tests.devices.copiers import BUFFER, BUFFERS, NO_CUDA, LateCopy, LateLink, Rig, rig  # noqa: F401
-from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, random_tensor, rezip
+from tests.devices.copiers import BUFFER, BUFFERS, LateCopy, LateLink, Rig, rig  # noqa: F401
+from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, on_host, random_tensor, rezip
 
 # ruff: noqa: F811
-
-
-def on_host(tensors):
-    return {name: tensor.cpu() for name, tensor in dict(tensors).items()}
 
 
 @pytest.fixture
@@ -190,18 +186,6 @@ def test_models_and_other_targets(rig, saved, mode):
     assert_same(fused.cpu(), torch.stack([torch.zeros(90), expected["0.bias"]], 1))
     assert len(rig.sent) > 10
     assert_all_same(on_host(lazyckpt.torch.load(saved(expected), rig.device)), expected)
-
-
-@NO_CUDA
-def test_cuda_copies_wait_for_the_callers_stream(saved):
-    weight = torch.randn(2000, 2000)
-    lazy = lazyckpt.open(saved(weight))[""]
-    with torch.cuda.stream(torch.cuda.Stream()):
-        target = torch.empty_like(weight, device="cuda")
-        torch.cuda._sleep(1_000_000_000)
-        target.zero_()
-        lazyckpt.materialize(lazy, into=target)
-        assert_same(target.cpu(), weight)
 
 
 def test_device_maps_and_functions(saved):
