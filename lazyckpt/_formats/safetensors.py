@@ -41,11 +41,16 @@ _NO_KIND = None, 0, BYTE, ()
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
+class _Span(msgspec.Struct, array_like=True, forbid_unknown_fields=True, order=True, gc=False):
+    first: _Size
+    last: _Size
+
+
 class _Entry(msgspec.Struct, gc=False):
     # The defaults let `__metadata__` pass as an entry, so that one pass decodes the whole header.
     dtype: str = ""
     shape: tuple[_Size, ...] | None = None
-    data_offsets: tuple[_Size, _Size] | None = None
+    data_offsets: _Span | None = None
 
 
 class _Header(msgspec.Struct):
@@ -71,28 +76,28 @@ def read_index(probe: Probe) -> Index:
         raise FormatError(f"the safetensors header is not valid: {error}") from None
     data = Blob(source, start, source.size - start)
     records: dict[str, Any] = entries  # each entry gives way to its record, which spares a second large table
-    ranges = []
     # A model has many tensors and few kinds. By shape, the code and size of one that was checked, and its form.
     kinds: dict[Shape | None, tuple[str, int, DType, Shape]] = {}
-    end, in_order = 0, True
+    end = 0  # of the tensors that lie end to end from the start
+    strays: dict[str, _Span] = {}  # the others
     for name, entry in entries.items():
         if entry is None or (span := entry.data_offsets) is None:
             with blame(None, name):
                 raise FormatError("its header entry has no data_offsets")
-        ranges.append(span)
-        if span[0] != end:
-            in_order = False
-        first, end = span
+        first, last = span.first, span.last
+        if first == end:
+            end = last
+        else:
+            strays[name] = span
         code, size, dtype, shape = kinds.get(entry.shape, _NO_KIND)
-        if size == end - first and code == entry.dtype:
+        if size == last - first and code == entry.dtype:
             records[name] = Record(dtype, shape, data, first)
             continue
         with blame(None, name):
-            records[name] = record = _record(entry, data, first, end)
+            records[name] = record = _record(entry, data, first, last)
         if record.encoding is None:
-            kinds[entry.shape] = entry.dtype, end - first, record.dtype, record.shape
-    if not in_order:
-        end = _check_apart(dict(zip(records, ranges)))
+            kinds[entry.shape] = entry.dtype, last - first, record.dtype, record.shape
+    end = _line_up(strays, end)
     if end > data.size:
         raise cut_short(start + end, source.size)
     remarks = (f"{source.name}: {data.size - end:,} bytes follow the last tensor",) if end < data.size else ()
@@ -158,13 +163,13 @@ def coded_record(code: str, shape: Shape, data: Blob, offset: int, size: int) ->
     return Record(BYTE, shape, encoding=Unreadable(reason, byte_record(data, offset, size), name))
 
 
-def _check_apart(ranges: dict[str, Any]) -> int:
-    """Where the data ends, given that the tensors must lie end to end."""
-    end = 0
-    for name in sorted(ranges, key=ranges.__getitem__):
-        first, last = ranges[name]
-        if first != end:
+def _line_up(spans: dict[str, _Span], end: int) -> int:
+    """Where the data ends, given that these tensors must lie end to end after `end`, unless they are empty."""
+    for name in sorted(spans, key=spans.__getitem__):
+        span = spans[name]
+        if span.first == end:
+            end = span.last
+        elif span.first > end or span.first != span.last:
             with blame(None, name):
-                raise FormatError("it overlaps another tensor" if first < end else "a gap comes before it")
-        end = last
+                raise FormatError("it overlaps another tensor" if span.first < end else "a gap comes before it")
     return end

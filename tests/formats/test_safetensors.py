@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -52,6 +53,17 @@ def test_metadata_and_tree(tmp_path, metadata):
     checkpoint = lazyckpt.open(path)
     assert checkpoint.metadata == (safe_open(path, "pt").metadata() or {})
     assert (checkpoint.format, checkpoint.globals, list(checkpoint.tree)) == ("safetensors", (), ["a.b"])
+
+
+def test_entries_may_be_listed_in_any_order():
+    spans = {"a": (0, 2), "empty": (2, 2), "b": (2, 5), "c": (5, 6)}
+    for names in itertools.permutations(spans):
+        header = {name: entry("U8", [spans[name][1] - spans[name][0]], *spans[name]) for name in names}
+        loaded = lazyckpt.open(build(header, b"aabbbc")).load()
+        assert [loaded[name].tobytes() for name in spans] == [b"aa", b"", b"bbb", b"c"]
+        header["b"]["data_offsets"] = [1, 4]
+        with pytest.raises(lazyckpt.FormatError, match="overlaps"):
+            lazyckpt.open(build(header, b"aabbbc"))
 
 
 def test_an_unpadded_header_gives_aligned_arrays(tmp_path):
