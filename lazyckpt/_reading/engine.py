@@ -107,18 +107,21 @@ def _read(transfers: list[Transfer], advance: Advance | None, workers: int | Non
 
 def _carry_out(request: Request, scratch: Scratch) -> None:
     """One read. Bytes land in their final place where they can, and the rest in scratch memory."""
-    base, length = request.offset, request.end - request.offset
+    base, length = request.offset, request.size
     name = next((piece.transfer.name for piece in request.pieces if piece.transfer), None)
     if _is_mostly_gaps(request):
         with blame(request.source.name, name):
             if request.source.lend(base, length, partial(_deal, request, True)):
                 return
     in_place = [] if request.overlapping else [piece for piece in request.pieces if piece.axes is None]
-    spare = scratch.take(length if sum(piece.size for piece in in_place) < length else 0)
-    window, buffers, at = spare.data, [], 0
+    keeps_gaps = len(in_place) < len(request.pieces)  # else they hold nothing of use, and are packed together
+    spare = scratch.take(length if keeps_gaps else length - sum(piece.size for piece in in_place))
+    window, buffers, at, used = spare.data, [], 0, 0
     for piece in in_place:
-        if piece.offset - base > at:
-            buffers.append(window[at : piece.offset - base])
+        if (gap := piece.offset - base - at) > 0:
+            start = at if keeps_gaps else used
+            buffers.append(window[start : start + gap])
+            used += gap
         buffers.append(as_bytes(piece.out).data)
         at = piece.offset - base + piece.size
     if at < length:
@@ -133,7 +136,7 @@ def _is_mostly_gaps(request: Request) -> bool:
     wanted = 0
     for piece in request.pieces:
         wanted += piece.out.size * piece.transfer.record.dtype.itemsize if piece.transfer else piece.size
-    return 2 * wanted <= request.end - request.offset
+    return 2 * wanted <= request.size
 
 
 def _deal(request: Request, has_all: bool, data: np.ndarray) -> None:

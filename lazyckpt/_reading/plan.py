@@ -48,6 +48,10 @@ class Request(msgspec.Struct, gc=False):
     pieces: list[Piece]
     overlapping: bool = False
 
+    @property
+    def size(self) -> int:
+        return self.end - self.offset
+
 
 class Plan:
     """The requests that fill transfers of strided records."""
@@ -62,6 +66,11 @@ class Plan:
             of_source = pieces.setdefault(blob.source, [])
             of_source.extend(_pieces(transfer, self._start(blob, of_source), blob.source))
         self.requests = {source: _merge(source, of_source) for source, of_source in pieces.items()}
+        left = 0
+        for source, requests in reversed(self.requests.items()):
+            if source.costs.longest:
+                left += sum(request.size for request in requests)
+                self.requests[source] = _lengthen(requests, left)
 
     def _start(self, blob: Blob, pieces: list[Piece]) -> int:
         if blob in self.guesses:
@@ -96,21 +105,49 @@ def _pieces(transfer: Transfer, start: int, source: Source) -> Iterator[Piece]:
 
 
 def _merge(source: Source, pieces: list[Piece]) -> list[Request]:
-    costs = source.costs
-    largest = costs.piece * 5 // 4  # slack, so that a full piece still takes its small neighbours along
+    largest = source.costs.piece * 5 // 4  # slack, so that a full piece still takes its small neighbours along
     requests: list[Request] = []
     last = None
     for piece in sorted(pieces, key=attrgetter("offset")):
         end = piece.offset + piece.size
-        if last is not None:
-            gap = piece.offset - last.end
-            # A slice must not cost the bytes between it and the header that confirms its offset.
-            allowed = costs.gap if last.pieces[-1].transfer else min(costs.gap, costs.peek)
-            if gap <= allowed and (end - last.offset <= largest or end <= last.end):
-                last.pieces.append(piece)
-                last.overlapping |= gap < 0
-                last.end = max(last.end, end)
-                continue
-        last = Request(source, piece.offset, end, [piece])
-        requests.append(last)
+        if last is not None and _reaches(last, piece.offset) and (end - last.offset <= largest or end <= last.end):
+            last.pieces.append(piece)
+            last.overlapping |= piece.offset < last.end
+            last.end = max(last.end, end)
+        else:
+            last = Request(source, piece.offset, end, [piece])
+            requests.append(last)
     return requests
+
+
+def _reaches(request: Request, offset: int) -> bool:
+    costs = request.source.costs
+    # A slice must not cost the bytes between it and the header that confirms its offset.
+    return offset - request.end <= (costs.gap if request.pieces[-1].transfer else min(costs.gap, costs.peek))
+
+
+def _lengthen(requests: list[Request], left: int) -> list[Request]:
+    """Join neighbours that land in place. `left` counts their bytes and those that are read after them.
+
+    Long requests spend less time waiting for replies. They shorten as the end nears, so that the workers end together.
+    """
+    joined: list[Request] = []
+    last, most = None, 0
+    for request in requests:
+        costs, in_place = request.source.costs, _lands_in_place(request)
+        fits = last is not None and last.end <= request.offset and request.end - last.offset <= most
+        if last is not None and fits and in_place and _reaches(last, request.offset):
+            last.pieces += request.pieces
+            last.end = request.end
+        else:
+            joined.append(request)
+            last, most = request if in_place else None, min(costs.longest, left // (2 * costs.workers))
+        left -= request.size
+    return joined
+
+
+def _lands_in_place(request: Request) -> bool:
+    """Whether it needs scratch memory only for gaps, and those are small."""
+    if request.overlapping or any(piece.axes is not None for piece in request.pieces):
+        return False
+    return 8 * sum(piece.size for piece in request.pieces) >= 7 * request.size

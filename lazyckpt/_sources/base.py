@@ -32,6 +32,7 @@ class Costs(msgspec.Struct, frozen=True):
     sequential: bool = False  # requests must come one at a time, in order
     wide_gap: int = 0  # replaces `gap` within a slice that would take more requests than can be in flight
     ahead: int = 0  # bytes worth reading past the end of an index, where a small part of it may follow
+    longest: int = 0  # what requests may grow to in a very large read
 
 
 class Context:

@@ -22,7 +22,7 @@ class Derived(Source):
 
     def __init__(self, outer: Source, size: int, **costs: Any) -> None:
         super().__init__(outer.name, size, outer.context)
-        self.costs = replace(outer.costs, **costs)
+        self.costs = replace(outer.costs, longest=0, **costs)
         self._outer = outer
         self._state: Any = None
 

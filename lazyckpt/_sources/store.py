@@ -12,7 +12,7 @@ from lazyckpt._sources.base import Context, Costs
 from lazyckpt._sources.faults import RemoteError
 
 #: A request costs tens of milliseconds and a connection gives under 100 MB/s, so many run at once.
-NETWORK = Costs(gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB)
+NETWORK = Costs(gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB, longest=64 * MIB)
 
 
 class Version(msgspec.Struct, frozen=True):

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import lazyckpt
+from lazyckpt._sources.base import Costs
 from lazyckpt._sources.local import LocalFile
+from lazyckpt._sources.pages import Scratch
 from tests.reference import assert_all_same, assert_same, random_tensor
 
 
@@ -24,6 +26,24 @@ def test_small_tensors_share_requests_and_large_ones_are_split_evenly(saved, mon
     assert_all_same(checkpoint.load(), tensors)
     assert len(lengths) <= 6
     assert max(lengths) <= 10 << 20
+
+
+def test_a_large_read_starts_with_long_requests_and_takes_no_more_scratch(saved, monkeypatch):
+    tensors = {str(n): torch.randn(1000 + n) for n in range(600)}
+    tensors |= {"view": tensors["40"][5:], "large": torch.randn(100_000), "turned": torch.randn(300, 300).T}
+    checkpoint = lazyckpt.open(saved(tensors))
+    lengths, fill, scratches, take = {}, LocalFile._fill, [], Scratch.take
+    monkeypatch.setattr(LocalFile, "costs", Costs(gap=9000, piece=20_000, workers=4, peek=512, longest=160_000))
+    monkeypatch.setattr(
+        LocalFile, "_fill", lambda self, at, size, out: lengths.update({at: size}) or fill(self, at, size, out)
+    )
+    monkeypatch.setattr(Scratch, "take", lambda self, size: scratches.append(size) or take(self, size))
+    assert_all_same(checkpoint.load(), tensors)
+    assert 130_000 < lengths[min(lengths)] <= max(lengths.values()) <= 160_000
+    assert lengths[max(lengths)] <= 25_000
+    some = list(tensors)[::2]
+    assert_all_same(checkpoint.select(*some).load(), {name: tensors[name] for name in some})
+    assert max(scratches) <= 25_000
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
