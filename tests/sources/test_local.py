@@ -64,7 +64,7 @@ def test_writing_to_a_result_changes_nothing_else(saved, tensors, as_bytes):
     path = saved(tensors)
     source = path.read_bytes() if as_bytes else path
     before, lazy = path.read_bytes(), lazyckpt.open(source)["a"]
-    for result in (lazy.torch(), lazy.torch(copy=False), lazy.numpy(copy=True), np.from_dlpack(lazy)):
+    for result in (lazy.torch(), lazy.torch(copy=False), lazy.numpy(copy=True), torch.from_dlpack(lazy)):
         result[:] = 0
         assert_same(lazy.numpy(), tensors["a"])
         assert_same(lazy.torch(copy=False), tensors["a"])
