@@ -115,7 +115,20 @@ def bare_copy(device: str) -> Callable[[], dict]:
 
 
 def races(turns: int, device: str) -> None:
-    expected, broken = inputs.expected_digest("dense"), first_calls(device)
+    broken = first_calls(device)
+    expected = torch.load(inputs.path("dense", "pt"), map_location=device)
+
+    def check(tensors: dict) -> bool:
+        right = tensors.keys() == expected.keys() and all(
+            tensors[name].dtype == tensor.dtype and torch.equal(tensors[name], tensor)
+            for name, tensor in expected.items()
+        )
+        with torch.inference_mode():
+            for tensor in tensors.values():
+                tensor.zero_()  # the next reader is given this memory, and must not find the right values in it
+        torch.get_device_module(device).synchronize(device)
+        return right
+
     medians = {}
     for state, prepare in {"warm": inputs.warm, "cold": inputs.evict}.items():
         entrants = []
@@ -127,7 +140,7 @@ def races(turns: int, device: str) -> None:
         if state == "warm":
             entrants.append(Entrant(LIMIT, partial(finished, device, bare_copy(device))))
         title = f"Dense to the GPU, {state}"
-        medians[state] = race(title, entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
+        medians[state] = race(title, entrants, check, turns)
     warm, cold = medians["warm"], medians["cold"]
     best_peer = min(seconds for name, seconds in cold.items() if not name.startswith("lazyckpt"))
     print(
