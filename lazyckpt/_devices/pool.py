@@ -1,6 +1,5 @@
 """A few host buffers, kept between loads because pinning is slow."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Protocol
 import torch
 
 from lazyckpt._sizes import MIB
-from lazyckpt._threads import Lock, check_cancelled
+from lazyckpt._threads import Lock
 
 
 class Copy(Protocol):
@@ -36,40 +35,42 @@ class Pool:
         self.size = size
         self.count = count
         self._idle: deque[Buffer] = deque()  # the one whose copy began first is first
-        self._lent: set[object] = set()
+        self._lent: dict[object, int] = {}  # how many each borrower holds
         self._lock = Lock()
 
     def __len__(self) -> int:
-        return len(self._idle) + len(self._lent)
+        return len(self._idle) + sum(self._lent.values())
 
     @contextmanager
-    def borrow(self, allocate: Callable[[int], torch.Tensor]) -> Iterator[Buffer]:
-        """A buffer that no copy is reading. After an error it is not used again, since one still may be."""
-        loan = object()
+    def borrower(self) -> Iterator[object]:
+        """Buffers that it still holds at the end are not used again, since a copy may be reading them."""
+        borrower = object()
         try:
-            buffer = self._take(loan) or Buffer(allocate(self.size))
-            if buffer.copy is not None:
-                buffer.copy.synchronize()
-                buffer.copy = None
-            yield buffer
-            with self._lock:
-                self._lent.discard(loan)
-                self._idle.append(buffer)
+            yield borrower
         finally:
-            self._lent.discard(loan)
-
-    def _take(self, loan: object) -> Buffer | None:
-        """`None` is leave to make a new one."""
-        while True:
             with self._lock:
-                may_grow = len(self) < self.count
-                if self._idle or may_grow:
-                    self._lent.add(loan)
-                    if self._idle and (not may_grow or (copy := self._idle[0].copy) is None or copy.query()):
-                        return self._idle.popleft()
-                    return None
-            check_cancelled()
-            time.sleep(0.001)  # only when several loads run at once
+                self._lent.pop(borrower, None)
+
+    def take(self, borrower: object, allocate: Callable[[int], torch.Tensor]) -> Buffer | None:
+        """A buffer that no copy is reading, or `None` if all are lent."""
+        with self._lock:
+            may_grow = len(self) < self.count
+            if not self._idle and not may_grow:
+                return None
+            self._lent[borrower] = self._lent.get(borrower, 0) + 1
+            reuse = self._idle and (not may_grow or (copy := self._idle[0].copy) is None or copy.query())
+            buffer = self._idle.popleft() if reuse else None
+        if buffer is None:
+            return Buffer(allocate(self.size))
+        if buffer.copy is not None:
+            buffer.copy.synchronize()
+            buffer.copy = None
+        return buffer
+
+    def give_back(self, borrower: object, buffer: Buffer) -> None:
+        with self._lock:
+            self._lent[borrower] -= 1
+            self._idle.append(buffer)
 
     def clear(self) -> None:
         """Let go of the buffers that are not lent."""

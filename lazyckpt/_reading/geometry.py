@@ -1,11 +1,12 @@
 """Where a box of a strided record lies in its file, and how to cut it into pieces worth a read each."""
 
+import math
 from collections.abc import Iterator
 
 import msgspec
 import numpy as np
 
-from lazyckpt._index.records import Box, Record
+from lazyckpt._index.records import Box, Record, Shape
 from lazyckpt._sources.base import Costs
 
 
@@ -18,6 +19,14 @@ class Axis(msgspec.Struct, frozen=True, gc=False):
 
 
 Axes = tuple[Axis, ...]
+
+
+def start_of_rows(shape: Shape, box: Box) -> int | None:
+    """For a box of whole rows that follow each other, which is the usual read: the elements before it in C order."""
+    if not all(type(pick) is range for pick in box) or box[1:] != tuple(map(range, shape[1:])):
+        return None
+    rows = box[0] if box else range(1)
+    return rows[0] * math.prod(shape[1:]) if isinstance(rows, range) and rows.step == 1 else None
 
 
 def lay_out(record: Record, box: Box) -> tuple[int, Axes]:
