@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._errors import require
 from lazyckpt._formats.safetensors import spelling
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.names import children
@@ -21,17 +20,17 @@ from lazyckpt._writers.base import ManifestWriter, Origin
 from lazyckpt._writers.feed import Feed
 from lazyckpt._writers.tensors import Outgoing, is_tensor
 from lazyckpt._writers.unfolding import Unfolding
+from lazyckpt._writers.yaml import Yaml
 
 _MAX_DEPTH = 50  # a level may take two in YAML, and pt-loader's parser stops at 128
 #: What every state dict names, and pt-loader does not list.
 _ROUTINE = re.compile(r"torch\._utils\._rebuild_(tensor|parameter)(_v\d)?|torch\.\w+Storage|collections\.OrderedDict")
-_MAY_BE_A_NUMBER = re.compile(r"[-+]?\.?[0-9][0-9a-fA-FxXo_+.-]*\Z")
 
 
 class Manifest(ManifestWriter):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
-        self._dumper = _dumper()
+        self._yaml = Yaml()
         self._entries = {name: _entry(name, tensor) for name, tensor in sorted(origin.contents.tensors.items())}
         picture = _Picture()
         self._picture = picture.of(origin.tree)
@@ -63,16 +62,7 @@ class Manifest(ManifestWriter):
             "security": {"objects": self._objects, "calls": self._calls},
             "tensors": [{**listed, "sha256": digests[name]} for name, listed in self._entries.items()],
         }
-        options = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True, "width": 1 << 20}
-        return require("yaml", "yaml").dump(document, Dumper=self._dumper, encoding="utf-8", **options)
-
-
-def _dumper() -> Any:
-    """One that writes no aliases, and quotes the text that YAML 1.1 or 1.2 would take for something else."""
-    yaml = require("yaml", "yaml")
-    dumper: Any = type("Dumper", (getattr(yaml, "CSafeDumper", yaml.SafeDumper),), {"ignore_aliases": lambda *_: True})
-    dumper.add_implicit_resolver("!number", _MAY_BE_A_NUMBER, list("-+.0123456789"))
-    return dumper
+        return self._yaml.dump(document)
 
 
 def _spelled(dtype: DType, shape: Shape) -> dict[str, Any]:

@@ -98,3 +98,14 @@ def test_a_structure_that_unfolds_without_end(tmp_path, saved):
     checkpoint = lazyckpt.open(saved({"w": torch.ones(2), "laughs": laughs()}))
     with pytest.raises(lazyckpt.LimitError, match="repeats itself"):
         lazyckpt.save(checkpoint, tmp_path / "model.safetensors", manifest=True)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_plain_values_read_back_as_they_were(tmp_path, monkeypatch, compiled):
+    if not compiled:
+        monkeypatch.delattr(yaml, "CSafeDumper", raising=False)
+    row = [0, 0.0, -0.0, False, 1, True, 1.0, None, "1", "null", "", "~", "a: b", "é\n\x1b", "<<", float("inf")]
+    values = {"row": row, "again": row, "nested": [[], {}, [{"no": row}]]}
+    *_, manifest = lazyckpt.save({"w": torch.ones(1), "values": values}, tmp_path / "model.pt", manifest=True)
+    with open(manifest, "rb") as file:
+        assert repr(yaml.safe_load(file)["metadata"]["values"]) == repr(values)
