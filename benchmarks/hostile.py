@@ -34,11 +34,8 @@ def seconds_of(job: str, path: str) -> float:
         return time.process_time() - start
 
 
-def run(turns: int) -> None:
-    from tests.formats.test_pickle_hazards import COSTLY, HARMLESS, HONEST, HOSTILE  # here, since they need torch
-
-    makers = HOSTILE | HARMLESS | COSTLY | {f"{name} (honest)": make for name, (make, _) in HONEST.items()}
-    print(f"\n### The worst of {len(makers)} hostile or dense pickles\n")
+def worst_of(title: str, makers: dict[str, Callable[[], bytes]]) -> None:
+    print(f"\n### The worst of {len(makers)} {title}\n")
     print("| Work | Most CPU time | On | Most memory | On |\n|---|--:|---|--:|---|")
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: Path(folder, str(n)) for n, name in enumerate(makers)}
@@ -48,3 +45,10 @@ def run(turns: int) -> None:
             costs = {name: peak_memory(seconds_of, job, str(path)) for name, path in paths.items()}
             largest, slowest = (max(costs, key=lambda name, n=n: costs[name][n]) for n in (0, 1))
             print(f"| {job} | {costs[slowest][1]:.1f} s | {slowest} | {costs[largest][0] / 1e6:.0f} MB | {largest} |")
+
+
+def run(turns: int) -> None:
+    from tests.formats.test_pickle_hazards import COSTLY, HARMLESS, HONEST, HOSTILE  # here, since they need torch
+
+    worst_of("hostile pickles", HOSTILE | HARMLESS | COSTLY)
+    worst_of("dense pickles that Python wrote", {name: make for name, (make, _) in HONEST.items()})

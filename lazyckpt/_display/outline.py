@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from lazyckpt._display.text import clipped, format_shape
 
 _MAX_DEPTH = 24
-_COMPONENT = re.compile(r"[^./]*[./]?")
+_COMPONENT = re.compile(r"[^./]*[./]|[^./]+")
 
 
 @dataclass(eq=False)
@@ -24,9 +26,8 @@ class Branch:
     children: list["Branch"] = field(default_factory=list)
 
 
-@dataclass(eq=False)
-class _Node:
-    below: dict[str, "_Node"] = field(default_factory=dict)
+class _Node(msgspec.Struct, eq=False, gc=False):
+    below: dict[str, "_Node"] = {}
     leaf: Any = None  # the shape, type, size, and the name that it is tied to
     form: int = 0  # equal for nodes that look alike all the way down
 
@@ -42,8 +43,10 @@ def outline(tensors: Iterable[tuple[str, Any]]) -> Branch:
             known[key] = owners.setdefault(tensor._view.identity(), name), tensor.stored_as, tensor.stored_nbytes
         owner, dtype, nbytes = known[key]
         node = root
-        parts = [part for part in _COMPONENT.findall(name) if part] or [""]
-        for part in (*parts[:_MAX_DEPTH], *filter(None, ["".join(parts[_MAX_DEPTH:])])):
+        parts = _COMPONENT.findall(name) or [""]
+        if len(parts) > _MAX_DEPTH:
+            parts[_MAX_DEPTH:] = ["".join(parts[_MAX_DEPTH:])]
+        for part in parts:
             node = node.below.get(part) or node.below.setdefault(part, _Node())
         tied = owner != name
         node.leaf = tensor.shape, dtype, 0 if tied else nbytes, owner if tied else None
@@ -55,7 +58,8 @@ def _classify(node: _Node, forms: dict[Any, int]) -> None:
     for child in node.below.values():
         _classify(child, forms)
     leaf = node.leaf and (*node.leaf[:3], node.leaf[3] is None)
-    node.form = forms.setdefault((leaf, *((part, child.form) for part, child in node.below.items())), len(forms))
+    below = (*node.below, *[child.form for child in node.below.values()]) if node.below else ()
+    node.form = forms.setdefault((leaf, below), len(forms))
 
 
 def _branch(label: str, node: _Node, repeats: int) -> Branch:
