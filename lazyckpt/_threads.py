@@ -4,12 +4,11 @@ Threads live for one call, so a forked child inherits no pool that has lost its 
 """
 
 import os
-import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -134,63 +133,6 @@ class Background(Generic[R]):
         """Ask the call to stop, and wait until it has: nothing writes to a buffer afterwards."""
         self._stop.set()
         self._done.wait()
-
-
-class Crew(Generic[T]):
-    """Up to `size` threads for calls that come one by one. With a size of 0 the caller makes them.
-
-    Leaving the `with` block cancels the calls, and waits until they have stopped.
-    """
-
-    def __init__(self, size: int) -> None:
-        #: The number of calls whose tickets have not been collected.
-        self.busy = 0
-        self._size = size
-        self._stop = threading.Event()
-        self._threads: list[Background[None]] = []
-        self._calls: queue.SimpleQueue[tuple[Callable[[], object], T] | None] = queue.SimpleQueue()
-        self._over: queue.SimpleQueue[tuple[T, BaseException | None]] = queue.SimpleQueue()
-
-    def start(self, call: Callable[[], object], ticket: T) -> None:
-        self.busy += 1
-        if not self._size:
-            call()
-            self._over.put((ticket, None))
-            return
-        self._calls.put((call, ticket))
-        if len(self._threads) < min(self.busy, self._size):
-            self._threads.append(Background(self._work, self._stop))
-
-    def _work(self) -> None:
-        while (job := self._calls.get()) is not None:
-            call, ticket = job
-            try:
-                check_cancelled()
-                call()
-                self._over.put((ticket, None))
-            except BaseException as error:
-                self._over.put((ticket, error))
-
-    def has_news(self) -> bool:
-        return not self._over.empty()
-
-    def collect(self) -> T:
-        """Wait for any call to end, and give its ticket or raise its error."""
-        ticket, error = self._over.get()
-        self.busy -= 1
-        if error is not None:
-            raise error
-        return ticket
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        for _thread in range(self._size):
-            self._calls.put(None)
-        for thread in self._threads:
-            thread.cancel()
 
 
 def run_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:

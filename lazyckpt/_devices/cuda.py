@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
 from lazyckpt._devices.link import Link
 from lazyckpt._devices.pool import Copy, Pool
+from lazyckpt._threads import Lock
 
 _pinned = Pool()  # with unified addressing, memory that is pinned for one GPU is pinned for all
 
@@ -19,7 +20,7 @@ def _side_stream(index: int) -> torch.cuda.Stream:
 
 
 class CudaLink(Link):
-    """Made and used in the caller's thread, since the current device and stream are a thread's own.
+    """Made in the caller's thread, since the current device and stream are a thread's own.
 
     Results belong to the caller's stream and are held until `drain`, so they need no `record_stream`.
     """
@@ -32,7 +33,7 @@ class CudaLink(Link):
         self.pool = _pinned
         self._home = torch.cuda.current_stream(index)
         self._side = _side_stream(index)
-        self._sending = ExitStack()
+        self._lock = Lock()
 
     @contextmanager
     def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
@@ -52,15 +53,15 @@ class CudaLink(Link):
 
     def begin(self) -> None:
         # Kernels may still be using a target, or the tensor that had its memory before.
-        self._sending.enter_context(self._on(self._side))
-        self._side.wait_stream(self._home)
+        with torch.cuda.device(self.device):
+            self._side.wait_stream(self._home)
 
     def submit(self, work: Callable[[], None]) -> Copy:
         event = torch.cuda.Event(blocking=True)  # a thread that waits for it sleeps, and leaves its core to a reader
-        work()
-        event.record(self._side)
+        with self._lock, self._on(self._side):  # in turn, so that one block of the device serves for all scattering
+            work()
+            event.record(self._side)
         return event
 
     def drain(self) -> None:
-        with self._sending:
-            self._side.synchronize()
+        self._side.synchronize()

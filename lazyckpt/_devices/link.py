@@ -34,7 +34,7 @@ class Link:
         """Make the copies that follow wait for what the caller has asked of the device so far."""
 
     def submit(self, work: Callable[[], None]) -> Copy | None:
-        """Start the torch operations in `work`, between `begin` and `drain`. `None` if they are already over."""
+        """Start the torch operations in `work`, from any thread. `None` if they have already finished."""
         with _one_at_a_time:
             work()
         return None

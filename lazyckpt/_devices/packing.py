@@ -1,6 +1,5 @@
 """From deliveries to batches that each fit a buffer. No I/O."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
@@ -30,12 +29,11 @@ class Batch(msgspec.Struct, gc=False):
 
     @property
     def size(self) -> int:
-        end = self.parcels[-1].end
-        return end + -end % _ALIGNMENT
+        return self.parcels[-1].end
 
 
-#: Batches that must be read one after another.
-Queue = deque[Batch]
+#: Batches that one reader takes in order.
+Queue = list[Batch]
 
 
 def is_divisible(delivery: Delivery) -> bool:
@@ -74,7 +72,7 @@ def _batches(link: Link, deliveries: list[Delivery]) -> list[Batch]:
         for part in _parts(_as_stored(delivery), size - PAGE):
             nbytes = part.view.size * part.dtype.itemsize
             phase = phase_of(part.view, nbytes)
-            phase, step = (0, _ALIGNMENT) if phase is None or phase % part.dtype.itemsize else (phase, PAGE)
+            phase, step = (0, _ALIGNMENT) if phase is None or phase % _ALIGNMENT else (phase, PAGE)
             start = used + (phase - used) % step
             if start + nbytes > size:
                 batches.append(Batch(link, []))
@@ -113,7 +111,7 @@ def _queues(batches: list[Batch]) -> list[Queue]:
         if streams & before:
             queues[-1].append(batch)
         else:
-            queues.append(deque([batch]))
+            queues.append([batch])
         before = streams
     return queues
 

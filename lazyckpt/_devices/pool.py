@@ -1,5 +1,6 @@
 """A few host buffers, kept between loads because pinning is slow."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Protocol
 import torch
 
 from lazyckpt._sizes import MIB
-from lazyckpt._threads import Lock
+from lazyckpt._threads import Lock, check_cancelled
 
 
 class Copy(Protocol):
@@ -35,42 +36,40 @@ class Pool:
         self.size = size
         self.count = count
         self._idle: deque[Buffer] = deque()  # the one whose copy began first is first
-        self._lent: dict[object, int] = {}  # how many each borrower holds
+        self._lent: set[object] = set()
         self._lock = Lock()
 
     def __len__(self) -> int:
-        return len(self._idle) + sum(self._lent.values())
+        return len(self._idle) + len(self._lent)
 
     @contextmanager
-    def borrower(self) -> Iterator[object]:
-        """Buffers that it still holds at the end are not used again, since a copy may be reading them."""
-        borrower = object()
+    def borrow(self, allocate: Callable[[int], torch.Tensor]) -> Iterator[Buffer]:
+        """A buffer that no copy is reading. After an error it is not used again, since one still may be."""
+        loan = object()
         try:
-            yield borrower
-        finally:
+            buffer = self._take(loan) or Buffer(allocate(self.size))
+            if buffer.copy is not None:
+                buffer.copy.synchronize()
+                buffer.copy = None
+            yield buffer
             with self._lock:
-                self._lent.pop(borrower, None)
+                self._lent.discard(loan)
+                self._idle.append(buffer)
+        finally:
+            self._lent.discard(loan)
 
-    def take(self, borrower: object, allocate: Callable[[int], torch.Tensor]) -> Buffer | None:
-        """A buffer that no copy is reading, or `None` if all are lent."""
-        with self._lock:
-            may_grow = len(self) < self.count
-            if not self._idle and not may_grow:
-                return None
-            self._lent[borrower] = self._lent.get(borrower, 0) + 1
-            reuse = self._idle and (not may_grow or (copy := self._idle[0].copy) is None or copy.query())
-            buffer = self._idle.popleft() if reuse else None
-        if buffer is None:
-            return Buffer(allocate(self.size))
-        if buffer.copy is not None:
-            buffer.copy.synchronize()
-            buffer.copy = None
-        return buffer
-
-    def give_back(self, borrower: object, buffer: Buffer) -> None:
-        with self._lock:
-            self._lent[borrower] -= 1
-            self._idle.append(buffer)
+    def _take(self, loan: object) -> Buffer | None:
+        """`None` is leave to make a new one."""
+        while True:
+            with self._lock:
+                may_grow = len(self) < self.count
+                if self._idle or may_grow:
+                    self._lent.add(loan)
+                    if self._idle and (not may_grow or (copy := self._idle[0].copy) is None or copy.query()):
+                        return self._idle.popleft()
+                    return None
+            check_cancelled()
+            time.sleep(0.001)  # only when several loads run at once
 
     def clear(self) -> None:
         """Let go of the buffers that are not lent."""

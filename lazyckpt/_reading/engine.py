@@ -27,13 +27,6 @@ def fill(transfers: Sequence[Transfer], advance: Advance | None = None, workers:
 
     `advance` is told of the bytes written, from any thread. `workers` overrides the sources' own advice.
     """
-    prepare(transfers, advance, workers)()
-
-
-def prepare(
-    transfers: Sequence[Transfer], advance: Advance | None = None, workers: int | None = None, piece: int = 0
-) -> Task:
-    """Plan a `fill` now, and give the call that reads. Requests may be as long as `piece`, whatever the advice."""
     strided: list[Transfer] = []
     encoded: list[Transfer] = []
     afterwards: list[Task] = []
@@ -46,19 +39,12 @@ def prepare(
                 encoded.append(transfer)
             else:
                 strided.append(_ascending(transfer, afterwards))
-    plan = Plan(strided, piece)
-
-    def read() -> None:
-        if strided:
-            _read(plan, advance, workers)
-            if misplaced := _misplaced(plan, strided):
-                _read(Plan(misplaced), None, workers)
-        for task in afterwards:
-            task()
-        if encoded:
-            _decode_all(encoded, advance, workers)
-
-    return read
+    if strided and (misplaced := _read(strided, advance, workers)):
+        _read(misplaced, None, workers)
+    for task in afterwards:
+        task()
+    if encoded:
+        _decode_all(encoded, advance, workers)
 
 
 def fetch(wanted: Sequence[tuple[Record, Box]], name: str, workers: int | None = None) -> list[np.ndarray]:
@@ -92,8 +78,9 @@ def _ascending(transfer: Transfer, afterwards: list[Task]) -> Transfer:
     return Transfer(transfer.record, transfer.name, tuple(box), ordered, transfer.convert)
 
 
-def _read(plan: Plan, advance: Advance | None, workers: int | None) -> None:
-    scratch = Scratch()
+def _read(transfers: list[Transfer], advance: Advance | None, workers: int | None) -> list[Transfer]:
+    """Returns the transfers that were read from an offset that proved wrong, and is now known."""
+    plan, scratch = Plan(transfers), Scratch()
     queues: list[list[Request]] = []
     for source, requests in plan.requests.items():
         queues += [requests] if source.costs.sequential else [[request] for request in requests]
@@ -106,10 +93,6 @@ def _read(plan: Plan, advance: Advance | None, workers: int | None) -> None:
                 advance(sum(piece.out.nbytes for piece in request.pieces if piece.transfer))
 
     run_parallel(work, queues, workers or max(source.costs.workers for source in plan.requests))
-
-
-def _misplaced(plan: Plan, transfers: list[Transfer]) -> list[Transfer]:
-    """The transfers that were read from an offset that proved wrong, and is now known."""
     wrong = set()
     for blob, (guess, proof) in plan.guesses.items():
         try:

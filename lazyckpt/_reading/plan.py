@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lazyckpt._index.records import Blob, Box, Guess, Record
 from lazyckpt._reading import geometry
 from lazyckpt._reading.view import View
-from lazyckpt._sources.base import Costs, Source
+from lazyckpt._sources.base import Source
 
 #: Casts the first array into the second. Both are C-contiguous, aligned, and in native byte order.
 Convert = Callable[[np.ndarray, np.ndarray], None]
@@ -56,18 +56,16 @@ class Request(msgspec.Struct, gc=False):
 class Plan:
     """The requests that fill transfers of strided records."""
 
-    def __init__(self, transfers: Iterable[Transfer], piece: int = 0) -> None:
+    def __init__(self, transfers: Iterable[Transfer]) -> None:
         #: Blobs whose offset is not certain, and the bytes that will settle it.
         self.guesses: dict[Blob, tuple[Guess, np.ndarray]] = {}
-        pieces: dict[Source, tuple[Costs, list[Piece]]] = {}
+        pieces: dict[Source, list[Piece]] = {}
         for transfer in transfers:
             blob = transfer.record.blob
             assert blob is not None
-            if (source := blob.source) not in pieces:
-                pieces[source] = replace(source.costs, piece=max(piece, source.costs.piece)), []
-            costs, of_source = pieces[source]
-            of_source.extend(_pieces(transfer, self._start(blob, of_source), costs))
-        self.requests = {source: _merge(source, *of_source) for source, of_source in pieces.items()}
+            of_source = pieces.setdefault(blob.source, [])
+            of_source.extend(_pieces(transfer, self._start(blob, of_source), blob.source))
+        self.requests = {source: _merge(source, of_source) for source, of_source in pieces.items()}
         left = 0
         for source, requests in reversed(self.requests.items()):
             if source.costs.longest:
@@ -86,15 +84,16 @@ class Plan:
         return guess.offset
 
 
-def _pieces(transfer: Transfer, start: int, costs: Costs) -> Iterator[Piece]:
+def _pieces(transfer: Transfer, start: int, source: Source) -> Iterator[Piece]:
     record, out = transfer.record, transfer.out
     itemsize = record.dtype.itemsize
     as_stored = transfer.convert is None and out.dtype == record.dtype.stored
-    usual = as_stored and record.strides is None and out.flags.c_contiguous and out.nbytes <= costs.piece
-    if usual and (first := geometry.start_of_rows(record.shape, transfer.box)) is not None:
-        yield Piece(start + record.offset + first * itemsize, out.nbytes, out, transfer)
+    usual = as_stored and record.strides is None and out.flags.c_contiguous and out.nbytes <= source.costs.piece
+    if usual and all(type(pick) is range for pick in transfer.box) and transfer.box == record.box:
+        yield Piece(start + record.offset, out.nbytes, out, transfer)
         return
     offset, axes, out = geometry.in_file_order(*geometry.lay_out(record, transfer.box), out)
+    costs = source.costs
     if costs.wide_gap:
         # Requests that run side by side are nearly free. Those that have to queue are worth a wider gap.
         narrow = replace(costs, piece=max(costs.piece, geometry.measure(axes, itemsize)[0]))
@@ -105,8 +104,8 @@ def _pieces(transfer: Transfer, start: int, costs: Costs) -> Iterator[Piece]:
         yield Piece(at, span, into, transfer, None if in_place else part)
 
 
-def _merge(source: Source, costs: Costs, pieces: list[Piece]) -> list[Request]:
-    largest = costs.piece * 5 // 4  # slack, so that a full piece still takes its small neighbours along
+def _merge(source: Source, pieces: list[Piece]) -> list[Request]:
+    largest = source.costs.piece * 5 // 4  # slack, so that a full piece still takes its small neighbours along
     requests: list[Request] = []
     last = None
     for piece in sorted(pieces, key=attrgetter("offset")):

@@ -25,12 +25,11 @@ def run(program, *arguments):
 def test_copies_wait_for_the_callers_stream(saved):
     weight = torch.randn(2000, 2000)
     lazy = lazyckpt.open(saved(weight))[""]
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream()):
         target = torch.empty_like(weight, device="cuda")
         torch.cuda._sleep(1_000_000_000)
         target.zero_()
         lazyckpt.materialize(lazy, into=target)
-        assert torch.cuda.current_stream() == stream
         assert_same(target.cpu(), weight)
 
 

@@ -112,11 +112,11 @@ def test_what_cannot_be_cut_is_computed_once_and_may_use_the_device(rig, saved):
     stored = lazyckpt.open(saved(weight))[""]
 
     def doubled(values):
-        calls.append((values.shape, torch.is_inference_mode_enabled()))
+        calls.append(values.shape)
         return values + stored.torch(rig.device).cpu()
 
     assert_same(lazyckpt.defer(doubled, stored, framework="torch").torch(rig.device).cpu(), weight * 2)
-    assert calls == [(weight.shape, False)]
+    assert calls == [weight.shape]
 
 
 def test_from_s3(rig, saved, tensors, s3):
@@ -159,40 +159,11 @@ def test_loads_in_several_threads_share_one_pool(rig, saved, tensors):
     assert len(rig.pool) <= BUFFERS
 
 
-def test_copies_are_started_by_the_caller_and_reads_are_made_by_others(rig, saved, tensors, monkeypatch):
-    checkpoint, readers, senders = lazyckpt.open(saved(tensors)), set(), set()
-    fill, give_back = LocalFile._fill, Pool.give_back
-    monkeypatch.setattr(LocalFile, "_fill", lambda *args: readers.add(threading.get_ident()) or fill(*args))
-    monkeypatch.setattr(Pool, "give_back", lambda *args: senders.add(threading.get_ident()) or give_back(*args))
-    assert_all_same(on_host(checkpoint.load("torch", device=rig.device)), tensors)
-    assert senders == {threading.get_ident()}
-    assert readers
-    assert not readers & senders
-
-
-def test_ctrl_c_in_the_callers_thread_stops_the_readers(rig, saved, tensors, monkeypatch):
-    checkpoint, count, give_back = lazyckpt.open(saved(tensors)), itertools.count(), Pool.give_back
-
-    def interrupted(*arguments):
-        if next(count) == 3:
-            raise KeyboardInterrupt
-        give_back(*arguments)
-
-    monkeypatch.setattr(Pool, "give_back", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        checkpoint.load("torch", device=rig.device)
-    assert checkpoint.stats.bytes_read < checkpoint.nbytes / 2
-    assert (rig.is_idle(), len(rig.pool), torch.is_inference_mode_enabled()) == (True, 0, False)
-    assert_all_same(on_host(checkpoint.load("torch", device=rig.device)), tensors)
-
-
 def test_a_full_pool_waits_for_the_oldest_copy():
     pool, done = Pool(64, 2), []
-    with pool.borrower() as borrower:
-        for n in range(3):
-            buffer = pool.take(borrower, lambda size: torch.empty(size, dtype=torch.uint8))
+    for n in range(3):
+        with pool.borrow(lambda size: torch.empty(size, dtype=torch.uint8)) as buffer:
             buffer.copy = LateCopy(lambda n=n: done.append((n, threading.current_thread())))
-            pool.give_back(borrower, buffer)
     assert (done, len(pool)) == ([(0, threading.current_thread())], 2)
 
 
