@@ -8,9 +8,12 @@ import torch
 
 from lazyckpt._devices.link import Link
 from lazyckpt._devices.pool import Copy, Pool
+from lazyckpt._sizes import MIB
 from lazyckpt._threads import Lock
 
-_pinned = Pool()  # with unified addressing, memory that is pinned for one GPU is pinned for all
+# With unified addressing, memory that is pinned for one GPU is pinned for all. The buffers are large because each costs
+# most of a millisecond of Python, which is more than its copy takes.
+_pinned = Pool(32 * MIB)
 
 
 @functools.cache

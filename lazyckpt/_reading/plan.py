@@ -89,8 +89,8 @@ def _pieces(transfer: Transfer, start: int, source: Source) -> Iterator[Piece]:
     itemsize = record.dtype.itemsize
     as_stored = transfer.convert is None and out.dtype == record.dtype.stored
     usual = as_stored and record.strides is None and out.flags.c_contiguous and out.nbytes <= source.costs.piece
-    if usual and all(type(pick) is range for pick in transfer.box) and transfer.box == record.box:
-        yield Piece(start + record.offset, out.nbytes, out, transfer)
+    if usual and (first := geometry.start_of_rows(record.shape, transfer.box)) is not None:
+        yield Piece(start + record.offset + first * itemsize, out.nbytes, out, transfer)
         return
     offset, axes, out = geometry.in_file_order(*geometry.lay_out(record, transfer.box), out)
     costs = source.costs
