@@ -4,6 +4,7 @@ import ctypes
 import gc
 import importlib.metadata
 import importlib.util
+import mmap
 import multiprocessing
 import os
 import platform
@@ -24,15 +25,25 @@ class Entrant:
     before: Callable[[], None] | None = None  # not timed
 
 
-def _start_afresh() -> None:
-    """A program loads once. Without this, malloc would hand one turn the pages that another had already touched."""
+def _start_afresh(room: int) -> None:
+    # A program loads once. Without this, malloc would hand one turn the pages that another had already touched.
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+    # A virtual machine's host takes free pages away, and a turn would pay for them according to who ran before it.
+    if room:
+        with mmap.mmap(-1, room, flags=mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[:: mmap.PAGESIZE] = bytes(-(-room // mmap.PAGESIZE))
 
 
-def race(title: str, entrants: Sequence[Entrant], check: Callable[[Any], bool], turns: int) -> dict[str, float]:
-    """Print and return each entrant's median time. The first entrant is ours. Every result is checked."""
+def race(
+    title: str, entrants: Sequence[Entrant], check: Callable[[Any], bool], turns: int, room: int = 0
+) -> dict[str, float]:
+    """Print and return each entrant's median time. The first entrant is ours. Every result is checked.
+
+    `room` is the memory that a turn will ask the system for.
+    """
     present = [entrant for entrant in entrants if not entrant.needs or importlib.util.find_spec(entrant.needs)]
     times: dict[str, list[float]] = {entrant.name: [] for entrant in present}
     for turn in range(turns + 1):
@@ -40,7 +51,7 @@ def race(title: str, entrants: Sequence[Entrant], check: Callable[[Any], bool], 
         for entrant in present[shift:] + present[:shift]:
             if entrant.before:
                 entrant.before()
-            _start_afresh()
+            _start_afresh(room)
             start = time.perf_counter()
             result = entrant.run()
             elapsed = time.perf_counter() - start

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 FOLDER = Path(os.environ.get("LAZYCKPT_BENCH_DIR", Path(tempfile.gettempdir()) / "lazyckpt-benchmarks"))
+DENSE_ROOM = 3 << 30  # ample memory for Dense
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -74,6 +75,10 @@ def digest(tensors: Iterable[tuple[str, torch.Tensor]]) -> int:
 
 def expected_digest(model: str) -> int:
     return int(path(model, "digest").read_text())
+
+
+def is_dense(tensors: dict) -> bool:
+    return digest(tensors.items()) == expected_digest("dense")
 
 
 def evict(file: Path) -> None:

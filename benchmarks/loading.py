@@ -68,7 +68,7 @@ def run(turns: int) -> None:
         path = inputs.path("dense", "safetensors")
         limit = partial(bare.read, str(path), direct=state == "cold")
         entrants.append(Entrant("a bare read", limit, before=partial(prepare, path)))
-        race(f"Load Dense, {state}", entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
+        race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, inputs.DENSE_ROOM)
 
     path = inputs.path("dense", "pt")
     size = lazyckpt.open(path).nbytes

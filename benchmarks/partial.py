@@ -72,7 +72,7 @@ def run(turns: int) -> None:
                 Entrant(name, partial(read, str(path), part), before=partial(prepare, path))
                 for (name, _, read), path in zip(readers, paths)
             ]
-            race(f"Load {title} of Dense, {state}", entrants, check, turns)
+            race(f"Load {title} of Dense, {state}", entrants, check, turns, inputs.DENSE_ROOM // 4)
     # Neither `get_slice` nor `mmap` works on S3, so the peer there has to load it all.
     with remote.shaped():
         pt, safetensors = (remote.url("dense", extension) for extension in ("pt", "safetensors"))

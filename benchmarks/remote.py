@@ -85,8 +85,7 @@ def race_dense(where: str, turns: int, *limits: Entrant) -> None:
         Entrant("Run:ai, safetensors", partial(with_runai, url("dense", "safetensors")), "runai_model_streamer_s3"),
         *limits,
     ]
-    expected = inputs.expected_digest("dense")
-    race(f"Load Dense from {where}", entrants, lambda tensors: inputs.digest(tensors.items()) == expected, turns)
+    race(f"Load Dense from {where}", entrants, inputs.is_dense, turns, inputs.DENSE_ROOM)
 
 
 def economy(server: Connection) -> None:
