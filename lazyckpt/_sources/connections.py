@@ -52,10 +52,12 @@ class Response:
         try:
             self._message.begin()
         except http.client.HTTPException as error:
+            self._message.close()
             if not self._stream.failure and isinstance(error, ConnectionError):
                 raise ConnectionError("the server hung up") from None
             raise Transient(self._stream.failure or "the server's reply is not HTTP") from None
         if self._stream.failure:
+            self._message.close()
             raise Transient(self._stream.failure)
         self.status, self.headers = self._message.status, self._message.headers
         self._reusable = not self._message.will_close
@@ -89,6 +91,7 @@ class Response:
             _pool.keep(self._route, sock)
         else:
             sock.close()
+        self._message.close()  # left to the collector, it may find its file closed first and print an error
 
 
 class _Pool:

@@ -68,7 +68,7 @@ def test_views_share_their_storage(saved, mmap, zipped):
     right += 2
     assert (whole.tolist(), again is whole) == ([1] * 5 + [2] * 5, True)
     assert whole.untyped_storage().resizable() == (not mmap)
-    assert not torch.load(path)[2].any()
+    assert not torch.load(path, weights_only=False)[2].any()
 
 
 def test_a_flat_format_gives_each_tensor_its_own_storage(tmp_path):
