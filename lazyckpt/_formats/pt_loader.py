@@ -80,6 +80,12 @@ def listed_tensors(data: bytes, limits: Limits) -> dict[str, Listed]:
     return {name: listed for name, (_, _, listed) in _listing(_parse(data, limits)[1], limits).items()}
 
 
+def weight_files(data: bytes, limits: Limits) -> set[str]:
+    """The files that a manifest's text describes. Any other text is a `FormatError`."""
+    manifest = _parse(data, limits)[1]
+    return {manifest.safetensors_file, *manifest.safetensors_files.values()} - {""}
+
+
 def read_index(probe: Probe) -> Index:
     document, manifest = _parse(probe.read(0, probe.source.size), probe.limits)
     listing = _listing(manifest, probe.limits)

@@ -27,7 +27,7 @@ With `manifest=True`, `save` uses the class `Manifest` of `manifest.py`, which i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -126,8 +126,8 @@ class FileWriter(Writer):
 class FolderWriter(Writer):
     @classmethod
     @abstractmethod
-    def owns(cls, path: str) -> bool:
-        """Whether a file at this relative path of an existing folder is of the format. Others survive a save."""
+    def own_files(cls, files: Collection[str], read: Callable[[str], bytes]) -> set[str]:
+        """Which of an existing folder's files provably make up its checkpoint. All others survive a save."""
 
     @abstractmethod
     def write(self, folder: Folder, feed: Feed) -> None:

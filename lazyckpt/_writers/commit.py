@@ -2,23 +2,27 @@
 
 import os
 import posixpath
-import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError
+from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._formats import text
-from lazyckpt._sizes import KIB, MIB
+from lazyckpt._formats.pt_loader import weight_files
+from lazyckpt._limits import Limits
+from lazyckpt._sizes import MIB
 from lazyckpt._threads import run_parallel
 from lazyckpt._writers.destination import INDEX_SUFFIX
 from lazyckpt._writers.stores.base import Store, temporary_name
 from lazyckpt._writers.stores.local import LocalStore
 
 _SIDE_BY_SIDE = 8
+_LARGEST_INDEX = 256 * MIB  # of a shard index, a manifest or a zarr document; as `Limits` has it by default
+
+OwnFiles = Callable[[Collection[str], Callable[[str], bytes]], set[str]]
 
 
 class DestinationExists(FileExistsError):
@@ -79,7 +83,7 @@ class Replacement:
 
     def _shards_of(self, index: str) -> set[str]:
         try:
-            files = text.decode_json(self._store.read(index, 256 * MIB), _Index, "shard index").weight_map.values()
+            files = text.decode_json(self._store.read(index, _LARGEST_INDEX), _Index, "shard index").weight_map.values()
         except (FormatError, FileNotFoundError):
             return set()  # nothing opens through it
         return {posixpath.normpath(file) for file in set(files)}
@@ -89,13 +93,10 @@ class Replacement:
         if self._existing.get(self._manifest, True):
             return False
         try:
-            head = self._store.read(self._manifest, 64 * KIB).decode(errors="replace")
-        except OSError:
+            named = weight_files(self._store.read(self._manifest, _LARGEST_INDEX), Limits())
+        except (OSError, CheckpointError, ModuleNotFoundError):  # what cannot be parsed is not proved to be ours
             return False
-        named = re.search(r"^safetensors_files?:.*(\n[ -].*)*", head, re.MULTILINE)
-        if not named or not re.search(r"^\W?format_version:", head, re.MULTILINE):
-            return False
-        return any(file in head[named.start() :] for file in (self._name, *self._old_shards))
+        return bool(named) and named <= {self._name, self._index, *self._old_shards}
 
     def commit(self, index: Callable[[dict[str, str]], bytes], manifest: bytes | None) -> list[str]:
         """`index` gives the shard index, from the name that each file has for now. Returns the names written."""
@@ -156,7 +157,7 @@ class Replacement:
 class FolderReplacement:
     """The same for a checkpoint that is a folder. Locally, a complete new folder swaps names with the old one."""
 
-    def __init__(self, store: Store, name: str, owns: Callable[[str], bool], overwrite: bool) -> None:
+    def __init__(self, store: Store, name: str, own_files: OwnFiles, overwrite: bool) -> None:
         self._store = store
         self.entry = name
         self._strangers: list[str] = []
@@ -174,9 +175,10 @@ class FolderReplacement:
         if not isinstance(store, LocalStore) or not store.can_exchange():
             raise cannot_replace(url)
         files = store.files_within(name)
-        self._strangers = [file for file in files if not owns(file)]
-        if len(self._strangers) == len(files):
+        owned = own_files(files, lambda file: store.read(f"{name}/{file}", _LARGEST_INDEX))
+        if not owned:
             raise FileExistsError(f"{url} exists and is not a checkpoint of this format; choose another name")
+        self._strangers = [file for file in files if file not in owned]
 
     def commit(self, index: Any, manifest: None) -> list[str]:
         store, name, staged = self._store, self.entry, self.staged[self.entry]

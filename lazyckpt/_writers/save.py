@@ -109,7 +109,7 @@ def _save_files(
     weight_map = {tensor: file for file, shard in files.items() for tensor in shard.tensors}
     replacement: Replacement | FolderReplacement
     if issubclass(writer, FolderWriter):
-        replacement = FolderReplacement(store, name, writer.owns, overwrite)
+        replacement = FolderReplacement(store, name, writer.own_files, overwrite)
     else:
         replacement = Replacement(store, name, list(files), described is not None, overwrite)
     manifest = None if described is None else _manifest(described, row.name, whole)

@@ -2,10 +2,9 @@
 
 import json
 import math
-import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._errors import require
+from lazyckpt._formats.zarr.ownership import own_files
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.names import children
 from lazyckpt._index.records import Shape
@@ -27,7 +27,6 @@ _CHUNK_ELEMENTS = 1 << 19
 _CHUNKS_IN_FILE = 8
 _IN_FLIGHT = 4
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
-_CHUNK_KEY = re.compile(r"c(\.\d+)*|\d+(\.\d+)*")
 
 
 class Zarr(FolderWriter):
@@ -38,9 +37,8 @@ class Zarr(FolderWriter):
         return not dtype.is_packed and (dtype.in_torch or dtype.carrier.kind in "mMSUV")
 
     @classmethod
-    def owns(cls, path: str) -> bool:
-        name = path.rpartition("/")[2]
-        return name in _DOCUMENTS or bool(_CHUNK_KEY.fullmatch(name))
+    def own_files(cls, files: Collection[str], read: Callable[[str], bytes]) -> set[str]:
+        return own_files(files, read)
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -153,3 +153,52 @@ def test_a_folder_format_keeps_strangers_and_replaces_only_its_own_kind(tmp_path
     lazyckpt.save(lazyckpt.open(path).select("w0"), path)
     assert_all_same(lazyckpt.open(path).load(), {"w0": weights(0)["w0"]})
     assert (notes.read_text(), os.listdir(tmp_path)) == ("mine", ["model.zarr"])
+
+
+def files_below(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_zarr_save_refuses_a_folder_that_only_holds_a_zarr(tmp_path):
+    lazyckpt.save(weights(0), tmp_path / "run1.zarr")
+    (tmp_path / "seeds").mkdir()
+    (tmp_path / "seeds" / "42").write_text("mine")
+    before = files_below(tmp_path)
+    with pytest.raises(FileExistsError, match="not a checkpoint"):
+        lazyckpt.save(weights(1), f"{tmp_path}/", format="zarr")
+    assert files_below(tmp_path) == before
+
+
+@pytest.mark.parametrize(("version", "separator"), [(2, "."), (2, "/"), (3, "."), (3, "/")])
+def test_a_zarr_save_removes_the_old_hierarchy_and_nothing_that_resembles_it(tmp_path, version, separator):
+    import zarr
+
+    path = tmp_path / "model.zarr"
+    group = zarr.open_group(path, mode="w", zarr_format=version, attributes={"step": 1})
+    keys = {"name": "default" if version == 3 else "v2", "separator": separator}
+    group.create_group("old").create_array("w", data=np.ones((4, 4)), chunks=(2, 2), chunk_key_encoding=keys)
+    group.create_array("scalar", data=np.array(2.0), chunk_key_encoding=keys)
+    others = {"seeds/42": b"mine", "7": b"mine", "old/w/0.0.0": b"mine", "notes/zarr.json": b"{}"}
+    for name, content in others.items():
+        (path / name).parent.mkdir(exist_ok=True)
+        (path / name).write_bytes(content)
+    lazyckpt.save(weights(0), path / "runs" / "run1.zarr")
+    others |= {name: content for name, content in files_below(path).items() if name.startswith("runs/")}
+    lazyckpt.save({}, path)
+    assert {name: content for name, content in files_below(path).items() if name != "zarr.json"} == others
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "format_version: 1\nsafetensors_file: model.safetensors\nlearning_rate: 0.1\n",
+        "format_version: 1\nsafetensors_file: old-model.safetensors\ntensors: []\ntensor_count: 0\n"
+        "total_tensor_bytes: 0\n",
+    ],
+)
+def test_yaml_that_only_resembles_the_manifest_is_kept(tmp_path, text):
+    (tmp_path / "model.yaml").write_text(text)
+    lazyckpt.save(weights(0), tmp_path / "model.safetensors")
+    with pytest.raises(FileExistsError, match="not this checkpoint's manifest"):
+        lazyckpt.save(weights(0), tmp_path / "model.safetensors", manifest=True)
+    assert (tmp_path / "model.yaml").read_text() == text
