@@ -8,8 +8,8 @@ from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import CheckpointError, FormatError, IntegrityError, LimitError, SourceChangedError
-from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits
+from lazyckpt._tree.values import Opaque
 from lazyckpt._version import __version__
 
 __all__ = [
@@ -51,7 +51,7 @@ _FUNCTIONS = {
     "defer": "_api.defer",
     "diff": "_checks.diff",
     "safe_open": "_standins.safe_open",
-    "save": "_writers.save",
+    "save": "_saving.save",
     "verify": "_checks.verify",
 }
 
@@ -59,8 +59,8 @@ if _typing.TYPE_CHECKING:
     from lazyckpt._api.defer import defer
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify
+    from lazyckpt._saving.save import save
     from lazyckpt._standins.safe_open import safe_open
-    from lazyckpt._writers.save import save
 else:
 
     def __getattr__(name):

@@ -6,17 +6,17 @@ from typing import Any
 import msgspec
 
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Framework, Order, carry_out
 from lazyckpt._frameworks.placement import goes_by_name
 from lazyckpt._frameworks.table import get_framework, orders_into
 from lazyckpt._index.dtypes import DType, parse_dtype
-from lazyckpt._index.names import children, name_leaves
-from lazyckpt._index.structure import Rebuilder
+from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
-from lazyckpt._reading.memory import check_room
-from lazyckpt._reading.view import View
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.names import children, name_leaves
 
 _MAX_BATCH = 256 * MIB  # enough to keep the readers busy, and the first tensor is not kept waiting
 

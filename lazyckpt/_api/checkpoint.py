@@ -11,18 +11,18 @@ from lazyckpt._api import bulk
 from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import blame
-from lazyckpt._formats.table import SIDE_BY_SIDE
+from lazyckpt._formats.opening import SIDE_BY_SIDE
 from lazyckpt._frameworks.table import get_framework, torch_module
-from lazyckpt._index.names import children, subtrees, unique
 from lazyckpt._index.records import Deferred, Index, Pending, Record
-from lazyckpt._index.structure import Rebuilder
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
-from lazyckpt._sources.base import Context, Stats
+from lazyckpt._storage.base import OpenState, Stats
 from lazyckpt._threads import run_parallel
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.names import children, subtrees, unique
 
 if TYPE_CHECKING:
-    from lazyckpt._api.models.loading import LoadResult
+    from lazyckpt._models.loading import LoadResult
 
 Entry = Record | Pending | LazyTensor
 
@@ -50,16 +50,16 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self._index = Index("", {})
         self._saved_tree: Any = msgspec.UNSET
         self._tree: Any = msgspec.UNSET
-        self._context: Context | None = None
+        self._open_state: OpenState | None = None
         self._is_root = False
 
     @classmethod
-    def _opened(cls, index: Index, name: str, context: Context, limits: Limits) -> Self:
+    def _opened(cls, index: Index, name: str, open_state: OpenState, limits: Limits) -> Self:
         self = cls({})
         self._entries, self._saved_tree = index.records, index.tree
         self._index = msgspec.structs.replace(index, records={}, tree=msgspec.UNSET)  # what views share
         self.format, self.metadata = index.format, index.metadata
-        self._name, self._context, self._limits, self._is_root = name, context, limits, True
+        self._name, self._open_state, self._limits, self._is_root = name, open_state, limits, True
         return self
 
     def _derive(self, entries: Mapping[str, Entry], saved_tree: Any = msgspec.UNSET) -> Self:
@@ -121,10 +121,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def stats(self) -> Stats:
         """The requests made and the bytes read so far, by this checkpoint and all views of its files."""
-        if self._context is not None:
-            return self._context.stats
-        contexts = {source.context for tensor in self._tensors() for source in tensor._record.sources()}
-        counts = [context.stats for context in contexts]
+        if self._open_state is not None:
+            return self._open_state.stats
+        open_states = {source.open_state for tensor in self._tensors() for source in tensor._record.sources()}
+        counts = [open_state.stats for open_state in open_states]
         return Stats(sum(each.requests for each in counts), sum(each.bytes_read for each in counts))
 
     @property
@@ -210,7 +210,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         type unless `dtype` says otherwise, and stay tied. Of a DTensor, only this rank's shard is read.
         """
         torch_module()
-        from lazyckpt._api.models.loading import load_into
+        from lazyckpt._models.loading import load_into
 
         tree = None if self._saved_tree is msgspec.UNSET else self.tree
         with blame(self._name):
@@ -218,8 +218,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def close(self) -> None:
         """Close the files, if this is the checkpoint that `open` returned. Arrays stay valid."""
-        if self._is_root and self._context is not None:
-            self._context.close()
+        if self._is_root and self._open_state is not None:
+            self._open_state.close()
 
     def __enter__(self) -> Self:
         return self

@@ -10,12 +10,12 @@ import numpy as np
 from lazyckpt._api.bulk import materialize
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import blame
-from lazyckpt._frameworks.carried import carried, dtype_of
+from lazyckpt._frameworks.bits import as_bits, dtype_of
 from lazyckpt._frameworks.table import get_framework, is_torch_tensor
 from lazyckpt._index.dtypes import BYTE, DType, parse_dtype
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, positions
-from lazyckpt._index.structure import Rebuilder
+from lazyckpt._tree.copying import Rebuilder
 
 
 class _NotStored(Unreadable):
@@ -83,7 +83,7 @@ class Computed(Encoding):
             raise ValueError(f"{self.name} gave the shape {tuple(result.shape)}, not {self._shape}; pass shape=")
         if (found := dtype_of(result).name) != self._dtype.name:
             raise TypeError(f"{self.name} gave {found}, not {self._dtype.name}; cast the result, or pass dtype=")
-        return carried(result).astype(self._dtype.carrier, copy=False)
+        return as_bits(result).astype(self._dtype.carrier, copy=False)
 
 
 def _as_slice(pick: Any) -> slice:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._formats.table import SIDE_BY_SIDE, open_index, open_shards
+from lazyckpt._formats.opening import SIDE_BY_SIDE, open_index, open_shards
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
-from lazyckpt._sources.base import Context
-from lazyckpt._sources.resolve import resolve
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.resolve import resolve
 from lazyckpt._threads import run_parallel
 
 CACHE_SIZE = "100GB"
@@ -35,20 +35,20 @@ def open(
     `storage_options` go to a URL's filesystem. `cache` is a folder that keeps remote bytes between runs, and
     drops those used longest ago to stay within `cache_size`.
     """
-    context, limits = Context(mmap, storage_options), limits or Limits()
+    open_state, limits = OpenState(mmap, storage_options), limits or Limits()
     if cache is not None:
-        from lazyckpt._sources.cache import cache_at
+        from lazyckpt._storage.cache import cache_at
 
-        context.cache = cache_at(os.path.abspath(os.path.expanduser(cache)), parse_size(cache_size))
-        os.makedirs(context.cache.root, exist_ok=True)
+        open_state.cache = cache_at(os.path.abspath(os.path.expanduser(cache)), parse_size(cache_size))
+        os.makedirs(open_state.cache.root, exist_ok=True)
     try:
         if not isinstance(source, list | tuple):
-            target = resolve(source, context)
-            return Checkpoint._opened(open_index(target, limits, format), target.name, context, limits)
+            target = resolve(source, open_state)
+            return Checkpoint._opened(open_index(target, limits, format), target.name, open_state, limits)
         if not source:
             raise ValueError("the list of shards is empty")
-        shards = run_parallel(lambda shard: resolve(shard, context), source, SIDE_BY_SIDE)
-        return Checkpoint._opened(open_shards(shards, limits, format), shards[0].name, context, limits)
+        shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
+        return Checkpoint._opened(open_shards(shards, limits, format), shards[0].name, open_state, limits)
     except BaseException:
-        context.close()
+        open_state.close()
         raise

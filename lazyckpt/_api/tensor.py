@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._engine import single
 from lazyckpt._errors import blame
 from lazyckpt._frameworks.base import Framework, carry_out
 from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.dtypes import DType, parse_dtype
 from lazyckpt._index.encodings import Meta, Quantized
 from lazyckpt._index.records import Record, Shape
-from lazyckpt._index.structure import Rebuilder
-from lazyckpt._index.values import TorchValue
+from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
-from lazyckpt._reading import single
-from lazyckpt._reading.view import View
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.values import TorchValue
 
 
 class LazyTensor:

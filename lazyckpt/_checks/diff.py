@@ -8,9 +8,9 @@ import numpy as np
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._checks.scan import Job, as_checkpoint, numbers, scan
+from lazyckpt._engine.reading import as_bytes
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Shape
-from lazyckpt._reading.engine import as_bytes
 
 _STEP = 1 << 17  # elements at a time, so that the wide temporaries stay in the processor's cache
 

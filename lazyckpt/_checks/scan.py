@@ -9,22 +9,22 @@ import numpy as np
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._engine.memory import empty
+from lazyckpt._engine.plan import Transfer
+from lazyckpt._engine.reading import as_bytes, fill
 from lazyckpt._errors import FormatError, IntegrityError
-from lazyckpt._frameworks.carried import carried, dtype_of
+from lazyckpt._frameworks.bits import as_bits, dtype_of
 from lazyckpt._frameworks.table import is_torch_tensor
-from lazyckpt._index.names import name_leaves
 from lazyckpt._index.records import Blob, Record
-from lazyckpt._index.structure import Rebuilder
+from lazyckpt._index.view import View, blocks
 from lazyckpt._limits import Limits
 from lazyckpt._progress import progress_bar
-from lazyckpt._reading.engine import as_bytes, fill
-from lazyckpt._reading.memory import empty
-from lazyckpt._reading.plan import Transfer
-from lazyckpt._reading.view import View, blocks
 from lazyckpt._sizes import MIB
-from lazyckpt._sources.base import Context
-from lazyckpt._sources.memory import BufferSource
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.memory import BufferSource
 from lazyckpt._threads import check_cancelled, run_parallel
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.names import name_leaves
 
 _BATCH = 16 * MIB
 _WORKERS = 4
@@ -116,5 +116,5 @@ def _lazy(leaf: Any) -> Any:
     elif not isinstance(leaf, np.ndarray) or leaf.dtype.hasobject:
         return leaf
     dtype = dtype_of(leaf)
-    source = BufferSource(as_bytes(np.ascontiguousarray(carried(leaf), dtype.stored)), Context(), "<memory>")
+    source = BufferSource(as_bytes(np.ascontiguousarray(as_bits(leaf), dtype.stored)), OpenState(), "<memory>")
     return LazyTensor(Record(dtype, tuple(leaf.shape), Blob(source, 0, source.size)), "")

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
+from lazyckpt._engine.reading import as_bytes
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings import Cast
 from lazyckpt._index.records import Checksum, Record
 from lazyckpt._index.sparse import Sparse
-from lazyckpt._index.walk import reachable
+from lazyckpt._index.view import View
 from lazyckpt._limits import Limits, enforce
-from lazyckpt._reading.engine import as_bytes
-from lazyckpt._reading.view import View
-from lazyckpt._sources.base import Context, Place
-from lazyckpt._sources.derived import Derived, new_hash
-from lazyckpt._sources.resolve import resolve
+from lazyckpt._storage.base import Location, OpenState
+from lazyckpt._storage.resolve import resolve
+from lazyckpt._streams.derived import Derived, new_hash
+from lazyckpt._tree.walk import reachable
 
 
 @dataclass
@@ -143,8 +143,8 @@ def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator
 def _against_manifest(views: dict[str, View], manifest: Any, limits: Limits, result: Verification) -> Iterator[_Digest]:
     from lazyckpt._formats.pt_loader import listed_tensors
 
-    target = resolve(manifest, Context())
-    source = target.open() if isinstance(target, Place) else target
+    target = resolve(manifest, OpenState())
+    source = target.open() if isinstance(target, Location) else target
     with blame(source.name):
         enforce(limits, "max_index_bytes", source.size, "the size of the manifest")
         listed = listed_tensors(bytes(source.read(0, source.size)), limits)

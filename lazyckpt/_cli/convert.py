@@ -19,7 +19,7 @@ from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._display.text import printable
 
 if TYPE_CHECKING:
-    from lazyckpt._writers.table import Row
+    from lazyckpt._formats.table import Flavour
 
 _MOST_SHOWN = 10
 _OF_A_MANIFEST = frozenset({"converter", "format_version", "source_sha256"})
@@ -69,7 +69,7 @@ def _rule(text: str) -> tuple[re.Pattern[str], str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lazyckpt._writers.commit import DestinationExists
+    from lazyckpt._saving.commit import DestinationExists
 
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         try:
@@ -93,30 +93,32 @@ def _report(label: str, lines: list[str]) -> None:
 
 
 def _convert(arguments: argparse.Namespace) -> dict[str, Any]:
-    from lazyckpt._writers import companions, pruning
-    from lazyckpt._writers.destination import locate
-    from lazyckpt._writers.save import Derived, save
+    from lazyckpt._saving import companions, pruning
+    from lazyckpt._saving.destination import locate
+    from lazyckpt._saving.save import Derived, save
 
     options = storage_options(argparse.Namespace(anon=False, storage_option=arguments.dest_option))
     with open_source(arguments.source, arguments) as root:
-        assert root._context is not None
-        beside = companions.find(arguments.source, root._context)
+        assert root._open_state is not None
+        beside = companions.find(arguments.source, root._open_state)
         dest = _spelled(arguments.dest, arguments.format, from_folder=beside is not None)
-        store, _, row, is_in_folder = locate(dest, arguments.format, options)
+        store, _, flavour, is_in_folder = locate(dest, arguments.format, options)
         to_copy = companions.plan(beside, store, arguments.force) if beside and is_in_folder else {}
 
         scope = root.under(arguments.under)
         is_selected = arguments.select or arguments.exclude or arguments.rename
-        keeps_tree = row.name == "torch-zip" or (row.name == root.format and row.writer.nested)
+        keeps_tree = flavour.name == "torch-zip" or (flavour.name == root.format and flavour.writer.nested)
         obj: Any
         if keeps_tree and not is_selected and not arguments.max_shard_size:
-            tree, left_out = pruning.prune(scope.tree, root._limits) if row.name == "torch-zip" else (scope.tree, {})
+            tree, left_out = (
+                pruning.prune(scope.tree, root._limits) if flavour.name == "torch-zip" else (scope.tree, {})
+            )
             obj = Derived(tree, scope)
         else:
             obj, left_out = _selection(scope, arguments), pruning.left_out_of_flat(scope.tree)
             if not obj:
                 raise ValueError(f"{arguments.source}: there is no tensor to write")
-        carried = _carried_metadata(root, row)
+        carried = _carried_metadata(root, flavour)
         if lost := root.metadata.keys() - carried.keys() - _BOOKKEEPING:
             left_out["the metadata"] = ", ".join(sorted(lost)[:5]) + ", ..." * (len(lost) > 5)
         written = save(
@@ -133,14 +135,14 @@ def _convert(arguments: argparse.Namespace) -> dict[str, Any]:
             progress=sys.stderr.isatty(),
         )
         written += companions.copy(to_copy, store)
-    return {"format": row.name, "written": written, "left_out": left_out}
+    return {"format": flavour.name, "written": written, "left_out": left_out}
 
 
 def _spelled(dest: str, format: str | None, from_folder: bool) -> str:
     """The destination, with a slash if it is meant as a folder that may not exist yet."""
-    from lazyckpt._writers import table
+    from lazyckpt._formats import table
 
-    if not dest or dest.endswith("/") or os.path.exists(dest) or table.by_extension(dest):
+    if not dest or dest.endswith("/") or os.path.exists(dest) or table.flavour_by_extension(dest):
         return dest
     return dest + "/" if from_folder or not (format or os.path.splitext(dest)[1]) else dest
 
@@ -162,10 +164,10 @@ def _selection(scope: Checkpoint, arguments: argparse.Namespace) -> Checkpoint:
     return chosen
 
 
-def _carried_metadata(root: Checkpoint, row: "Row") -> dict[str, Any]:
+def _carried_metadata(root: Checkpoint, flavour: "Flavour") -> dict[str, Any]:
     """Metadata means the same only within one format, and ToRSh's safetensors are of two."""
     formats = {root.format, "torsh"} if "torsh_metadata" in root.metadata else {root.format}
-    if row.name.partition("-")[0] not in formats or not row.writer.takes_metadata:
+    if flavour.name.partition("-")[0] not in formats or not flavour.writer.takes_metadata:
         return {}
     stale = _OF_A_MANIFEST if "source_sha256" in root.metadata else ()
     return {key: value for key, value in root.metadata.items() if key not in stale}

@@ -8,7 +8,7 @@ import numpy as np
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.dtypes import from_numpy
-from lazyckpt._reading.view import blocks
+from lazyckpt._index.view import blocks
 
 _BLOCK_ELEMENTS = 1 << 21
 _BINS = 12

@@ -10,11 +10,11 @@ import msgspec
 
 from lazyckpt._display.outline import Branch, outline
 from lazyckpt._display.text import brief, clipped, plural
-from lazyckpt._index.names import children
 from lazyckpt._index.records import Record
-from lazyckpt._index.values import Opaque
-from lazyckpt._index.walk import reachable
 from lazyckpt._sizes import format_size
+from lazyckpt._tree.names import children
+from lazyckpt._tree.values import Opaque
+from lazyckpt._tree.walk import reachable
 
 _MAX_VALUES = 200
 _MAX_VISITS = 100_000

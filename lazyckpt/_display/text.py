@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from lazyckpt._index.names import children
 from lazyckpt._index.records import Record
-from lazyckpt._index.values import Opaque
+from lazyckpt._tree.names import children
+from lazyckpt._tree.values import Opaque
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from lazyckpt._errors import FormatError
 from lazyckpt._formats.probe import Probe
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import KIB
-from lazyckpt._sources.base import cut_short
+from lazyckpt._storage.base import cut_short
 
 
 class Fields:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from lazyckpt._errors import FormatError
-from lazyckpt._sources.base import Place, Source
+from lazyckpt._storage.base import Location, Source
 
 STANDARD_NAMES = [
     f"{stem}.{extension}{index}"
@@ -15,7 +15,7 @@ STANDARD_NAMES = [
 _COMPANIONS = (".json", ".md", ".txt", ".py", ".yaml", ".yml", ".jinja", ".model", ".png", ".jpg", ".log")
 
 
-def standard_file(folder: Place, listing: Mapping[str, Place] | None) -> Source | None:
+def standard_file(folder: Location, listing: Mapping[str, Location] | None) -> Source | None:
     for name in STANDARD_NAMES:
         if listing is None:
             try:
@@ -28,7 +28,7 @@ def standard_file(folder: Place, listing: Mapping[str, Place] | None) -> Source 
 
 
 def only_checkpoint(
-    listing: Mapping[str, Place] | None, recognise: Callable[[Source], bool], files_of: Callable[[Source], set[str]]
+    listing: Mapping[str, Location] | None, recognise: Callable[[Source], bool], files_of: Callable[[Source], set[str]]
 ) -> Source:
     """An index and its shards count as one."""
     if listing is None:
@@ -47,16 +47,16 @@ def only_checkpoint(
 
 
 def _checkpoints(
-    listing: Mapping[str, Place], recognise: Callable[[Source], bool], files_of: Callable[[Source], set[str]]
+    listing: Mapping[str, Location], recognise: Callable[[Source], bool], files_of: Callable[[Source], set[str]]
 ) -> list[str]:
     indexes = [name for name in listing if name.lower().endswith(".index.json") and not name.startswith(".")]
     shards = {file for name in indexes for file in files_of(listing[name].open())}
     found = indexes
-    for name, place in listing.items():
-        if name.startswith(".") or name.lower().endswith(_COMPANIONS) or place.name in shards:
+    for name, location in listing.items():
+        if name.startswith(".") or name.lower().endswith(_COMPANIONS) or location.name in shards:
             continue
         try:
-            if recognise(place.open()):
+            if recognise(location.open()):
                 found.append(name)
         except (IsADirectoryError, FileNotFoundError):
             continue

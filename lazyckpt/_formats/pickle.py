@@ -3,8 +3,8 @@
 import re
 
 from lazyckpt._errors import FormatError
-from lazyckpt._formats.pickles import indexing
-from lazyckpt._formats.pickles.machine import Machine
+from lazyckpt._formats.containers.pickle import indexing
+from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from lazyckpt._formats.zip import Archive
+from lazyckpt._formats.containers.zip import Archive
 from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits, enforce
-from lazyckpt._sources.base import Source
+from lazyckpt._storage.base import Source
 
 
 class Probe:

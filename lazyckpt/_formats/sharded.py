@@ -9,11 +9,11 @@ from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
-from lazyckpt._index.names import unique
 from lazyckpt._index.records import Index, Pending, Record
 from lazyckpt._limits import Limits
-from lazyckpt._sources.base import Source
+from lazyckpt._storage.base import Source
 from lazyckpt._threads import Lock
+from lazyckpt._tree.names import unique
 
 
 class _IndexFile(msgspec.Struct):
@@ -25,7 +25,7 @@ class Shard:
     """One file, opened when a tensor of it is first needed."""
 
     def __init__(self, file: Sibling, read_index: Callable[[Source, Limits], Index]) -> None:
-        self.place = file.place
+        self.location = file.location
         self._file = file
         self._read_index = read_index
         self._index: Index | None = None
@@ -40,7 +40,7 @@ class Shard:
     def record(self, name: str) -> Record:
         record = (self._index or self.prepare()).records.get(name)
         if not isinstance(record, Record):
-            with blame(self.place.name, name):
+            with blame(self.location.name, name):
                 raise FormatError("the index places it in this shard, which does not hold it")
         return record
 
@@ -51,9 +51,9 @@ def matches(probe: Probe) -> bool:
 
 def read_index(probe: Probe) -> Index:
     index = text.decode_json(probe.read(0, probe.source.size), _IndexFile, "checkpoint or shard index")
-    if probe.source.place is None:
+    if probe.source.location is None:
         raise FormatError("a shard index must be opened by its path, so that the shards can be found")
-    siblings = Siblings(probe.source.place, probe.limits)
+    siblings = Siblings(probe.source.location, probe.limits)
     shards = {file: Shard(siblings.find(file), probe.read_index) for file in dict.fromkeys(index.weight_map.values())}
     records = {name: Pending(shards[file], name) for name, file in index.weight_map.items()}
     return Index("sharded", records, text.within_depth(index.metadata or {}, probe.limits))

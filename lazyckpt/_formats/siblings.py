@@ -7,15 +7,15 @@ from collections.abc import Mapping
 
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._limits import Limits, enforce
-from lazyckpt._sources.base import Place, Source
+from lazyckpt._storage.base import Location, Source
 from lazyckpt._threads import Lock
 
 
 class Sibling:
     """Opened once, and only on demand, so that a file which is missing blocks nothing but its own tensors."""
 
-    def __init__(self, place: Place, may_exist: bool, named_by: str, limits: Limits) -> None:
-        self.place = place
+    def __init__(self, location: Location, may_exist: bool, named_by: str, limits: Limits) -> None:
+        self.location = location
         self.limits = limits
         self._may_exist = may_exist
         self._named_by = named_by
@@ -27,9 +27,9 @@ class Sibling:
             if self._source is None:
                 if not self._may_exist:
                     raise FileNotFoundError(
-                        errno.ENOENT, f"{self._named_by} names a file that is missing", self.place.name
+                        errno.ENOENT, f"{self._named_by} names a file that is missing", self.location.name
                     )
-                source = self.place.open()
+                source = self.location.open()
                 with blame(source.name):
                     enforce(self.limits, "max_file_bytes", source.size, "the size of the file")
                 self._source = source
@@ -39,11 +39,11 @@ class Sibling:
 class Siblings:
     """One listing of a folder pins all its files."""
 
-    def __init__(self, index: Place, limits: Limits) -> None:
+    def __init__(self, index: Location, limits: Limits) -> None:
         self._name = index.name
         self._limits = limits
         self._folder = index.parent()
-        self._listings: dict[str, Mapping[str, Place] | None] = {}
+        self._listings: dict[str, Mapping[str, Location] | None] = {}
 
     def find(self, file: str) -> Sibling:
         parts = re.split(r"[/\\]", file)

@@ -1,145 +1,108 @@
-"""The formats, and how a source comes to one of them."""
+"""The one table of formats. A format's code is imported when it is first needed."""
 
 import importlib
-from collections.abc import Sequence
-from typing import Any
-
-from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats import folders, sharded, strangers
-from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.siblings import Sibling
-from lazyckpt._index.records import Index, Pending, Record
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._sources.base import Place, Source
-from lazyckpt._threads import run_parallel
-
-SIDE_BY_SIDE = 16  # files whose indexes are read at once
+import posixpath
+from typing import Any, NamedTuple
 
 
-#: Asked in this order. Each is the module of that name, imported when it is first asked. It has
-#: `matches(probe)` and `read_index(probe)`.
-FORMATS = (
-    "safetensors",
-    "torchscript",
-    "torch-zip",
-    "metatensor",
-    "zarr",
-    "npz",
-    "npy",
-    "gguf",
-    "mega",
-    "torch-tar",
-    "torch-legacy",
-    "torch-dcp",
-    "pickle",
-    "torsh",
-    "pt-loader",
-    "sharded",
+class Flavour(NamedTuple):
+    """One way to write a format. Most formats that can be written have just one, of their own name."""
+
+    name: str
+    format: str
+    writer_class: str  # in the format's `writer.py`
+    extensions: tuple[str, ...]
+    standard_name: str  # of the checkpoint within a folder
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def writer(self) -> Any:
+        """A subclass of `writing.Writer`."""
+        return getattr(_import(f"{self.format}.writer"), self.writer_class)
+
+    @property
+    def is_folder(self) -> bool:
+        return FORMATS[self.format].is_folder
+
+
+class Format(NamedTuple):
+    """A format is the module or package of its name. It has `matches(probe)` and `read_index(probe)`."""
+
+    name: str
+    flavours: tuple[Flavour, ...] = ()
+    #: Whether it is a folder. It then also has `matches_folder(folder, listing)` and
+    #: `read_folder(folder, listing, limits)`.
+    is_folder: bool = False
+    #: Whether a file may name its own continuations. It then also has `join_parts(source, index, limits, read_all)`
+    #: and `is_later_part(source)`.
+    is_split: bool = False
+
+    @property
+    def reader(self) -> Any:
+        return _import(self.name)
+
+
+def _import(module: str) -> Any:
+    return importlib.import_module(f"lazyckpt._formats.{module.replace('-', '_')}")
+
+
+def _written(name: str, writer_class: str, *extensions: str, is_folder: bool = False) -> Format:
+    return Format(name, (Flavour(name, name, writer_class, extensions, f"model{extensions[0]}"),), is_folder)
+
+
+_TORCH_ZIP = Flavour(
+    "torch-zip", "torch-zip", "TorchZip", (".pt", ".pth", ".bin", ".ckpt"), "pytorch_model.bin", ("torch", "pt")
 )
-#: Those that are folders also have `matches_folder(folder, listing)` and `read_folder(folder, listing, limits)`.
-FOLDER_FORMATS = ("torch-dcp", "zarr")
-#: Those whose files may name their own continuations also have `join_parts(source, index, limits, read_all)` and
-#: `is_later_part(source)`.
-SPLIT_FORMATS = ("gguf",)
+_TORSH = (
+    Flavour("torsh-json", "torsh", "TorshJson", (".json",), "model.json"),
+    Flavour("torsh-binary", "torsh", "TorshBinary", (".torsh",), "model.torsh", ("torsh",)),
+    Flavour("torsh-safetensors", "torsh", "TorshSafetensors", (), "model.safetensors"),
+)
+
+#: A file is offered to them in this order.
+FORMATS = {
+    format.name: format
+    for format in (
+        _written("safetensors", "Safetensors", ".safetensors", ".sft"),
+        Format("torchscript"),
+        Format("torch-zip", (_TORCH_ZIP,)),
+        _written("metatensor", "Metatensor", ".mts"),
+        _written("zarr", "Zarr", ".zarr", is_folder=True),
+        _written("npz", "Npz", ".npz"),
+        _written("npy", "Npy", ".npy"),
+        Format("gguf", is_split=True),
+        _written("mega", "Mega", ".mega"),
+        Format("torch-tar"),
+        Format("torch-legacy"),
+        Format("torch-dcp", is_folder=True),
+        Format("pickle"),
+        Format("torsh", _TORSH),
+        Format("pt-loader"),
+        Format("sharded"),
+    )
+}
+FLAVOURS = [flavour for format in FORMATS.values() for flavour in format.flavours]
 
 
-def _module(format: str) -> Any:
-    return importlib.import_module(f"lazyckpt._formats.{format.replace('-', '_')}")
+def flavour_by_extension(file: str) -> Flavour | None:
+    extension = posixpath.splitext(file)[1].lower()
+    return next((flavour for flavour in FLAVOURS if extension in flavour.extensions), None)
 
 
-def open_index(target: Place | Source, limits: Limits, format: str | None = None, whole: bool = True) -> Index:
-    """The index of a file or folder. Unless `whole` is off, one part of a split file brings the others."""
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"{format!r} is not a format; use one of {', '.join(FORMATS)}")
-    try:
-        found: Source | Index | None = target if isinstance(target, Source) else target.open()
-    except IsADirectoryError:
-        found = None
-    with blame(target.name):
-        if found is None:
-            assert isinstance(target, Place)
-            found = _read_folder(target, limits, format)
-    if isinstance(found, Index):
-        return found
-    index = read_index(found, limits, format)
-    return _join_parts(found, index, limits) if whole and index.format in SPLIT_FORMATS else index
-
-
-def _join_parts(source: Source, index: Index, limits: Limits) -> Index:
-    def read_all(files: Sequence[Sibling]) -> list[Index]:
-        return run_parallel(lambda file: read_index(file.open(), limits, index.format), files, SIDE_BY_SIDE)
-
-    with blame(source.name):
-        joined = _module(index.format).join_parts(source, index, limits, read_all)
-        _enforce_limits(joined, limits)
-    return joined
-
-
-def _read_folder(folder: Place, limits: Limits, format: str | None) -> Source | Index:
-    """The folder's index if it is of a folder format, else the file in it that is the checkpoint."""
-    listing = folder.listing()
-    if format not in FOLDER_FORMATS and (source := folders.standard_file(folder, listing)):
-        return source
-    for name in FOLDER_FORMATS:
-        if format in (None, name) and _module(name).matches_folder(folder, listing):
-            index = _module(name).read_folder(folder, listing, limits)
-            _enforce_limits(index, limits)
-            return index
-    recognised: list[bool] = []
-    causes: dict[str, str] = {}
-
-    def is_checkpoint(file: Source) -> bool:
-        probe = Probe(file, limits, read_index)
-        found = _recognise(probe)
-        if found == "pickle" and not read_index(file, limits).records:  # such as a vocabulary beside the model
-            return False
-        recognised.append(found is not None)
-        if found is None and (cause := strangers.identify(probe)):
-            causes[file.name] = cause
-        return found is not None and not (found in SPLIT_FORMATS and _module(found).is_later_part(file))
-
-    try:
-        return folders.only_checkpoint(listing, is_checkpoint, lambda file: _shard_names(read_index(file, limits)))
-    except FormatError as error:
-        if any(recognised) or not causes:
-            raise
-        raise FormatError(f"{error}. As for {min(causes)}, {causes[min(causes)]}") from None
-
-
-def open_shards(targets: Sequence[Place | Source], limits: Limits, format: str | None = None) -> Index:
-    targets = [target.as_shard() if isinstance(target, Place) else target for target in targets]
-    index = sharded.join(run_parallel(lambda target: open_index(target, limits, format, False), targets, SIDE_BY_SIDE))
-    with blame(f"{targets[0].name} and the other shards"):
-        _enforce_limits(index, limits)
-    return index
-
-
-def read_index(source: Source, limits: Limits, format: str | None = None) -> Index:
-    with blame(source.name):
-        enforce(limits, "max_file_bytes", source.size, "the size of the file")
-        probe = Probe(source, limits, read_index)
-        found = format if format and _module(format).matches(probe) else _recognise(probe)
-        if found is None:
-            raise FormatError(strangers.describe(probe))
-        if format not in (None, found) and found != "sharded":  # whose shards may well be of that format
-            raise FormatError(f"it is {found}, not {format}")
-        index = _module(found).read_index(probe)
-        _enforce_limits(index, limits)
-        return index
-
-
-def _recognise(probe: Probe) -> str | None:
-    return next((name for name in FORMATS if _module(name).matches(probe)), None)
-
-
-def _shard_names(index: Index) -> set[str]:
-    return {entry.group.place.name for entry in index.records.values() if isinstance(entry, Pending)}
-
-
-def _enforce_limits(index: Index, limits: Limits) -> None:
-    enforce(limits, "max_tensors", len(index.records), "the number of tensors")
-    if limits.max_tensor_bytes is not None:
-        for name, record in index.records.items():
-            if isinstance(record, Record):
-                with blame(None, name):
-                    enforce(limits, "max_tensor_bytes", record.nbytes, "its size")
+def choose_flavour(format: str | None, file: str) -> Flavour:
+    """How to write a file: as the caller's `format` says, or else as its extension does."""
+    implied = flavour_by_extension(file)
+    if format is None:
+        if implied is None:
+            extensions = ", ".join(flavour.extensions[0] for flavour in FLAVOURS if flavour.extensions)
+            raise ValueError(f"{file}: the name does not tell the format; end it with one of {extensions}, or give one")
+        return implied
+    wanted = [format]
+    if implied:  # a format's name leaves the flavour to the extension, as for "torsh" and model.safetensors
+        wanted.insert(0, f"{format}-{implied.name.rpartition('-')[2]}")
+    for name in wanted:
+        for flavour in FLAVOURS:
+            if name == flavour.name or name in flavour.aliases:
+                return flavour
+    names = ", ".join(flavour.name for flavour in FLAVOURS)
+    raise ValueError(f"{format!r} is not a format that can be written; use one of {names}")

@@ -2,7 +2,7 @@
 
 import re
 
-from lazyckpt._formats.pickles import indexing, legacy
+from lazyckpt._formats.containers.pickle import indexing, legacy
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index
 

@@ -8,10 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from lazyckpt._errors import FormatError
-from lazyckpt._formats.pickles import indexing, tensors
-from lazyckpt._formats.pickles.machine import Machine
-from lazyckpt._formats.pickles.vocabulary import Vocabulary
-from lazyckpt._formats.pickles.window import Window
+from lazyckpt._formats.containers.pickle import indexing, tensors
+from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._formats.containers.pickle.machine import Machine
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, strided
 
@@ -19,28 +19,28 @@ _BLOCK = 512
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
-def _members(window: Window) -> Iterator[tuple[str, Window]]:
+def _members(cursor: Cursor) -> Iterator[tuple[str, Cursor]]:
     """The files of a tar. `tarfile` parses each header, but its own walk can be made to take very long."""
     import tarfile
 
     large = None
     for _ in range(64):
-        block = window.take(_BLOCK)
+        block = cursor.take(_BLOCK)
         if not any(block):
             return
         try:
             header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
         except tarfile.HeaderError as error:
             raise FormatError(f"a header of the tar is damaged ({error})") from None
-        start, size = window.position, header.size if large is None else large
+        start, size = cursor.position, header.size if large is None else large
         large = None
         if header.type == tarfile.XHDTYPE:  # which has the next member's size, if that is 8 GB or more
-            found = re.search(rb"(?m)^\d{1,3} size=(\d{1,19})$", window.read(start, min(size, 4096)))
+            found = re.search(rb"(?m)^\d{1,3} size=(\d{1,19})$", cursor.read(start, min(size, 4096)))
             large = int(found[1]) if found else None
         elif header.isreg():
-            yield header.name.removeprefix("./"), window.part(start, size)
-        window.skip(start, size)
-        window.position = min(window.end, window.position + -size % _BLOCK)
+            yield header.name.removeprefix("./"), cursor.part(start, size)
+        cursor.skip(start, size)
+        cursor.position = min(cursor.end, cursor.position + -size % _BLOCK)
 
 
 def matches(probe: Probe) -> bool:
@@ -60,15 +60,15 @@ class _Objects:
         """A persistent id is a key, or a module's class with its source."""
         return identity[0] if type(identity) is tuple and identity else self._find(identity)
 
-    def read_storages(self, window: Window) -> None:
-        for key, device, kind in self._entries(window):
-            (count,) = struct.unpack("<Q", window.take(8))
-            blob = Blob(window.source, window.position, count * tensors.storage_dtype(kind).itemsize)
-            window.skip(blob.offset, blob.size)
+    def read_storages(self, cursor: Cursor) -> None:
+        for key, device, kind in self._entries(cursor):
+            (count,) = struct.unpack("<Q", cursor.take(8))
+            blob = Blob(cursor.source, cursor.position, count * tensors.storage_dtype(kind).itemsize)
+            cursor.skip(blob.offset, blob.size)
             if type(device) is not str:
                 raise FormatError("a storage's device is not text")
             self._by_key[_key(key)] = tensors.storage(kind, blob, count, device)
-        views = Machine(window, self._vocabulary).run()
+        views = Machine(cursor, self._vocabulary).run()
         for view in views if type(views) is list else [None]:
             self._vocabulary.budget.spend(50)
             match view:
@@ -80,12 +80,12 @@ class _Objects:
                 case _:
                     raise FormatError("the list of storage views is damaged")
 
-    def read_tensors(self, window: Window) -> None:
-        for key, storage_key, cls in self._entries(window):
-            (rank,) = struct.unpack("<I4x", window.take(8))  # the writer left garbage in the upper half
+    def read_tensors(self, cursor: Cursor) -> None:
+        for key, storage_key, cls in self._entries(cursor):
+            (rank,) = struct.unpack("<I4x", cursor.take(8))  # the writer left garbage in the upper half
             if rank > MAX_RANK:
                 raise FormatError(f"a tensor has {rank:,} axes")
-            *sizes, offset = struct.unpack(f"<{2 * rank + 1}q", window.take(16 * rank + 8))
+            *sizes, offset = struct.unpack(f"<{2 * rank + 1}q", cursor.take(16 * rank + 8))
             if storage_key is None and not rank:
                 record = tensors.empty(self._vocabulary, cls)
             else:
@@ -95,13 +95,13 @@ class _Objects:
                 record.device = storage.device
             self._by_key[_key(key)] = record
 
-    def _entries(self, window: Window) -> Iterator[tuple[Any, ...]]:
-        count = Machine(window, self._vocabulary).run()
+    def _entries(self, cursor: Cursor) -> Iterator[tuple[Any, ...]]:
+        count = Machine(cursor, self._vocabulary).run()
         if type(count) is not int or count < 0:
             raise FormatError("a table of storages or tensors does not start with its length")
         for _ in range(count):
             self._vocabulary.budget.spend(80)
-            entry = Machine(window, self._vocabulary).run()
+            entry = Machine(cursor, self._vocabulary).run()
             if type(entry) is not tuple or len(entry) != 3:
                 raise FormatError("a table of storages or tensors is damaged")
             yield entry
@@ -126,9 +126,9 @@ def _key(key: Any) -> str:
 
 
 def read_index(probe: Probe) -> Index:
-    window, vocabulary = indexing.begin(probe)
-    members: dict[str, Window] = {}
-    for name, member in _members(window):
+    cursor, vocabulary = indexing.begin(probe)
+    members: dict[str, Cursor] = {}
+    for name, member in _members(cursor):
         members[name] = member
         if members.keys() >= set(_MEMBERS):
             break

@@ -4,13 +4,13 @@ from typing import Any
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats import torch_zip
-from lazyckpt._formats.pickles import indexing, machine
-from lazyckpt._formats.pickles.vocabulary import Vocabulary
+from lazyckpt._formats.containers.pickle import indexing, machine
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.text import text_or_bytes
-from lazyckpt._index.names import unique
 from lazyckpt._index.records import Index
-from lazyckpt._index.values import Opaque
+from lazyckpt._tree.names import unique
+from lazyckpt._tree.values import Opaque
 
 _CONSTANTS = "CONSTANTS"  # as the saved code calls them
 
@@ -25,7 +25,7 @@ class _Machine(machine.Machine):
     counted = machine.COUNTED | {ord("X"): (4, text_or_bytes)}  # a C++ string may hold any bytes
 
 
-class _Contents(torch_zip.Contents):
+class _Contents(torch_zip.TorchArchive):
     machine = _Machine
 
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from lazyckpt._engine.plan import Transfer
+from lazyckpt._engine.reading import fill
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Record
+from lazyckpt._index.view import View
 from lazyckpt._progress import progress_bar
-from lazyckpt._reading.engine import fill
-from lazyckpt._reading.plan import Transfer
-from lazyckpt._reading.view import View
 
 if TYPE_CHECKING:
-    from lazyckpt._devices.link import Delivery
+    from lazyckpt._engine.devices.copier import Delivery
 
 
 class Order(msgspec.Struct, gc=False):
@@ -33,7 +33,7 @@ def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
     with progress_bar(progress, "Reading", total) as advance:
         fill(transfers, advance if progress else None)
         if deliveries:
-            from lazyckpt._devices.transfer import deliver
+            from lazyckpt._engine.devices.transfer import deliver
 
             deliver(deliveries, advance if progress else None)
     return [order.finish() for order in orders]

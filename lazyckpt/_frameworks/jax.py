@@ -9,7 +9,7 @@ import numpy as np
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.numpy import Numpy
 from lazyckpt._index.dtypes import DType
-from lazyckpt._reading.view import View
+from lazyckpt._index.view import View
 
 _ADVICE = "enable jax_enable_x64, or choose a type with dtype="
 

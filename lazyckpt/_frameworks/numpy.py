@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._engine.memory import empty_for
+from lazyckpt._engine.plan import Convert, Transfer
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import DType, from_numpy
-from lazyckpt._reading.memory import empty_for
-from lazyckpt._reading.plan import Convert, Transfer
-from lazyckpt._reading.view import View
+from lazyckpt._index.view import View
 
 
 class Numpy(Framework):

@@ -6,7 +6,7 @@ from typing import Any
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Record
-from lazyckpt._reading.view import View
+from lazyckpt._index.view import View
 
 
 def goes_by_name(device: Any) -> bool:

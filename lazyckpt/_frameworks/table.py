@@ -12,7 +12,7 @@ from lazyckpt._errors import require
 from lazyckpt._frameworks import numpy
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.placement import Placed, goes_by_name
-from lazyckpt._reading.view import View
+from lazyckpt._index.view import View
 
 
 @cache
@@ -50,12 +50,12 @@ def get_framework(name: str, device: Any = None, resizable: bool = False) -> Fra
 
 def orders_into(pairs: Iterable[tuple[View, Any]]) -> list[Order]:
     """Read each view into memory that the caller owns, casting to its type."""
-    links: dict[Any, Any] = {}
+    copiers: dict[Any, Any] = {}
     orders = []
     for view, target in pairs:
         _check_target(view, target)
         is_array = isinstance(target, np.ndarray)
-        orders.append(numpy.order_into(view, target) if is_array else torch_module().order_into(view, target, links))
+        orders.append(numpy.order_into(view, target) if is_array else torch_module().order_into(view, target, copiers))
     return orders
 
 

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyckpt._devices import table as devices
-from lazyckpt._devices.link import Delivery, Link
+from lazyckpt._engine.devices import table as devices
+from lazyckpt._engine.devices.copier import Delivery, DeviceCopier
+from lazyckpt._engine.memory import check_memory, empty_for
+from lazyckpt._engine.plan import Convert, Transfer
+from lazyckpt._engine.single import mapped, stored_size
 from lazyckpt._frameworks import torch_native, torch_shards
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.numpy import needs_cast
@@ -16,46 +19,43 @@ from lazyckpt._index.dtypes import DType, parse_dtype
 from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.records import Record
 from lazyckpt._index.sparse import Sparse
-from lazyckpt._index.values import TorchDevice, TorchSize, TorchValue
-from lazyckpt._reading.memory import check_memory, empty_for
-from lazyckpt._reading.plan import Convert, Transfer
-from lazyckpt._reading.single import mapped, stored_size
-from lazyckpt._reading.view import View
-from lazyckpt._sources.pages import advise_huge_pages
+from lazyckpt._index.view import View
+from lazyckpt._storage.pages import advise_huge_pages
+from lazyckpt._tree.values import TorchDevice, TorchSize, TorchValue
 
 _CAST_ON_DEVICE = {"float16", "bfloat16", "float32"}  # every device has these, and rounds them as the CPU does
 
-Links = dict[torch.device, Link | None]
+Copiers = dict[torch.device, DeviceCopier | None]
 
 
 class Torch(Framework):
     def __init__(self, device: Any = None, resizable: bool = False) -> None:
         self.device = parse_device(device)
-        self._link = devices.link_to(self.device)
+        self._copier = devices.copier_for(self.device)
         self._resizable = resizable
-        self.on_host = self._link is None
+        self.on_host = self._copier is None
 
     def order(self, view: View, dtype: DType | None) -> Order:
-        encoding, link = view.record.encoding, self._link
-        if link is not None and link.device.type == "meta":
+        encoding, copier = view.record.encoding, self._copier
+        if copier is not None and copier.device.type == "meta":
             return Order([], partial(self.empty, view, dtype))
         if encoding and isinstance(encoding, Sparse):
             order = torch_native.sparse(view, encoding, dtype, dense_order)
         elif encoding and isinstance(encoding, Quantized) and dtype is None:
             order = torch_native.quantized(view, encoding, dense_order)
-        elif link is None and not self._resizable:
+        elif copier is None and not self._resizable:
             return dense_order(view, dtype)
         else:
             tensor = self.empty(view, dtype)
-            return _filling(view, tensor, dtype or view.record.dtype, link, lambda: tensor)
-        return order if link is None else Order(order.transfers, lambda: order.finish().to(link.device))
+            return _filling(view, tensor, dtype or view.record.dtype, copier, lambda: tensor)
+        return order if copier is None else Order(order.transfers, lambda: order.finish().to(copier.device))
 
     def empty(self, view: View, dtype: DType | None) -> torch.Tensor:
         """A tensor for the view, from torch's own allocator."""
         target = dtype or view.record.dtype
         _check_supported(view, target)
-        if self._link is not None:
-            return self._link.empty(view.shape, getattr(torch, target.name))
+        if self._copier is not None:
+            return self._copier.empty(view.shape, getattr(torch, target.name))
         check_memory(view.size * target.itemsize)
         return about_to_be_filled(torch.empty(view.shape, dtype=getattr(torch, target.name), device="cpu"))
 
@@ -87,8 +87,8 @@ def dense_order(view: View, dtype: DType | None) -> Order:
     return Order([Transfer.of(view, out, _converter(view, target))], partial(wrap, out, target))
 
 
-def order_into(view: View, tensor: torch.Tensor, links: Links) -> Order:
-    """`links` are those that the other orders of this read use."""
+def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
+    """`copiers` are those that the other orders of this read use."""
     if tensor.is_meta:
         raise ValueError(f"the tensor for {view.name!r} is on the meta device and has no memory to fill")
     if torch_shards.is_distributed(tensor):
@@ -97,15 +97,15 @@ def order_into(view: View, tensor: torch.Tensor, links: Links) -> Order:
             return Order([], lambda: tensor)
         for step in key:
             view = view.index(step)
-        order = order_into(view, local, links)
+        order = order_into(view, local, copiers)
         return Order(order.transfers, lambda: (order.finish(), _touched(tensor))[1], order.deliveries)
     if is_ordinary(tensor):
         if tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
             raise ValueError(f"the storage of the tensor for {view.name!r} has been freed")
-        if tensor.device not in links:
-            links[tensor.device] = devices.link_to(tensor.device)
+        if tensor.device not in copiers:
+            copiers[tensor.device] = devices.copier_for(tensor.device)
         target = parse_dtype(tensor.dtype)
-        return _filling(view, tensor.detach(), target, links[tensor.device], lambda: _touched(tensor))
+        return _filling(view, tensor.detach(), target, copiers[tensor.device], lambda: _touched(tensor))
     whole = dense_order(view, parse_dtype(tensor.dtype)) if _is_dense(tensor) else Torch().order(view, None)
 
     def copied() -> torch.Tensor:
@@ -141,15 +141,17 @@ def _touched(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _filling(view: View, tensor: torch.Tensor, target: DType, link: Link | None, finish: Callable[[], Any]) -> Order:
+def _filling(
+    view: View, tensor: torch.Tensor, target: DType, copier: DeviceCopier | None, finish: Callable[[], Any]
+) -> Order:
     source, convert = view.record.dtype, _converter(view, target)
     if not view.size:
         return Order([], finish)
-    if link is None:
+    if copier is None:
         return Order([Transfer.of(view, np.asarray(_Memory(tensor, target)).view(target.carrier), convert)], finish)
-    if convert and link.is_async and {source.name, target.name} <= _CAST_ON_DEVICE:
-        return Order([], finish, [Delivery(view, tensor, link, source)])
-    return Order([], finish, [Delivery(view, tensor, link, target, convert)])
+    if convert and copier.is_async and {source.name, target.name} <= _CAST_ON_DEVICE:
+        return Order([], finish, [Delivery(view, tensor, copier, source)])
+    return Order([], finish, [Delivery(view, tensor, copier, target, convert)])
 
 
 class _Memory:

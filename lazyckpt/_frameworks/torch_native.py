@@ -13,7 +13,7 @@ from lazyckpt._frameworks.base import Order
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.encodings import PackedBits, Quantized
 from lazyckpt._index.sparse import Sparse
-from lazyckpt._reading.view import View
+from lazyckpt._index.view import View
 
 DenseOrder = Callable[[View, DType | None], Order]
 

@@ -14,7 +14,7 @@ from lazyckpt._threads import run_parallel
 _SIDE_BY_SIDE = 16
 
 
-class Piece(Protocol):
+class Tile(Protocol):
     start: Shape
     shape: Shape
 
@@ -22,10 +22,10 @@ class Piece(Protocol):
         """Its values. This may read."""
 
 
-class Pieces(Encoding):
+class Tiles(Encoding):
     """`index` is the file that lists the pieces. It stands for them as the one part."""
 
-    def __init__(self, index: Record, whole: Record, pieces: Sequence[Piece], divisible: bool) -> None:
+    def __init__(self, index: Record, whole: Record, pieces: Sequence[Tile], divisible: bool) -> None:
         self.parts = (index,)
         self.divisible = divisible
         self._carrier = whole.dtype.carrier
@@ -61,7 +61,7 @@ class Pieces(Encoding):
             out[place] = array
         return out
 
-    def _near(self, box: Box) -> list[Piece]:
+    def _near(self, box: Box) -> list[Tile]:
         if not box or len(self._pieces) < 2:
             return self._pieces
         ends = [(pick[0], pick[-1]) if isinstance(pick, range) else (pick.min(), pick.max()) for pick in box]

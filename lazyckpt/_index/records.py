@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyckpt._errors import FormatError
 from lazyckpt._index.dtypes import BYTE, DType
-from lazyckpt._sources.base import Place, Source
+from lazyckpt._storage.base import Location, Source
 
 Shape = tuple[int, ...]
 #: The positions wanted along one axis, in the order wanted. An array may repeat them.
@@ -58,13 +58,13 @@ class Blob(msgspec.Struct, eq=False, gc=False):
         return self.offset
 
 
-class Vouched(Blob):
+class ChecksummedBlob(Blob):
     """A blob whose checksums are known from the start."""
 
-    vouchers: tuple[Checksum, ...]
+    digests: tuple[Checksum, ...]
 
     def checksums(self) -> tuple[Checksum, ...]:
-        return self.vouchers
+        return self.digests
 
 
 class Record(msgspec.Struct, eq=False, gc=False):
@@ -146,7 +146,7 @@ class Encoding(ABC):
 class Deferred(Protocol):
     """A group of records, such as a shard's, whose index is read when first needed."""
 
-    place: Place
+    location: Location
 
     def record(self, name: str) -> Record: ...
 

@@ -8,24 +8,24 @@ import msgspec
 import torch
 
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Order, carry_out
 from lazyckpt._frameworks.numpy import Numpy
 from lazyckpt._frameworks.table import orders_into
 from lazyckpt._frameworks.torch import Torch, has_own_form, map_privately
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.encodings import Meta
-from lazyckpt._index.names import children
 from lazyckpt._index.records import Record
-from lazyckpt._index.structure import Rebuilder
-from lazyckpt._index.values import Opaque
-from lazyckpt._reading.memory import check_room
-from lazyckpt._reading.view import View
-from lazyckpt._standins.locations import Locations
+from lazyckpt._index.view import View
+from lazyckpt._standins.map_location import MapLocation
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.names import children
+from lazyckpt._tree.values import Opaque
 
 
 class Restorer:
     def __init__(self, checkpoint: Checkpoint, map_location: Any, mmap: bool) -> None:
-        self._locations = Locations(map_location)
+        self._locations = MapLocation(map_location)
         self._mmap = mmap and not self._locations.is_function
         has_tree = checkpoint._saved_tree is not msgspec.UNSET
         self._is_pickle = bool(checkpoint.globals)

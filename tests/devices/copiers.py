@@ -6,9 +6,9 @@ import threading
 import pytest
 import torch
 
-from lazyckpt._devices import cuda, table
-from lazyckpt._devices.link import Link
-from lazyckpt._devices.pool import Pool
+from lazyckpt._engine.devices import cuda, table
+from lazyckpt._engine.devices.copier import DeviceCopier
+from lazyckpt._engine.devices.pool import Pool
 
 BUFFER, BUFFERS = 1 << 16, 5
 
@@ -29,7 +29,7 @@ class LateCopy:
             self.work = None
 
 
-class LateLink(Link):
+class LateDeviceCopier(DeviceCopier):
     is_async = True
 
     def __init__(self, device, rig):
@@ -88,14 +88,14 @@ def rig(request, monkeypatch):
     if request.param == "cuda":
         rig = Rig("cuda:0", f"cuda:{torch.cuda.device_count() - 1}")
         monkeypatch.setattr(cuda, "_pinned", rig.pool)
-        monkeypatch.setattr(table, "CudaLink", _recording(cuda.CudaLink, rig))
+        monkeypatch.setattr(table, "CudaCopier", _recording(cuda.CudaCopier, rig))
         return rig
     rig = Rig("cpu:0", "cpu:1")
 
-    def link_to(device):
-        link = LateLink(device, rig) if request.param == "late" else _recording(Link, rig)(device)
+    def copier_for(device):
+        link = LateDeviceCopier(device, rig) if request.param == "late" else _recording(DeviceCopier, rig)(device)
         link.pool = rig.pool
         return link
 
-    monkeypatch.setattr(table, "link_to", link_to)
+    monkeypatch.setattr(table, "link_to", copier_for)
     return rig

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 import lazyckpt
-from lazyckpt._devices import table
-from lazyckpt._devices.pool import Buffer, Pool
-from lazyckpt._sources.local import LocalFile
-from tests.devices.copiers import BUFFER, BUFFERS, LateCopy, LateLink, Rig, rig  # noqa: F401
+from lazyckpt._engine.devices import table
+from lazyckpt._engine.devices.pool import Buffer, Pool
+from lazyckpt._storage.local.files import LocalFile
+from tests.devices.copiers import BUFFER, BUFFERS, LateCopy, LateDeviceCopier, Rig, rig  # noqa: F401
 from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, on_host, random_tensor, rezip
 
 # ruff: noqa: F811
@@ -40,7 +40,7 @@ def test_load_stream_materialize_and_torch_agree_with_the_file(rig, saved, tenso
 
 def test_the_late_copier_catches_a_buffer_that_is_reused_too_early(saved, tensors, monkeypatch):
     late = Rig("cpu", "cpu")
-    monkeypatch.setattr(table, "link_to", lambda device: LateLink(device, late))
+    monkeypatch.setattr(table, "link_to", lambda device: LateDeviceCopier(device, late))
     monkeypatch.setattr(Buffer, "copy", property(lambda self: None, lambda self, copy: None), raising=False)
     assert not torch.equal(lazyckpt.open(saved(tensors)).load("torch")["rows"], tensors["rows"])
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import lazyckpt
-from lazyckpt._sources import decoded
+from lazyckpt._streams import decoded
 from tests.reference import assert_all_same, assert_reads_as, assert_same, random_tensor
 from tests.samples.other_formats import mega, mega_kv, samples, with_overlay
 

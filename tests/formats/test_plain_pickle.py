@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._formats.pickles import window
+from lazyckpt._formats.containers.pickle import cursor
 from tests.reference import Call, assert_reads_as, assert_same, rezip
 from tests.samples.torch_formats import saved
 
@@ -40,7 +40,7 @@ def test_an_opcode_may_straddle_any_edge_of_the_window(monkeypatch, protocol):
     values = [2**40, -(2**200), 1.5, "x" * 40, b"y" * 300, {"a": {1}}, range(3), np.float32(2), torch.float16] * 2
     data = pickle.dumps([b"z" * 600, *values, np.arange(99)], protocol)
     for step in range(1, 40):
-        monkeypatch.setattr(window.Window, "cover", exact_cover(step))
+        monkeypatch.setattr(cursor.Cursor, "cover", exact_cover(step))
         _, *found, array = lazyckpt.open(data).tree
         assert found == values
         assert_same(array.numpy(), np.arange(99))

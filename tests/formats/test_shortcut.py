@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._formats.pickles import shortcut
-from lazyckpt._formats.pickles.vocabulary import Vocabulary
+from lazyckpt._formats.containers.pickle import shortcut
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.records import Record
 from tests.reference import rezip
 

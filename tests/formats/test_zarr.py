@@ -12,7 +12,7 @@ import zstandard
 from zarr import codecs
 
 import lazyckpt
-from lazyckpt._sources.local import LocalPlace
+from lazyckpt._storage.local.files import LocalLocation
 from tests.reference import PLAIN, assert_all_same, assert_same
 from tests.samples.array_formats import zipped_folder
 
@@ -178,7 +178,7 @@ def test_consolidated_metadata_serves_only_where_nothing_can_be_listed(tmp_path,
     zarr.consolidate_metadata(tmp_path)
     zarr.create_array(tmp_path / "zz", data=CUBE, zarr_format=version)
     assert list(lazyckpt.open(tmp_path)) == [*expected, "zz"]
-    monkeypatch.setattr(LocalPlace, "listing", lambda self: None)
+    monkeypatch.setattr(LocalLocation, "listing", lambda self: None)
     assert_all_same(lazyckpt.open(tmp_path).load(), expected)
 
 

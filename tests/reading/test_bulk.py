@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._sources.base import Costs
-from lazyckpt._sources.local import LocalFile
-from lazyckpt._sources.pages import Scratch
+from lazyckpt._storage.base import Costs
+from lazyckpt._storage.local.files import LocalFile
+from lazyckpt._storage.pages import Scratch
 from tests.reference import assert_all_same, assert_same, random_tensor
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._sources.base import Costs
-from lazyckpt._sources.local import LocalFile
+from lazyckpt._storage.base import Costs
+from lazyckpt._storage.local.files import LocalFile
 from tests.reference import NUMERIC, as_numpy, assert_same, random_tensor
 
 
@@ -150,8 +150,8 @@ def test_a_slice_reads_what_it_needs(large, mmap, index, most_bytes, most_reques
 
 
 def test_a_slice_never_allocates_the_whole_tensor(large, monkeypatch):
-    from lazyckpt._reading import memory
-    from lazyckpt._sources import pages
+    from lazyckpt._engine import memory
+    from lazyckpt._storage import pages
 
     sizes, allocate = [], pages.allocate
     for module in (pages, memory):

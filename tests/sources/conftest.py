@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from lazyckpt._sources import faults
+from lazyckpt._storage import faults
 from tests.endpoint import Endpoint, Hub
 from tests.servers import aim_at
 

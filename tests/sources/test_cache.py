@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._sources import cache as caching
-from lazyckpt._sources.base import Context
-from lazyckpt._sources.resolve import resolve
+from lazyckpt._storage import cache as caching
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.resolve import resolve
 from tests.endpoint import Endpoint
 from tests.reference import assert_all_same, assert_same
 
@@ -40,7 +40,7 @@ def test_any_ranges_are_fetched_once(endpoint, folder, cache, monkeypatch):
     monkeypatch.setattr(caching, "_BLOCK", 1000)
     rng = random.Random(0)
     (folder / "data.bin").write_bytes(data := rng.randbytes(100_000))
-    source = resolve("s3://models/data.bin", Context(cache=caching.cache_at(str(cache), 10**9))).open()
+    source = resolve("s3://models/data.bin", OpenState(cache=caching.cache_at(str(cache), 10**9))).open()
     covered = {0}
     for offset in [0] + [rng.randrange(len(data)) for _ in range(150)]:
         length = min(len(data) - offset, rng.choice([1, 999, 1000, 2500, 12_000]) + 1)

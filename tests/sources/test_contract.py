@@ -18,8 +18,8 @@ import torch
 from huggingface_hub import save_torch_state_dict
 
 import lazyckpt
-from lazyckpt._sources.base import Context, Place
-from lazyckpt._sources.resolve import resolve
+from lazyckpt._storage.base import Location, OpenState
+from lazyckpt._storage.resolve import resolve
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
 LISTED = ["path", "file-url", "s3", "s3fs", "s3-cached", "hf", "memory", "zip"]
@@ -40,8 +40,8 @@ class Home:
         return lazyckpt.open(self.locate(name), **self.options)
 
     def source(self, name):
-        target = resolve(self.locate(name), Context(storage_options=self.options.get("storage_options")))
-        return target.open() if isinstance(target, Place) else target
+        target = resolve(self.locate(name), OpenState(storage_options=self.options.get("storage_options")))
+        return target.open() if isinstance(target, Location) else target
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_folders_indexes_lists_and_what_is_missing(home, shards, folder, request
 @on(LISTED)
 def test_places(home, shards, weights):
     home.publish()
-    top = resolve(home.locate("sharded"), Context(storage_options=home.options.get("storage_options"))).parent()
+    top = resolve(home.locate("sharded"), OpenState(storage_options=home.options.get("storage_options"))).parent()
     assert list(top.listing()) == ["last.pt", "sharded"]
     for place in (top.listing()["sharded"], pickle.loads(pickle.dumps(top)).child("sharded")):
         with pytest.raises(IsADirectoryError):

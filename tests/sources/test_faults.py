@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import lazyckpt
-from lazyckpt._sources import faults, remote
+from lazyckpt._storage import faults, remote
 from tests.endpoint import Endpoint
 from tests.reference import assert_all_same, assert_same
 

@@ -13,7 +13,8 @@ import torch
 from safetensors.numpy import save_file
 
 import lazyckpt
-from lazyckpt._sources import local, pages
+from lazyckpt._storage import pages
+from lazyckpt._storage.local import files as local
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
 
@@ -185,7 +186,7 @@ def test_direct_reads_of_any_range_into_any_buffers(tmp_path, direct_reads, monk
     monkeypatch.setattr(pages, "is_cached", lambda *args: False)
     rng, path = random.Random(0), tmp_path / "data"
     path.write_bytes(data := rng.randbytes(9_000_001))
-    source = local.LocalPlace(str(path), local.Context()).open()
+    source = local.LocalLocation(str(path), local.OpenState()).open()
     for _ in range(40):
         sizes = rng.sample([1, 64, 4096, 70_016, 2**20, 2**20 + 64, 2**21 + 7], 4) + [2**20]  # noqa: RUF005
         offset = rng.choice([0, 64 * rng.randrange(9999), rng.randrange(9999), len(data) - sum(sizes)])

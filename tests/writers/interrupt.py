@@ -14,7 +14,7 @@ import sys
 import numpy as np
 
 import lazyckpt
-from lazyckpt._writers.base import Sink
+from lazyckpt._storage.output import OutputFile
 
 STEPS = ("open", "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir")
 
@@ -36,7 +36,7 @@ def arm(folder, at, how):
         return lambda *arguments: (step(), function(*arguments))[1]
 
     sys.addaudithook(lambda event, arguments: event in STEPS and folder in str(arguments[0]) and step())
-    os.fsync, Sink.write = stepping(lambda fd: None), stepping(Sink.write)
+    os.fsync, OutputFile.write = stepping(lambda fd: None), stepping(OutputFile.write)
     return count
 
 

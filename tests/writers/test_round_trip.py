@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lazyckpt
-from lazyckpt._writers.table import ROWS
+from lazyckpt._formats.table import FLAVOURS
 from tests.reference import NUMERIC, PACKED, PLAIN, assert_same, random_tensor
 
 NOT_IN_MEGA = {"complex64", "complex128", "float8_e4m3fnuz", "float8_e5m2fnuz"}
@@ -45,7 +45,7 @@ def case(format, dtype, rng):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@pytest.mark.parametrize("format", [row.name for row in ROWS])
+@pytest.mark.parametrize("format", [row.name for row in FLAVOURS])
 def test_a_dtype_comes_back_bit_for_bit_or_is_refused_with_nothing_written(tmp_path, saved, format):
     rng = random.Random(format)
     for dtype in NUMERIC + PACKED:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._writers.stores import s3 as store
+from lazyckpt._storage.stores import s3 as store
 from tests.reference import assert_all_same
 from tests.servers import aws_environment
 from tests.writers.interrupt import state, weights

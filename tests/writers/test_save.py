@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import lazyckpt
-from lazyckpt._writers import feed
+from lazyckpt._formats.writing import stream
 from tests.reference import NUMERIC, as_numpy, assert_all_same, assert_same, random_tensor
 
 
@@ -90,7 +90,7 @@ def test_tied_tensors_are_copied_or_dropped(tmp_path, saved, kind):
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_large_tensors_go_through_in_pieces(tmp_path, saved, monkeypatch, lazy, dtype):
     for name, size in [("_BATCH", 1024), ("_ACROSS", 3000), ("_AHEAD", 4096)]:
-        monkeypatch.setattr(feed, name, size)
+        monkeypatch.setattr(stream, name, size)
     cube = torch.randn(7, 45, 33)
     tensors = {"a": cube, "b": cube.permute(2, 0, 1), "c": cube[1::2, :, ::3], "d": cube[0, 0].expand(50, 33)}
     tensors |= {"e": cube.reshape(-1), "f": cube[0, 0, 0]}

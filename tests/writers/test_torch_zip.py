@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._writers import zip as zip_writer
+from lazyckpt._formats.containers.zip import writer as zip_writer
 from tests.reference import Call, assert_all_same, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|beta|invariant)")
@@ -134,10 +134,10 @@ def test_members_are_aligned_with_and_without_zip64(tmp_path, monkeypatch, zip64
 
 
 def test_more_members_than_a_plain_zip_counts():
-    from lazyckpt._writers.stores.stream import StreamSink
+    from lazyckpt._storage.stores.stream import StreamOutput
 
     buffer = io.BytesIO()
-    archive = zip_writer.ZipWriter(StreamSink(buffer))
+    archive = zip_writer.ZipWriter(StreamOutput(buffer))
     for n in range(66_000):
         archive.add(str(n), b"x")
     archive.close()

@@ -14,7 +14,7 @@ from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, checked_shape
 from lazyckpt._limits import Limits, enforce
-from lazyckpt._sources.base import Source, cut_short
+from lazyckpt._storage.base import Source, cut_short
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -137,12 +137,12 @@ def join_parts(
     if type(count) is not int or count < 2:
         return index
     found = _PART.search(source.name)
-    if source.place is None or not found or (int(found[2]) - 1, int(found[3])) != (number, count):
+    if source.location is None or not found or (int(found[2]) - 1, int(found[3])) != (number, count):
         raise FormatError(
             f"it is one of the {count} parts of a split model, and the others can only be found beside a file "
             f"named like model-00001-of-{count:05}.gguf; pass a list of the parts that you want"
         )
-    siblings = Siblings(source.place, limits)
+    siblings = Siblings(source.location, limits)
     names = (f"{found[1]}-{other + 1:05}-of-{count:05}{found[4]}" for other in range(count) if other != number)
     parts = read_all(list(map(siblings.find, names)))
     parts.insert(int(found[2]) - 1, index)

@@ -12,7 +12,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.safetensors import measure
 from lazyckpt._index.records import MAX_RANK, Blob, Shape
 from lazyckpt._limits import enforce
-from lazyckpt._sources.base import cut_short
+from lazyckpt._storage.base import cut_short
 
 MAGIC, KV_MAGIC, _FOOTER_MAGIC = b"MEGA", b"MGKV", b"MGTF"
 START = struct.Struct("<4sIQQ")

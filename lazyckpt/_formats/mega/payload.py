@@ -7,10 +7,10 @@ from lazyckpt._formats.mega.header import Entry, Extent
 from lazyckpt._formats.safetensors import array_form, coded_record
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.encodings import Unreadable
-from lazyckpt._index.records import Blob, Checksum, Record, Vouched, byte_record
-from lazyckpt._sources.base import Source
-from lazyckpt._sources.decoded import Decoded, Zstd
-from lazyckpt._sources.derived import Checked, Joined, Unshuffled, Window
+from lazyckpt._index.records import Blob, Checksum, ChecksummedBlob, Record, byte_record
+from lazyckpt._storage.base import Source
+from lazyckpt._streams.decoded import Decoded, Zstd
+from lazyckpt._streams.derived import Checked, Joined, SubRange, Unshuffled
 
 _MAX_WIDTH = 16  # that of the widest element, and each byte of it may need a decoder
 
@@ -32,9 +32,11 @@ def make_record(entry: Entry, payload: Blob, big_endian: bool) -> Record:
         blob = _plain(extents[0], payload)
     elif extent.size:
         parts = [_decoded(each, entry.width, payload) for each in extents]
-        blob = Vouched(Joined(parts) if len(parts) > 1 else parts[0], 0, extent.size, _checksums(extents, payload))
+        blob = ChecksummedBlob(
+            Joined(parts) if len(parts) > 1 else parts[0], 0, extent.size, _checksums(extents, payload)
+        )
     else:
-        blob = Vouched(payload.source, payload.offset, 0, _checksums(extents, payload))
+        blob = ChecksummedBlob(payload.source, payload.offset, 0, _checksums(extents, payload))
     record = coded_record(entry.code, entry.shape, blob, 0, extent.size)
     record.attributes = entry.attributes
     if big_endian:
@@ -70,12 +72,14 @@ def _checksums(extents: list[Extent], payload: Blob) -> tuple[Checksum, ...]:
 
 
 def _plain(extent: Extent, payload: Blob) -> Blob:
-    return Vouched(payload.source, payload.offset + extent.offset, extent.stored_size, _checksums([extent], payload))
+    return ChecksummedBlob(
+        payload.source, payload.offset + extent.offset, extent.stored_size, _checksums([extent], payload)
+    )
 
 
 def _decoded(extent: Extent, width: int, payload: Blob) -> Source:
     where = payload.source, payload.offset + extent.offset, extent.stored_size
     # Damage need not stop a decoder, and all of a stream passes by in order anyway.
-    stored = Checked(*where, *extent.digest) if extent.compressed and extent.digest else Window(*where)
+    stored = Checked(*where, *extent.digest) if extent.compressed and extent.digest else SubRange(*where)
     source = Decoded(stored, extent.size, Zstd) if extent.compressed else stored
     return Unshuffled(source, width) if extent.shuffled else source

@@ -9,9 +9,9 @@ import msgspec
 from lazyckpt._errors import FormatError, LimitError, blame
 from lazyckpt._formats.mega.header import Entry
 from lazyckpt._formats.text import decode_json
-from lazyckpt._index.names import name_leaves, unique
 from lazyckpt._index.records import Record
 from lazyckpt._limits import Limits, enforce
+from lazyckpt._tree.names import name_leaves, unique
 
 #: The keys that make a one-key object of the layout stand for something else.
 MARKS = ("__tensor__", "__tuple__", "__dict__")

@@ -6,22 +6,22 @@ from pathlib import PurePath
 from typing import Any
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats.pickles import indexing
-from lazyckpt._formats.pickles.budget import Budget
-from lazyckpt._formats.pickles.machine import Machine
-from lazyckpt._formats.pickles.vocabulary import Vocabulary
-from lazyckpt._formats.pickles.window import Window
+from lazyckpt._formats.containers.pickle import indexing
+from lazyckpt._formats.containers.pickle.budget import Budget
+from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._formats.containers.pickle.machine import Machine
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
-from lazyckpt._formats.torch_dcp.items import Chunk, Item, check_apart, load_values
+from lazyckpt._formats.torch_dcp.items import Item, SavedTile, check_apart, load_values
 from lazyckpt._index.dtypes import DTYPES
-from lazyckpt._index.names import unique
-from lazyckpt._index.pieces import Pieces
+from lazyckpt._index.pieces import Tiles
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
-from lazyckpt._index.values import Opaque, TorchValue
 from lazyckpt._limits import Limits, enforce
-from lazyckpt._sources.base import Place, Source
+from lazyckpt._storage.base import Location, Source
 from lazyckpt._threads import run_parallel
+from lazyckpt._tree.names import unique
+from lazyckpt._tree.values import Opaque, TorchValue
 
 _START = re.compile(rb"\x80.{2,14}torch\.distributed\.(_shard\.)?checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 
@@ -34,18 +34,18 @@ def read_index(probe: Probe) -> Index:
     return _read([probe.source], probe.limits)
 
 
-def matches_folder(folder: Place, listing: Mapping[str, Place] | None) -> bool:
+def matches_folder(folder: Location, listing: Mapping[str, Location] | None) -> bool:
     try:
         return any(_START.match(source.read(0, min(source.size, 128))) for source in _open(folder, listing, 1))
     except (FileNotFoundError, IsADirectoryError):
         return False
 
 
-def read_folder(folder: Place, listing: Mapping[str, Place] | None, limits: Limits) -> Index:
+def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits: Limits) -> Index:
     return _read(_open(folder, listing), limits)
 
 
-def _open(folder: Place, listing: Mapping[str, Place] | None, most: int | None = None) -> list[Source]:
+def _open(folder: Location, listing: Mapping[str, Location] | None, most: int | None = None) -> list[Source]:
     """The list of pieces, or one from each rank if they saved without collectives."""
     if listing is None:
         return [folder.child(".metadata").open()]
@@ -56,17 +56,17 @@ def _open(folder: Place, listing: Mapping[str, Place] | None, most: int | None =
 
 def _read(sources: list[Source], limits: Limits) -> Index:
     first = sources[0]
-    if first.place is None:
+    if first.location is None:
         raise FormatError("a distributed checkpoint must be opened by its path, so that its pieces can be found")
     vocabulary = Vocabulary(first, Budget(limits, sum(source.size for source in sources)))
-    plan = _Plan(Siblings(first.place, limits), vocabulary.budget)
+    plan = _Plan(Siblings(first.location, limits), vocabulary.budget)
     for source in sources:
         with blame(source.name):
             enforce(limits, "max_file_bytes", source.size, "the size of the file")
             enforce(limits, "max_index_bytes", source.size, "the size of the index")
-            window = Window(source, 0, source.size, vocabulary.budget, bytes(source.read(0, source.size)))
+            cursor = Cursor(source, 0, source.size, vocabulary.budget, bytes(source.read(0, source.size)))
             try:
-                plan.add(Machine(window, vocabulary).run())
+                plan.add(Machine(cursor, vocabulary).run())
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
     index = byte_record(Blob(first, 0, first.size), 0, first.size)
@@ -75,7 +75,7 @@ def _read(sources: list[Source], limits: Limits) -> Index:
     values, remarks = load_values(plan.values, vocabulary)
     for name, pieces in pieces_of.items():
         record = plan.tensors[name][0]
-        record.encoding = Pieces(index, record, pieces, not any(chunk.item.transforms for chunk in pieces))
+        record.encoding = Tiles(index, record, pieces, not any(chunk.item.transforms for chunk in pieces))
         values[name] = record
     tree = _unflatten(plan.paths, values, vocabulary.budget)
     return indexing.index_of("torch-dcp", tree, vocabulary, metadata=plan.metadata, remarks=remarks)
@@ -87,7 +87,7 @@ class _Plan:
     def __init__(self, siblings: Siblings, budget: Budget) -> None:
         #: For every name, its keys in the state dict before that was flattened.
         self.paths: dict[str, Any] = {}
-        self.tensors: dict[str, tuple[Record, dict[str, Chunk]]] = {}
+        self.tensors: dict[str, tuple[Record, dict[str, SavedTile]]] = {}
         self.values: dict[str, Item] = {}
         self.metadata: dict[str, Any] = {}
         self._siblings = siblings
@@ -138,7 +138,7 @@ class _Plan:
                 raise FormatError(f"a piece of shape {sizes} at {start} does not fit its shape {shape}")
             if (item := items.get((name, str(start)))) is None:
                 raise FormatError(f"the metadata does not say where its piece at {start} is")
-            chunks.setdefault(str(start), Chunk(item, dtype, start, sizes))
+            chunks.setdefault(str(start), SavedTile(item, dtype, start, sizes))
 
     def _sizes(self, sizes: Any) -> Shape:
         sizes = checked_shape(sizes, what="piece")

@@ -10,20 +10,20 @@ import msgspec
 
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import torch_zip
-from lazyckpt._formats.pickles.budget import Budget
-from lazyckpt._formats.pickles.vocabulary import Vocabulary
+from lazyckpt._formats.containers.pickle.budget import Budget
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index, Record, Shape
-from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import KIB, MIB
-from lazyckpt._sources.base import Context, Source, cut_short
-from lazyckpt._sources.decoded import Feed, Zstd
-from lazyckpt._sources.derived import Window
-from lazyckpt._sources.memory import BufferSource
+from lazyckpt._storage.base import OpenState, Source, cut_short
+from lazyckpt._storage.memory import BufferSource
+from lazyckpt._streams.decoded import CompressedInput, Zstd
+from lazyckpt._streams.derived import SubRange
 from lazyckpt._threads import run_parallel
+from lazyckpt._tree.values import Opaque
 
 _ZSTD = "stream.zstd/1"
 _PIECE_UNITS = 20_000  # a piece's pickle is one tensor, which takes a few hundred
@@ -41,10 +41,10 @@ class Item(msgspec.Struct, eq=False):
         if self.offset + self.length > file.size:
             with blame(file.name):
                 raise cut_short(self.offset + self.length, file.size)
-        return Window(file, self.offset, self.length, peek=4 * KIB)  # which holds the index of a zip of one tensor
+        return SubRange(file, self.offset, self.length, peek=4 * KIB)  # which holds the index of a zip of one tensor
 
 
-class Chunk:
+class SavedTile:
     """A piece of a tensor."""
 
     def __init__(self, item: Item, dtype: DType, start: Shape, shape: Shape) -> None:
@@ -58,7 +58,7 @@ class Chunk:
         if self._record is not None:
             return self._record
         item, limits = self.item, self.item.file.limits
-        with blame(item.file.place.name):
+        with blame(item.file.location.name):
             source = _decoded(item, item.open(), math.prod(self.shape) * self._dtype.itemsize + MIB)
             record = _load(source, Vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
             if not isinstance(record, Record) or (record.dtype.native, record.shape) != (
@@ -77,20 +77,20 @@ def _decoded(item: Item, stored: Source, most: float) -> Source:
     if item.transforms != (_ZSTD,):
         raise FormatError(f"it is stored through {', '.join(item.transforms)[:200]!r}, and only {_ZSTD} is known")
     allowed = math.inf if (bound := item.file.limits.max_index_bytes) is None else bound // 4 + 64 * stored.size
-    feed = Feed(stored)
-    feed.step = stored.size
-    decoder, data, part = Zstd(feed), bytearray(), memoryview(bytearray(_SMALL))
+    stream = CompressedInput(stored)
+    stream.step = stored.size
+    decoder, data, part = Zstd(stream), bytearray(), memoryview(bytearray(_SMALL))
     while count := decoder.readinto(part):
         data += part[:count]
         if len(data) > most:
             raise FormatError("a compressed piece is larger than the metadata describes")
         if len(data) > allowed:
             raise Budget(item.file.limits, 0).refusal("an item is compressed too tightly to be decoded safely")
-    return BufferSource(data, Context(), stored.name)
+    return BufferSource(data, OpenState(), stored.name)
 
 
 def _load(source: Source, vocabulary: Vocabulary) -> Any:
-    return torch_zip.Contents(Probe(source, vocabulary.budget.limits, _no_other_files), vocabulary).load(b"data")
+    return torch_zip.TorchArchive(Probe(source, vocabulary.budget.limits, _no_other_files), vocabulary).load(b"data")
 
 
 def _no_other_files(source: Source, limits: Limits) -> Index:
@@ -103,7 +103,7 @@ def check_apart(items: Iterable[Item]) -> None:
     for first, second in itertools.pairwise(ordered):
         if first.file is second.file and first.offset + first.length > second.offset:
             raise FormatError(
-                f"two items share their bytes in {first.file.place.name}; "
+                f"two items share their bytes in {first.file.location.name}; "
                 "it is damaged, or was saved with SerializationFormat.SAFETENSORS, which is not read"
             )
 
@@ -123,9 +123,9 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
     values: dict[str, Any] = {}
     for name, item in items.items():
         if item not in sources:
-            values[name] = Opaque("missing", (item.file.place.name,))
+            values[name] = Opaque("missing", (item.file.location.name,))
             continue
-        with blame(item.file.place.name, name):
+        with blame(item.file.location.name, name):
             source = _decoded(item, sources[item], math.inf)
             budget.parse(min(source.size, _SMALL) if source is sources[item] else source.size)
             budget.spend(600)
@@ -135,7 +135,7 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
                 enforce(budget.limits, "max_index_bytes", budget.parsed + source.size, "the size of the index")
                 budget.parse(source.size)
                 values[name] = bytes(source.read(0, source.size))
-    missing = [file.place.name for file, held in by_file.items() if held[0] not in sources]
+    missing = [file.location.name for file, held in by_file.items() if held[0] not in sources]
     return values, tuple(f"{name} is missing" for name in missing)
 
 
@@ -151,7 +151,7 @@ def _fetch(items: list[Item]) -> dict[Item, Source]:
         if not runs or item.offset > runs[-1][-1].offset + runs[-1][-1].length:
             runs.append([])
         runs[-1].append(item)
-    uncounted = Context()
+    uncounted = OpenState()
     for run in runs:
         start = run[0].offset
         data = memoryview(file.read(start, run[-1].offset + run[-1].length - start))

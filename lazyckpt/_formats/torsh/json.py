@@ -16,8 +16,8 @@ from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.records import Blob, Index, Record, checked_shape
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import MIB
-from lazyckpt._sources.base import Source
-from lazyckpt._sources.derived import Derived
+from lazyckpt._storage.base import Source
+from lazyckpt._streams.derived import Derived
 from lazyckpt._threads import Lock
 
 _OPENING = re.compile(r'\s*\{\s*"parameters"\s*:\s*\{')

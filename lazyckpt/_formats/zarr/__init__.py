@@ -8,27 +8,27 @@ from typing import Any, NamedTuple
 from lazyckpt._errors import FormatError, LimitError, blame, require
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.zarr import stores
-from lazyckpt._formats.zarr.stores import Folder, Store, Zipped
-from lazyckpt._index.names import name_leaves
+from lazyckpt._formats.zarr import lookup
+from lazyckpt._formats.zarr.lookup import ChunkLookup, FolderLookup, ZipLookup
 from lazyckpt._index.records import Blob, Index
-from lazyckpt._index.structure import Rebuilder
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
-from lazyckpt._sources.base import Place, Source
+from lazyckpt._storage.base import Location, Source
 from lazyckpt._threads import Lock, run_parallel
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.names import name_leaves
 
 _VERSIONS = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}
 _DOCUMENT = re.compile(r"(?:\A|[/\\])(?:zarr\.json|\.zarray|\.zgroup)\Z")
 _ZIPPED_DOCUMENT = re.compile(rb"((?!__MACOSX/)[^/]*/)?(?:zarr\.json|\.zarray|\.zgroup)")
 
 
-def matches_folder(folder: Place, listing: Mapping[str, Place] | None) -> bool:
-    return any(Folder(folder).find(name) if listing is None else name in listing for name in _VERSIONS)
+def matches_folder(folder: Location, listing: Mapping[str, Location] | None) -> bool:
+    return any(FolderLookup(folder).find(name) if listing is None else name in listing for name in _VERSIONS)
 
 
-def read_folder(folder: Place, listing: Mapping[str, Place] | None, limits: Limits) -> Index:
-    return _Walk(Folder(folder), limits).index()
+def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits: Limits) -> Index:
+    return _Walk(FolderLookup(folder), limits).index()
 
 
 def _zip_root(probe: Probe) -> bytes | None:
@@ -43,14 +43,14 @@ def matches(probe: Probe) -> bool:
     """A zipped store, or the document that stands for its folder."""
     if probe.archive is not None:
         return _zip_root(probe) is not None
-    return probe.source.place is not None and bool(_DOCUMENT.search(probe.source.name))
+    return probe.source.location is not None and bool(_DOCUMENT.search(probe.source.name))
 
 
 def read_index(probe: Probe) -> Index:
     if probe.archive is not None:
-        return _Walk(Zipped(probe.archive, _zip_root(probe) or b""), probe.limits, probe.source).index()
-    assert probe.source.place is not None
-    return read_folder(probe.source.place.parent(), None, probe.limits)
+        return _Walk(ZipLookup(probe.archive, _zip_root(probe) or b""), probe.limits, probe.source).index()
+    assert probe.source.location is not None
+    return read_folder(probe.source.location.parent(), None, probe.limits)
 
 
 class _Node(NamedTuple):
@@ -65,8 +65,8 @@ class _Node(NamedTuple):
 class _Walk:
     """Goes down level by level, and reads the documents of each side by side."""
 
-    def __init__(self, store: Store, limits: Limits, zipped: Source | None = None) -> None:
-        self._store = store
+    def __init__(self, keys: ChunkLookup, limits: Limits, zipped: Source | None = None) -> None:
+        self._keys = keys
         self._limits = limits
         self._spent = 0
         self._most = None if zipped is None else 4 * MIB + 8 * zipped.size
@@ -95,7 +95,7 @@ class _Walk:
                 enforce(self._limits, "max_tensors", arrays := arrays + 1, "the number of tensors")
                 with blame(None, node.path[:-1].replace("/", ".")):
                     into[name] = array_leaf(
-                        self._store, node.path, node.document, node.attributes, node.blob, self._limits
+                        self._keys, node.path, node.document, node.attributes, node.blob, self._limits
                     )
             level, depth = self._below([node for node in level if not node.is_array], root), depth + 1
         return Index("zarr", name_leaves(top[""], self._limits), metadata, tree=top[""])
@@ -113,14 +113,14 @@ class _Walk:
         return [node for node in nodes if node is not None]
 
     def _children(self, path: str, root: _Node) -> list[str]:
-        names = self._store.children(path)
+        names = self._keys.children(path)
         if names is not None:
             return names
         # Consolidated metadata may be out of date, so it serves only for names, and only when nothing else does.
         if root.version == 3:
             consolidated = root.document.get("consolidated_metadata")
         else:
-            consolidated = self._json(".zmetadata", self._store.find(".zmetadata"))
+            consolidated = self._json(".zmetadata", self._keys.find(".zmetadata"))
         if not isinstance(consolidated, dict) or not isinstance(keys := consolidated.get("metadata"), dict):
             raise FormatError(
                 "this folder cannot be listed and has no consolidated metadata; name an array's own folder"
@@ -130,7 +130,7 @@ class _Walk:
 
     def _node(self, path: str, versions: tuple[int, ...]) -> _Node | None:
         for name, version in _VERSIONS.items():
-            if version in versions and (blob := self._store.find(path + name)):
+            if version in versions and (blob := self._keys.find(path + name)):
                 break
         else:
             return None
@@ -138,7 +138,7 @@ class _Walk:
         if version == 3:
             kind, attributes = document.get("node_type"), document.get("attributes") or {}
         else:
-            kind, attributes = name[2:], self._json(path + ".zattrs", self._store.find(path + ".zattrs"))
+            kind, attributes = name[2:], self._json(path + ".zattrs", self._keys.find(path + ".zattrs"))
         if document.get("zarr_format") != version or kind not in ("array", "group") or type(attributes) is not dict:
             raise FormatError(f"{path + name} does not describe an array or group of zarr {version}")
         return _Node(path, version, kind == "array", document, attributes, blob)
@@ -152,7 +152,7 @@ class _Walk:
         enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
         if self._most is not None and self._spent > self._most:
             raise LimitError("the zarr documents unpack to far more than the whole file holds")
-        data = bytes(stores.read(blob))
+        data = bytes(lookup.read(blob))
         try:
             document = json.loads(text.decode_text(data))  # which, unlike msgspec, takes the NaN that zarr writes
         except (ValueError, RecursionError) as error:

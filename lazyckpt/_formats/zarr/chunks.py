@@ -15,13 +15,13 @@ from zarr.core.array import parse_array_metadata
 from zarr.storage import StorePath
 
 from lazyckpt._errors import CheckpointError, FormatError
-from lazyckpt._formats.zarr import codecs, stores
+from lazyckpt._formats.zarr import codecs, lookup
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, checked_shape
-from lazyckpt._index.values import Opaque
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
+from lazyckpt._tree.values import Opaque
 
 # A chunk is decoded whole, however little of it is wanted. Beyond the first size, its array must be large too.
 _ANY_CHUNK, _MAX_CHUNK = 128 * MIB, 4096 * MIB
@@ -30,7 +30,7 @@ _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
 
 
 def array_leaf(
-    store: stores.Store,
+    keys: lookup.ChunkLookup,
     path: str,
     document: dict[str, Any],
     attributes: dict[str, Any],
@@ -42,7 +42,7 @@ def array_leaf(
     declared = document.get("data_type", document.get("dtype"))
     if declared in _OBJECT_TYPES:
         return Opaque("zarr.Array", (shape, declared))
-    chunks, dtype = Chunks(store, path, document, blob, limits), BYTE
+    chunks, dtype = Chunks(keys, path, document, blob, limits), BYTE
     if isinstance(declared, str):
         dtype = DTYPES.get(declared, BYTE)
     encoding: Encoding = chunks
@@ -61,9 +61,11 @@ class _Refused(Unreadable):
 
 
 class Chunks(Encoding):
-    def __init__(self, store: stores.Store, path: str, document: dict[str, Any], blob: Blob, limits: Limits) -> None:
+    def __init__(
+        self, keys: lookup.ChunkLookup, path: str, document: dict[str, Any], blob: Blob, limits: Limits
+    ) -> None:
         self.parts = (byte_record(blob, 0, blob.size),)
-        self._store = store
+        self._keys = keys
         self._path = path
         self._document = {key: value for key, value in document.items() if key != "attributes"}
         self._blob = blob
@@ -110,7 +112,7 @@ class Chunks(Encoding):
         selection, orders = zip(*map(_ascending, box)) if box else ((), ())
         # A share of what the source takes, since the engine decodes several boxes at once.
         threads = ThreadPoolExecutor(max(2, self._blob.source.costs.workers // 4), "lazyckpt")
-        bridge = _Bridge(self._store, self._path, threads, self._limits)
+        bridge = _Bridge(self._keys, self._path, threads, self._limits)
         try:
             array = zarr.Array(zarr.AsyncArray(self._metadata, StorePath(bridge)))
             found = array.get_orthogonal_selection(selection) if box else array.get_basic_selection(())
@@ -131,7 +133,7 @@ class Chunks(Encoding):
 
     def _confirm(self) -> None:
         name = "zarr.json" if self._metadata.zarr_format == 3 else ".zarray"
-        self._store.confirm(self._path + name, self._blob)
+        self._keys.confirm(self._path + name, self._blob)
 
 
 def _ascending(pick: range | np.ndarray) -> tuple[Any, Any]:
@@ -148,18 +150,18 @@ class _Bridge(zarr_abc.Store):
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, store: stores.Store, path: str, threads: Executor, limits: Limits) -> None:
+    def __init__(self, keys: lookup.ChunkLookup, path: str, threads: Executor, limits: Limits) -> None:
         super().__init__(read_only=True)
         #: The first error from a source, to be told apart from a codec's.
         self.failure: Exception | None = None
-        self._store = store
+        self._keys = keys
         self._path = path
         self._threads = threads
         self._limits = limits
         self._shards: dict[str, Blob | None] = {}  # so that a shard's index and chunks are of one version
 
     def _read(self, key: str, wanted: Any) -> bytearray | None:
-        blob = self._shards[key] if key in self._shards else self._store.find(self._path + key)
+        blob = self._shards[key] if key in self._shards else self._keys.find(self._path + key)
         if wanted is not None:
             blob = self._shards.setdefault(key, blob)
         if blob is None:
@@ -176,7 +178,7 @@ class _Bridge(zarr_abc.Store):
                 start, stop = 0, blob.size
         if not 0 <= start < stop <= blob.size:  # zarr would take an empty answer for a chunk never written
             raise FormatError(f"the file of the chunk {key} is cut short")
-        return stores.read(blob, start, stop)
+        return lookup.read(blob, start, stop)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         try:
@@ -190,7 +192,7 @@ class _Bridge(zarr_abc.Store):
         return await asyncio.gather(*(self.get(key, prototype, wanted) for key, wanted in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await asyncio.wrap_future(self._threads.submit(self._store.find, self._path + key)) is not None
+        return await asyncio.wrap_future(self._threads.submit(self._keys.find, self._path + key)) is not None
 
     def __eq__(self, other: object) -> bool:
         return self is other

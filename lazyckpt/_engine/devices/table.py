@@ -1,0 +1,25 @@
+"""Which link leads to a device."""
+
+import torch
+
+from lazyckpt._engine.devices.copier import DeviceCopier
+from lazyckpt._engine.devices.cuda import CudaCopier
+
+
+def copier_for(device: torch.device) -> DeviceCopier | None:
+    """`None` for the CPU, whose tensors the engine fills itself."""
+    if device.type == "cpu":
+        return None
+    return CudaCopier(device) if device.type == "cuda" else DeviceCopier(device)
+
+
+def is_present(device: torch.device) -> bool:
+    backend = getattr(torch, device.type, None)
+    if device.type in ("cpu", "meta") or not hasattr(backend, "is_available"):
+        try:
+            torch.empty(0, device=device)
+        except (AssertionError, ImportError, RuntimeError):
+            return False
+        return True
+    assert backend is not None
+    return backend.is_available() and (device.index or 0) < getattr(backend, "device_count", lambda: 1)()

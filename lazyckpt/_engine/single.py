@@ -1,0 +1,76 @@
+"""The two ways to a single tensor's bytes that decode nothing: a view of the map, and the stored bytes."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from lazyckpt._engine import geometry
+from lazyckpt._engine.memory import empty
+from lazyckpt._engine.plan import Transfer
+from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._errors import blame
+from lazyckpt._index.records import Record
+from lazyckpt._index.view import View
+
+
+def mapped(view: View, private: bool = False) -> np.ndarray | None:
+    """The view's values within a map of the file, in their carrier, if the bytes allow."""
+    record, dtype = view.record, view.record.dtype
+    blob = record.blob
+    if blob is None or not blob.source.may_map or not view.size or dtype.stored != dtype.carrier:
+        return None
+    if not all(isinstance(pick, range) for pick in view.box):
+        return None
+    offset, axes = geometry.lay_out(record, view.box)
+    lowest = offset + sum((axis.count - 1) * axis.stride for axis in axes if axis.stride < 0)
+    forward = sorted((geometry.Axis(axis.count, abs(axis.stride)) for axis in axes), key=lambda axis: -axis.stride)
+    span, gap = geometry.measure(tuple(forward), dtype.itemsize)
+    if gap > blob.source.costs.gap:
+        return None  # paging would read ahead into gaps that a planned read skips
+    with blame(blob.source.name, view.name):
+        data = blob.source.map(blob.locate() + lowest, span, dtype.carrier.alignment, private)
+    return None if data is None else view.in_view_order(geometry.gather(data, offset - lowest, axes, dtype.carrier))
+
+
+def stored_parts(view: View) -> list[View]:
+    """What `raw()` reads."""
+    record = view.record
+    if record.encoding is None:
+        return [view]
+    with blame(record.file, view.name):
+        parts = record.encoding.stored()
+    if not parts:  # only a container's compression lies between the file and the elements
+        return [view]
+    if len(parts) == 1 and parts[0].shape == record.shape:
+        return stored_parts(replace(view, record=parts[0]))
+    if not view.is_whole:
+        raise ValueError(f"the stored bytes of {view.name!r} cannot be sliced; call raw() on the whole tensor")
+    return [inner for part in parts for inner in stored_parts(View.whole(part, view.name))]
+
+
+def stored_size(view: View) -> int:
+    """The bytes that a view takes in its file. For a slice that has no bytes of its own, its share."""
+    record = view.record
+    if record.encoding is None:
+        repeated = [pick for pick, stride in zip(view.box, record.byte_strides + (0,) * len(view.box)) if not stride]
+        return view.size and view.size * record.dtype.itemsize // int(np.prod([len(pick) for pick in repeated]))
+    whole = _whole_size(record)
+    return whole if view.is_whole else whole * view.size // max(1, View.whole(record, "").size)
+
+
+def _whole_size(record: Record) -> int:
+    assert record.encoding is not None
+    if not any(part.nbytes for part in record.encoding.parts):
+        return 0
+    parts = record.encoding.stored()
+    return sum(stored_size(View.whole(part, "")) for part in parts) if parts else record.nbytes
+
+
+def raw(view: View) -> memoryview:
+    parts = stored_parts(view)
+    sizes = [part.size * part.record.dtype.itemsize for part in parts]
+    with blame(view.record.file, view.name):
+        data = empty((sum(sizes),), np.dtype(np.uint8))
+    starts = np.cumsum([0, *sizes])
+    outs = [np.ndarray(part.shape, part.record.dtype.stored, data, start) for part, start in zip(parts, starts)]
+    fill([Transfer.of(part, out) for part, out in zip(parts, outs)])
+    return as_bytes(data).data.toreadonly()

@@ -1,0 +1,1 @@
+"""The containers that several formats share: zip, pickle and YAML."""

@@ -1,0 +1,181 @@
+"""numpy's arrays, scalars and dtypes in a pickle. Arrays of objects stay `Opaque`."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._errors import FormatError
+from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, bytes_of, only
+from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
+from lazyckpt._index.records import Blob, Record, c_strides, checked_shape, strided
+from lazyckpt._streams.latin1 import Latin1Text
+from lazyckpt._tree.values import Opaque
+
+#: A shorter byte string is read with the opcodes around it.
+LAZY_FROM = 256
+
+_MAX_FIELDS = 4096
+_ARRAY_TYPES = ("numpy.ndarray", "numpy.matrix", "numpy.memmap", "numpy.recarray", "numpy.rec.recarray")
+_BYTES_OPCODES = b"BT\x8e\x96"  # BINBYTES, BINSTRING, BINBYTES8, BYTEARRAY8
+_TEXT_OPCODE = ord("X")
+
+
+class Skipped(Record):
+    """A byte string that was left in the file, since it is the data of an array or a storage."""
+
+    head: bytes = b""
+    is_text: bool = False  # the UTF-8 of its bytes taken as Latin-1, which is how protocol 2 writes them
+
+
+def skip(cursor: Cursor, start: int, size: int, op: int, stack: list[Any], outer: list[list[Any]]) -> Skipped | None:
+    """Pass over a string if the stack shows what it is for. Any other is a value, and must be read."""
+    if size < LAZY_FROM:
+        return None
+    marked, last = _name(outer[-1]) if outer else None, _name(stack)
+    # Each text is decoded by itself, and so takes a request of its own.
+    is_text = op == _TEXT_OPCODE and last == "_codecs.encode" and size > cursor.source.costs.gap
+    head = b""
+    if op not in _BYTES_OPCODES and not is_text:
+        return None
+    if last == "torch.storage._load_from_bytes":
+        data, base = cursor.cover(start, min(size, 512))
+        head = data[start - base : start - base + min(size, 512)]
+    elif marked in _ARRAY_TYPES and len(stack) == 4 + is_text:
+        try:
+            _element_type(stack[2])
+        except (TypeError, ValueError, LookupError):
+            return None
+    elif marked != "numpy._core.numeric._frombuffer" or stack:
+        return None
+    cursor.skip(start, size)
+    return Skipped(BYTE, (size,), Blob(cursor.source, start, size), head=head, is_text=is_text)
+
+
+def _name(stack: list[Any]) -> str | None:
+    return stack[-1].name if stack and type(stack[-1]) is Opaque else None
+
+
+def _encode(reader: Reader, text: Any, encoding: Any = None) -> Any:
+    if type(text) is Skipped and text.is_text:
+        if encoding != "latin1":
+            raise FormatError("a numpy array's data is in an encoding other than Latin-1")
+        return text
+    return bytes_of(reader, text, encoding)
+
+
+def _finish_dtype(reader: Reader, made: Opaque) -> np.dtype:
+    """Made from a description, since `dtype.__setstate__` trusts its input."""
+    code = made.args[0]
+    _, order, subarray, names, fields, itemsize = made.state[:6]
+    only(str, code, order)
+    if not re.fullmatch(r"[biufcSUVmM]\d{1,9}", code) or order not in ("<", ">", "|", "="):
+        raise ValueError
+    if subarray is not None:
+        only(np.dtype, subarray[0])
+        dtype = np.dtype((subarray[0], checked_shape(subarray[1])))
+    elif names is not None:
+        reader.budget.spend(8 * len(names))
+        formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
+        only(np.dtype, *formats)
+        only(str, *names)
+        reader.budget.spend(sum(map(len, names)) // 8)
+        dtype = np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": itemsize})
+    elif code[0] in "mM":
+        unit, count = made.state[8][1][:2]
+        only(int, count)
+        unit = bytes_of(reader, unit).decode()
+        if not 0 < count < 2**31 or not re.fullmatch("[a-zA-Z]{1,7}", unit):  # numpy would divide by zero
+            raise ValueError
+        dtype = np.dtype(order + code + ("" if unit == "generic" else f"[{count}{unit}]"))
+    else:
+        dtype = np.dtype(order + code)
+    _check_unfolded(reader, dtype, 0)
+    return dtype
+
+
+def _check_unfolded(reader: Reader, dtype: np.dtype, depth: int) -> None:
+    """Fields that share a type unfold exponentially when it is hashed or printed."""
+    reader.budget.spend(40 + sum(map(len, dtype.names or ())) // 8)
+    if depth > 16 or dtype.hasobject or len(dtype.names or ()) > _MAX_FIELDS:
+        raise ValueError
+    if dtype.subdtype:
+        _check_unfolded(reader, dtype.base, depth + 1)
+    for name in dtype.names or ():
+        _check_unfolded(reader, dtype[name], depth + 1)
+
+
+def _element_type(dtype: Any) -> DType:
+    if type(dtype) is Opaque and dtype.name == "numpy.dtype" and type(dtype.args[0]) is Opaque:
+        module, _, name = dtype.args[0].name.partition(".")
+        if module == "ml_dtypes" and DTYPES[name].in_ml_dtypes:
+            return DTYPES[name].big_endian if dtype.state[1] == ">" else DTYPES[name]
+    only(np.dtype, dtype)
+    if not dtype.itemsize or dtype.subdtype:
+        raise ValueError
+    return from_numpy(dtype)
+
+
+def _array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Record:
+    element = _element_type(dtype)
+    shape = checked_shape(shape, element.itemsize)
+    reader.budget.spend(40 + 4 * len(shape) + (0 if element.in_torch else len(element.name)))
+    only(Skipped | bytes | bytearray | str, data)
+    size = math.prod(shape) * element.itemsize
+    if not isinstance(data, Skipped):
+        blob = reader.hold(bytes_of(reader, data) if isinstance(data, str) else data)
+    else:
+        assert data.blob is not None
+        blob = data.blob
+        if data.is_text and size <= blob.size <= 2 * size:
+            blob = Blob(Latin1Text(blob.source, blob.offset, blob.size, size), 0, size)
+    if blob.size != size:
+        raise FormatError(f"a numpy array of shape {shape} and type {element.name} has {blob.size:,} bytes")
+    strides = c_strides(shape[::-1], 1)[::-1] if order == "F" else c_strides(shape, 1)
+    if axes is not None:  # dense in some other order of its axes
+        if sorted(checked_shape(axes)) != list(range(len(shape))):
+            raise ValueError
+        shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
+    record = strided(element, shape, blob, 0, strides)
+    record.kind = "numpy"
+    return record
+
+
+def _finish_array(reader: Reader, made: Opaque) -> Record:
+    only(tuple, made.state)
+    *_, shape, dtype, fortran, data = made.state[:5]
+    return _array(reader, data, dtype, shape, "F" if fortran else "C")
+
+
+def _reconstruct(reader: Reader, cls: Any, shape: Any, code: Any) -> Opaque:
+    only(Opaque, cls)
+    return Opaque(cls.name, ())
+
+
+def _scalar(reader: Reader, dtype: Any, data: Any) -> Any:
+    only(np.dtype, dtype)
+    if dtype.kind in "SU" and not dtype.itemsize:
+        return dtype.type()
+    data = bytes_of(reader, data)
+    reader.budget.spend(len(data) // 2)
+    if dtype.kind == "U":  # numpy does not check its code points
+        return np.str_(data.decode("utf-32-be" if dtype.str[0] == ">" else "utf-32-le"))
+    if len(data) != dtype.itemsize or dtype.subdtype:
+        raise ValueError
+    return np.frombuffer(data, dtype)[0]
+
+
+CONSTRUCTORS: dict[str, Constructor] = {
+    "_codecs.encode": _encode,
+    "numpy._core.multiarray._reconstruct": _reconstruct,
+    "numpy._core.multiarray.scalar": _scalar,
+    "numpy._core.numeric._frombuffer": _array,
+}
+#: Types that become a value once their state has come.
+BUILDERS: dict[str, Callable[[Reader, Opaque], Any]] = {
+    "numpy.dtype": _finish_dtype,
+    **dict.fromkeys(_ARRAY_TYPES, _finish_array),
+}

@@ -1,0 +1,127 @@
+"""Reads a whole tensor's opcodes in one step.
+
+torch writes the same thirty or so opcodes for each tensor. Two runs that differ only in their storage key
+and in the memo slots that they fill give the same record over another blob. So the first run of each kind
+goes through the general loop, and the rest copy its result. The shortcut fills no memo slot, so it stops
+short of any that the pickle might fetch.
+"""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._formats.containers.pickle.machine import Machine
+from lazyckpt._index.records import Blob, Record
+from lazyckpt._tree.values import TorchValue
+
+_FIRST_SLOT = 256  # one byte fetches the slots below, and any byte may be mistaken for that
+_WORTH_IT = 1 << 15  # a shorter pickle is read in the time that the pattern takes to compile
+
+_GET = rb"(?:h.|j....)"
+_INT = rb"(?:K.|M..|J....|\x8a\x05.....|\x8a\x06......)"
+_SIZES = rb"(?:INT(?:\x85|INT(?:\x86|INT\x87))|\(INT++t)".replace(b"INT", _INT)
+_RUN = rb"""
+    (?P<named> PUT )?                                       # that of the name before it
+    (?P<callees> GET (?P<inner> GET )? \(\( GET GET )       # the rebuild function, 'storage', its class
+    (?: LENGTH (?P<key> \d++ ) PUT | (?P<known_key> GET ) )
+    (?P<storage> GET INT ) t PUT Q                          # the device, the element count
+    (?P<offset> INT ) (?: (?P<shape> SIZES ) PUT (?P<strides> SIZES ) PUT | \)\) )
+    (?P<flags> [\x88\x89] GET ) \)R PUT                     # requires_grad, and no hooks
+    (?P<dtype> GET )? t PUT R PUT
+    (?(inner) (?P<parameter> [\x88\x89] GET ) \)R PUT \x87 PUT R PUT )
+    (?= LENGTH | )                                          # that of the next name
+"""
+
+
+class Shortcut:
+    triggers = frozenset(f"torch._utils._rebuild_{name}" for name in ("tensor_v2", "tensor_v3", "parameter"))
+
+    def __init__(self, data: bytes, blob_of: Callable[[bytes], Blob]) -> None:
+        self._data = data
+        self._blob_of = blob_of
+        self._numbered = data[:2] not in (b"\x80\x04", b"\x80\x05")  # later protocols imply the slot
+        #: For each kind of run: its record's fields, its blob's size, and how many memo slots it fills.
+        self._kinds: dict[Any, tuple[Any, ...]] = {}
+
+    def forget(self) -> None:
+        self._kinds.clear()
+
+    @cached_property
+    def _match(self) -> Callable[..., Any]:
+        put, length = (rb"(?:r...\0)", rb"X(.)\0\0\0") if self._numbered else (rb"\x94", rb"\x8c(.)")
+        parts = {b"GET": _GET, b"INT": _INT, b"SIZES": _SIZES, b"PUT": put, b"LENGTH": length}
+        return re.compile(re.sub(b"|".join(parts), lambda word: parts[word[0]], _RUN), re.DOTALL | re.VERBOSE).match
+
+    @cached_property
+    def _stops(self) -> list[float]:
+        """The writes that must not be skipped: their positions if they are numbered, else their slots.
+
+        Any bytes that look like a fetch count as one, wherever they are.
+        """
+        data = self._data
+        codes = np.frombuffer(data, np.uint8, len(data) - 4)
+        arguments: np.ndarray = np.ndarray(len(codes), "<u4", data, 1, (1,))
+        as_text = [int(slot) for slot in re.findall(rb"g(\d{1,10})\n", data)]
+        slots = np.concatenate([arguments[codes == ord("j")], np.arange(_FIRST_SLOT), np.array(as_text, np.int64)])
+        slots = slots[slots < (1 << 24 if self._numbered else len(data))]
+        fetched = np.zeros(slots.max() + 2, bool)
+        fetched[slots] = True
+        if not self._numbered:
+            return [*np.flatnonzero(fetched).tolist(), math.inf]
+        writes = np.flatnonzero(codes == ord("r"))
+        return [*writes[fetched[np.minimum(arguments[writes], len(fetched) - 1)]].tolist(), math.inf]
+
+    def run(self, machine: Machine, start: int, stack: list[Any]) -> int:
+        """Takes a tensor, and then as many pairs of a name and a tensor as follow it."""
+        data, numbered, puts = self._data, self._numbered, machine.puts
+        if puts < _FIRST_SLOT or len(data) < _WORTH_IT:
+            return start
+        match, kinds, blob_of, push = self._match, self._kinds, self._blob_of, stack.append
+        stop = self._stops[bisect_left(self._stops, start if numbered else puts)]
+        done = at = start
+        prefix = 5 if numbered else 2  # the bytes before a name's text
+        while found := match(data, at):
+            named, callees, _, length, key, known_key, a, b, c, d, e, f, g, next_length = found.groups()
+            if (named is None) != (at == start) or (key is not None and len(key) != length[0]):
+                break
+            kind = callees, known_key, a, b, c, d, e, f, g
+            if (known := kinds.get(kind)) is None:
+                if at == start:
+                    return self._learn(machine, found, kind, stack)
+                break
+            dtype, shape, blob, offset, strides, device, requires_grad, role, size, filled = known
+            end, filled = found.end(), puts + filled + (named is not None)
+            if (end if numbered else filled) > stop:
+                break
+            if key is not None and (blob := blob_of(key)).size != size:
+                break
+            if named is not None:
+                try:
+                    push(data[done + prefix : at].decode())
+                except UnicodeDecodeError:
+                    break
+            push(Record(dtype, shape, blob, offset, strides, device, requires_grad, role))
+            done, puts = end, filled
+            if next_length is None:
+                break
+            at = end + prefix + next_length[0]
+        machine.puts = puts
+        return done
+
+    def _learn(self, machine: Machine, found: re.Match[bytes], kind: Any, stack: list[Any]) -> int:
+        puts, slots = machine.puts, len(machine.memo)
+        made = machine.execute(found[0] + b".")
+        stack.append(made)
+        puts = machine.puts - puts
+        # It will come out the same next time unless it overwrote a slot, or fetched something mutable.
+        if type(made) is Record and made.blob and made.attributes is None and len(machine.memo) == slots + puts:
+            dtype = found["dtype"] and machine.execute(found["dtype"] + b".")
+            if found["dtype"] is None or type(dtype) is TorchValue:
+                where = made.dtype, made.shape, made.blob, made.offset, made.strides
+                self._kinds[kind] = *where, made.device, made.requires_grad, made.kind, made.blob.size, puts
+        return found.end()

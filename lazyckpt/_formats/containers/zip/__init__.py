@@ -1,0 +1,259 @@
+"""The directory of a zip file.
+
+`zipfile` is three times slower at this, and reads a local header for each member that it opens. Here a
+member's data offset is worked out from the directory, and confirmed when the member is first read.
+"""
+
+import struct
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+
+from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._storage.base import Source
+from lazyckpt._streams.inflate import inflated
+from lazyckpt._threads import run_parallel
+
+_END = struct.Struct("<4s6xH2IH")
+_LOCATOR = struct.Struct("<4s4xQ4x")
+_END64 = struct.Struct("<4s28x3Q")
+_ENTRY = struct.Struct("<I4x2H4x3I3H8xI")
+_LOCAL = struct.Struct("<4s22x2H")
+_ENTRY_MAGIC = 0x02014B50
+_OVERFLOW = 0xFFFFFFFF
+_ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
+_STORED, _DEFLATED = 0, 8
+_DEFLATE_TABLES = 512  # bytes that may come before a deflated block's first output
+
+
+class Member(Blob):
+    """A member's stored bytes. `offset` is -1 until its local header has been seen."""
+
+    name: bytes
+    header: int
+    limit: int  # where the next member, or the directory, starts
+    flags: int
+    method: int
+    crc: int
+    decoded_size: int
+
+    def guess(self) -> Guess | None:
+        if self.offset >= 0:
+            return None
+        proof = _LOCAL.size + len(self.name)
+        wide = max(self.header, self.size) >= _OVERFLOW
+        descriptor = (24 if wide else 16) if self.flags & _HAS_DESCRIPTOR and self.size else 0
+        earliest = self.header + proof
+        likely = self.limit - descriptor - self.size
+        # An extra field is under 64 KiB: a larger gap is dead space after the data.
+        return Guess(likely if 0 <= likely - earliest < 1 << 16 else earliest, self.header, proof, self._settle)
+
+    def _settle(self, header: bytes) -> None:
+        magic, name_size, extra_size = _LOCAL.unpack_from(header)
+        offset = self.header + _LOCAL.size + name_size + extra_size
+        named = name_size == len(self.name) and header[_LOCAL.size :].replace(b"\\", b"/") == self.name
+        if magic != b"PK\x03\x04" or not named or offset + self.size > self.limit:
+            raise FormatError(f"the header of the zip member {self.text!r} disagrees with the directory")
+        self.offset = offset
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        return _crc(self, self.crc) if self.method == _STORED else ()
+
+    @property
+    def text(self) -> str:
+        try:
+            return self.name.decode()
+        except UnicodeDecodeError:
+            return self.name.decode("cp437")
+
+
+class _Decoded(Blob):
+    crc: int
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        return _crc(self, self.crc)
+
+
+def _crc(blob: Blob, crc: int) -> tuple[Checksum, ...]:
+    # torch writes 0 when it is told not to compute one.
+    return (Checksum("crc32", f"{crc:08x}", byte_record(blob, 0, blob.size)),) if crc or not blob.size else ()
+
+
+class Archive:
+    def __init__(
+        self, source: Source, read: Callable[[int, int], bytes], tail: Callable[[int], bytes], limits: Limits
+    ) -> None:
+        self._source = source
+        self._read = read
+        self._limits = limits
+        self._inflated: dict[Member, Blob] = {}
+        start, size = self._find_directory(tail)
+        try:
+            #: By name. Of two with one name the later counts, as when a tool appends an update.
+            self.members = _parse_directory(read(start, size), source, start)
+        except struct.error:
+            raise FormatError("the zip directory is damaged") from None
+
+    def content(self, member: Member) -> Blob:
+        """A member's decoded bytes. Nothing is read."""
+        if member.method == _STORED and member.size == member.decoded_size:
+            return member
+        if member.flags & _ENCRYPTED:  # which adds to its size
+            raise FormatError(f"the zip member {member.text!r} is encrypted")
+        if member.method == _STORED:
+            raise FormatError(f"the zip directory gives two sizes for {member.text!r}")
+        if member.method != _DEFLATED:
+            raise FormatError(
+                f"the zip member {member.text!r} is compressed with method {member.method}; "
+                "zip it again with deflate or with no compression"
+            )
+        if member not in self._inflated:
+            source = inflated(self._source, member.locate, member.size, member.decoded_size, member.crc)
+            self._inflated[member] = _Decoded(source, 0, source.size, member.crc)
+        return self._inflated[member]
+
+    def read(self, members: Sequence[Member]) -> list[bytes]:
+        """Members that belong to the index, whole and checked. Neighbours share a request."""
+        total = sum(max(member.size, member.decoded_size) for member in members)
+        enforce(self._limits, "max_index_bytes", total, "the size of the index")
+        runs: list[list[Member]] = []
+        for member in sorted(members, key=attrgetter("header")):
+            if runs and runs[-1][-1].limit == member.header:
+                runs[-1].append(member)
+            else:
+                runs.append([member])
+        found: dict[Member, bytes] = {}
+        for run in runs:
+            start, last = run[0].header, run[-1]
+            end = min(last.limit, last.header + _LOCAL.size + len(last.name) + 0xFFFF + last.size)
+            found.update(self._extract(run, start, self._read(start, end - start)))
+        return [found[member] for member in members]
+
+    def _extract(self, run: list[Member], start: int, window: bytes) -> dict[Member, bytes]:
+        found = {}
+        for member in run:
+            stored = _stored_in(memoryview(window)[member.header - start :], member)
+            is_plain = self.content(member) is member
+            data = bytes(stored) if is_plain else _inflate(member, stored, member.decoded_size + 1)
+            if len(data) != member.decoded_size or member.crc not in (0, zlib.crc32(data)):
+                raise _DamagedIndex(f"the zip member {member.text!r} does not match its CRC; it is damaged")
+            found[member] = data
+        return found
+
+    def heads(self, sizes: Mapping[Member, int]) -> dict[Member, bytes]:
+        """The first decoded bytes of members. Those that lie close share a request, and requests go side by side."""
+        costs = self._source.costs
+        gap = min(costs.gap, costs.peek)  # with more, opening would turn into reading the data
+        longest = min(costs.piece, self._limits.max_index_bytes or costs.piece)
+        runs: list[list[Member]] = []
+        ends: list[int] = []
+        for member in sorted(sizes, key=attrgetter("header")):
+            guess = member.guess()
+            stored = sizes[member] + (0 if self.content(member) is member else _DEFLATE_TABLES)
+            end = (guess.offset if guess else member.offset) + min(member.size, stored)
+            if runs and member.header - ends[-1] <= gap and end - runs[-1][0].header <= longest:
+                runs[-1].append(member)
+                ends[-1] = end
+            else:
+                runs.append([member])
+                ends.append(end)
+
+        def read(n: int) -> list[tuple[Member, bytes]]:
+            start = runs[n][0].header
+            window = memoryview(self._read(start, ends[n] - start))
+            return [(member, self._head(member, sizes[member], window[member.header - start :])) for member in runs[n]]
+
+        found = run_parallel(read, range(len(runs)), 1 if costs.sequential else costs.workers)
+        return {member: head for run in found for member, head in run}
+
+    def _head(self, member: Member, size: int, window: memoryview) -> bytes:
+        """`window` starts at the member's header, and probably reaches far enough."""
+        size, content = min(size, member.decoded_size), self.content(member)
+        data = _stored_in(window, member)
+        if content is member:
+            head = bytes(data[:size])
+        else:
+            head = _inflate(member, data[: size + _DEFLATE_TABLES], size) if size else b""
+        if len(head) < size:
+            head = bytes(content.source.read(content.offset, size))
+            if content is not member:
+                content.source.release()
+        return head
+
+    def _find_directory(self, tail: Callable[[int], bytes]) -> tuple[int, int]:
+        for wanted in (_END.size + _LOCATOR.size + _END64.size, 0xFFFF + _END.size + _LOCATOR.size):
+            data = tail(wanted)
+            at = data.rfind(b"PK\x05\x06", 0, len(data) - _END.size + 4)
+            if at >= _LOCATOR.size or (at >= 0 and len(data) == self._source.size):
+                break
+        else:
+            raise FormatError(
+                "truncated: it starts as a zip file, but the directory at its end is missing; download or copy it again"
+            )
+        end = self._source.size - len(data) + at
+        _, _, size, start, _ = _END.unpack_from(data, at)
+        if at >= _LOCATOR.size and data.startswith(b"PK\x06\x07", at - _LOCATOR.size):
+            _, record = _LOCATOR.unpack_from(data, at - _LOCATOR.size)
+            if record + _END64.size > end:
+                raise FormatError("the zip64 end record lies outside the file; bytes are missing from it")
+            magic, _, size, start = _END64.unpack(self._read(record, _END64.size))
+            if magic != b"PK\x06\x06":
+                raise FormatError("the zip64 end record is damaged")
+        if start + size > end:
+            raise FormatError("the zip directory lies outside the file; bytes are missing from it")
+        return start, size
+
+
+def _stored_in(window: memoryview, member: Member) -> memoryview:
+    """As much of a member's stored bytes as lies in a window that starts at its header."""
+    if guess := member.guess():
+        guess.settle(bytes(window[: guess.proof_size]))
+    return window[member.offset - member.header :][: member.size]
+
+
+def _inflate(member: Member, stored: memoryview, most: int) -> bytes:
+    try:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, most)
+    except zlib.error as error:
+        raise FormatError(f"the zip member {member.text!r} is damaged ({error})") from None
+
+
+class _DamagedIndex(FormatError, IntegrityError):
+    """An index that fails its checksum is both."""
+
+
+def _parse_directory(data: bytes, source: Source, end: int) -> dict[bytes, Member]:
+    members = []
+    unpack, at, stop = _ENTRY.unpack_from, 0, len(data)
+    while at < stop:
+        magic, flags, method, crc, size, decoded, name_size, extra_size, comment_size, header = unpack(data, at)
+        if magic != _ENTRY_MAGIC:
+            raise FormatError("the zip directory is damaged")
+        extra = at + 46 + name_size
+        if extra_size and _OVERFLOW in (decoded, size, header):
+            decoded, size, header = _widen(data[extra : extra + extra_size], [decoded, size, header])
+        name = data[at + 46 : extra]
+        members.append(Member(source, -1, size, name, header, 0, flags, method, crc, decoded))
+        at = extra + extra_size + comment_size
+    if b"\\" in b"".join([member.name for member in members]):  # as some Windows tools write them
+        for member in members:
+            member.name = member.name.replace(b"\\", b"/")
+    for member in sorted(members, key=attrgetter("header"), reverse=True):
+        member.limit, end = end, member.header
+        if end + 30 + len(member.name) + member.size > member.limit:
+            raise FormatError(f"the zip member {member.text!r} runs into the next, or past the end")
+    return {member.name: member for member in members}
+
+
+def _widen(extra: bytes, fields: list[int]) -> list[int]:
+    """Replace the fields that overflowed 32 bits by their values in the zip64 extra field."""
+    at = 0
+    while at + 4 <= len(extra):
+        tag, size = struct.unpack_from("<2H", extra, at)
+        if tag == 1:
+            wide = iter(struct.unpack_from(f"<{fields.count(_OVERFLOW)}Q", extra, at + 4))
+            return [next(wide) if field == _OVERFLOW else field for field in fields]
+        at += 4 + size
+    return fields

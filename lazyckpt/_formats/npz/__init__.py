@@ -1,0 +1,76 @@
+"""numpy's zip of npy files. Each array's type and shape are at the start of its own member."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from lazyckpt._errors import LimitError, blame
+from lazyckpt._formats import npy
+from lazyckpt._formats.containers.zip import Member
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import Index, Record, byte_record
+from lazyckpt._limits import enforce
+from lazyckpt._sizes import MIB
+from lazyckpt._tree.names import unique
+from lazyckpt._tree.values import Opaque
+
+_USUAL_HEADER = 256
+
+
+def matches(probe: Probe) -> bool:
+    archive = probe.archive
+    return archive is not None and (not archive.members or any(map(_is_array, archive.members)))
+
+
+def _is_array(name: bytes) -> bool:
+    return name.endswith(b".npy") and not name.startswith(b"__MACOSX/")
+
+
+def _name(member: Member) -> str:
+    return member.text.removesuffix(".npy")
+
+
+def read_headers(probe: Probe, members: Sequence[Member]) -> list[npy.Header]:
+    """In two rounds of reads at most: the second is for long headers."""
+    assert probe.archive is not None
+    heads = probe.archive.heads(dict.fromkeys(members, _USUAL_HEADER))
+    sizes = {}
+    for member in members:
+        with blame(None, _name(member)):
+            sizes[member] = npy.header_size(heads[member])
+    total = sum(min(size, member.decoded_size) for member, size in sizes.items())
+    enforce(probe.limits, "max_index_bytes", total, "the size of the index")
+    if total > MIB + 32 * probe.source.size:
+        raise LimitError("the arrays' headers unpack to far more than the whole file holds")
+    heads |= probe.archive.heads({member: size for member, size in sizes.items() if size > _USUAL_HEADER})
+    parser, headers = npy.HeaderParser(probe), []
+    for member in members:
+        with blame(None, _name(member)):
+            headers.append(parser.parse(heads.pop(member)))
+    return headers
+
+
+def read_index(probe: Probe) -> Index:
+    archive = probe.archive
+    assert archive is not None
+    arrays = [member for name, member in archive.members.items() if _is_array(name)]
+    enforce(probe.limits, "max_tensors", len(arrays), "the number of tensors")
+    headers = dict(zip(arrays, read_headers(probe, arrays)))
+    records: dict[str, Record] = {}
+    tree: dict[str, Any] = {}
+    clashes: dict[str, int] = {}
+    remarks: list[str] = []
+    for member, header in headers.items():
+        name, blob = unique(_name(member), tree, clashes), archive.content(member)
+        if header.dtype is None:
+            tree[name] = Opaque("numpy.ndarray", (header.shape, "object"))
+            continue
+        with blame(None, name):
+            tree[name] = records[name] = header.record(blob)
+        remarks += npy.surplus(header, blob, f"the array {name!r}")
+    for key, member in archive.members.items():
+        if member not in headers and not key.endswith(b"/") and not key.startswith(b"__MACOSX/"):
+            blob = archive.content(member)
+            tree[unique(member.text, tree, clashes)] = byte_record(blob, 0, blob.size)
+    return Index("npz", records, tree=tree if len(tree) > len(records) else msgspec.UNSET, remarks=tuple(remarks))

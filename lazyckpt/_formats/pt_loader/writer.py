@@ -1,0 +1,155 @@
+"""pt-loader's YAML: the digests of the source and of each tensor, the saved structure, and the classes it names."""
+
+import re
+import time
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._formats.containers.yaml.writer import Yaml
+from lazyckpt._formats.safetensors import dtype_code
+from lazyckpt._formats.writing import ManifestWriter, Origin
+from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._formats.writing.tensor import TensorToWrite, is_tensor
+from lazyckpt._formats.writing.unfolding import Unfolding
+from lazyckpt._index.dtypes import DType
+from lazyckpt._index.records import Blob, Shape, byte_record, c_strides
+from lazyckpt._storage.base import Source
+from lazyckpt._streams.derived import underlying
+from lazyckpt._tree.names import children
+from lazyckpt._tree.values import Opaque
+
+_MAX_DEPTH = 50  # a level may take two in YAML, and pt-loader's parser stops at 128
+#: What every state dict names, and pt-loader does not list.
+_ROUTINE = re.compile(r"torch\._utils\._rebuild_(tensor|parameter)(_v\d)?|torch\.\w+Storage|collections\.OrderedDict")
+
+
+class Manifest(ManifestWriter):
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(origin)
+        self._yaml = Yaml()
+        self._entries = {name: _entry(name, tensor) for name, tensor in sorted(origin.contents.tensors.items())}
+        picture = _Picture()
+        self._picture = picture.of(origin.tree)
+        self._objects = list(picture.classes)
+        others = (name for name in origin.globals if name not in picture.classes and not _ROUTINE.fullmatch(name))
+        self._calls = list(map(_encodable, others))
+        files = dict.fromkeys(map(underlying, origin.sources))
+        # A structure in memory has sources too, for its sparse tensors, and those are no files.
+        self._files = _digests([file for file in files if file.location or origin.checkpoint is not None])
+        self._source = self._files[0] if len(self._files) == 1 else {"file": "", "sha256": ""}
+
+    def metadata(self) -> dict[str, str]:
+        if self.origin.format != "safetensors":
+            return {}
+        return {"converter": "lazyckpt", "format_version": "1", "source_sha256": self._source["sha256"]}
+
+    def render(self, entry: str, weight_map: Mapping[str, str], digests: Mapping[str, str]) -> bytes:
+        document = {
+            "format_version": 1,
+            "source_file": self._source["file"],
+            "source_sha256": self._source["sha256"],
+            "safetensors_file": entry,
+            "safetensors_files": {},
+            "created_at_unix": int(time.time()),
+            "tensor_count": len(self._entries),
+            "total_tensor_bytes": self.origin.contents.nbytes,
+            **({"sources": self._files} if len(self._files) > 1 else {}),
+            "metadata": self._picture,
+            "security": {"objects": self._objects, "calls": self._calls},
+            "tensors": [{**listed, "sha256": digests[name]} for name, listed in self._entries.items()],
+        }
+        return self._yaml.dump(document)
+
+
+def _spelled(dtype: DType, shape: Shape) -> dict[str, Any]:
+    code, shape = dtype_code(dtype, shape) or (dtype.name, shape)
+    return {"dtype": code, "shape": list(shape)}
+
+
+def _entry(name: str, tensor: TensorToWrite) -> dict[str, Any]:
+    if not tensor.dtype.in_torch:
+        raise TypeError(f"tensor {name!r} is {tensor.dtype.name}, which a manifest cannot list")
+    if _encodable(name) != name:
+        raise ValueError(f"the name {name!r} is not valid Unicode, so a manifest cannot list it")
+    return {"name": str(name), **_spelled(tensor.dtype, tensor.shape)}
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _digests(files: list[Source]) -> list[dict[str, str]]:
+    wholes = [TensorToWrite("", LazyTensor(byte_record(Blob(file, 0, file.size), 0, file.size), "")) for file in files]
+    with closing(TensorStream(hashing=True)) as stream:
+        for _ in stream(wholes):
+            pass
+    return [
+        {"file": _encodable(file.name), "sha256": stream.digests[whole.identity]} for file, whole in zip(files, wholes)
+    ]
+
+
+class _Picture:
+    """A structure as plain values, in pt-loader's notation."""
+
+    def __init__(self) -> None:
+        self.classes: dict[str, None] = {}
+        self._storages: dict[Any, str] = {}
+        self._walk = Unfolding()
+
+    def of(self, node: Any) -> Any:
+        self._walk.count(node)
+        if isinstance(node, np.generic) and node.dtype.kind in "biuf" and node.itemsize <= 8:
+            node = node.item()
+        if node is None or isinstance(node, bool):
+            return node
+        if isinstance(node, int):
+            return int(node) if -(2**63) <= node < 2**64 else hex(node)
+        if isinstance(node, float):
+            return float(node)
+        if isinstance(node, bytes | bytearray):
+            return "0x" + node.hex()
+        if is_tensor(node) and not isinstance(node, np.generic):
+            return self._tensor(node)
+        items = children(node)
+        if items is None:
+            return _encodable(str(node))
+        if self._walk.is_within(node) or self._walk.depth == _MAX_DEPTH:
+            return "..."
+        with self._walk.within(node):
+            if isinstance(node, Opaque):
+                return self._object(node)
+            if isinstance(node, Collection) and not isinstance(node, Mapping):
+                return [self.of(item) for _, item in items]
+            return {self.of(label): self.of(item) for label, item in items}
+
+    def _object(self, node: Opaque) -> Any:
+        name = self.of(node.name)
+        if not node._called:
+            return name
+        self.classes[name] = None
+        picture = {"$type": "object", "$class": name}
+        parts = {"$args": node.args, "$kwargs": node.kwargs, "$items": node.dictitems or node.listitems}
+        picture |= {key: self.of(part) for key, part in parts.items() if part}
+        if isinstance(node.state, dict) and isinstance(state := self.of(node.state), dict):
+            return picture | {key: value for key, value in state.items() if key not in picture}
+        return picture if node.state is None else picture | {"$state": self.of(node.state)}
+
+    def _tensor(self, value: Any) -> dict[str, Any]:
+        tensor = TensorToWrite("", value)
+        storage, offset, strides = tensor.identity, 0, c_strides(tensor.shape, 1)
+        if tensor.view and tensor.view.is_whole:
+            record, size = tensor.view.record, tensor.dtype.itemsize
+            if record.blob and size and record.offset % size == 0:
+                storage, offset = record.blob, record.offset // size
+                strides = tuple(stride // size for stride in record.byte_strides)
+        return {
+            "$type": "tensor_ref",
+            **_spelled(tensor.dtype, tensor.shape),
+            "storage_key": self._storages.setdefault(storage, str(len(self._storages))),
+            "offset_elems": offset,
+            "stride": list(strides),
+        }

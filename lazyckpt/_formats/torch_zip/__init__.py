@@ -1,0 +1,111 @@
+"""The zip that `torch.save` writes: a pickle, and one member for each storage."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._formats.containers.pickle import indexing, tensors
+from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._formats.containers.pickle.machine import Machine
+from lazyckpt._formats.containers.pickle.shortcut import Shortcut
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
+from lazyckpt._formats.containers.zip import Archive
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import Blob, Checksum, Index, Record
+from lazyckpt._limits import enforce
+from lazyckpt._sizes import MIB
+
+
+def find_root(archive: Archive) -> bytes | None:
+    """The folder that holds the pickle. Its name is arbitrary, and zipping again may nest or drop it."""
+    names = archive.members
+    found = [name for name in names if name[-9:] in (b"data.pkl", b"/data.pkl")]
+    roots = [name[:-8] for name in found if not name.startswith(b"__MACOSX/")]
+    depth = min((root.count(b"/") for root in roots), default=0)
+    top = [root for root in roots if root.count(b"/") == depth]
+    if len(top) > 1:
+        raise FormatError(f"the zip holds several checkpoints ({b', '.join(top).decode(errors='replace')})")
+    return top[0] if top else None
+
+
+def matches(probe: Probe) -> bool:
+    return probe.archive is not None and find_root(probe.archive) is not None
+
+
+class Storages:
+    """Finds the bytes of a storage from its key."""
+
+    def __init__(self, archive: Archive, folder: bytes, big_endian: bool) -> None:
+        self._archive = archive
+        self._folder = folder
+        self._big_endian = big_endian
+
+    def blob(self, key: bytes) -> Blob:
+        member = self._archive.members.get(self._folder + key)
+        if member is None:
+            raise FormatError(f"the storage {(self._folder + key).decode(errors='replace')!r} is not in the zip")
+        return self._archive.content(member)
+
+    def load(self, identity: Any) -> Record:
+        match identity:
+            case ("storage", kind, str(key), str(device), int(count), *rest) if len(key) < 256 and rest in ([], [None]):
+                blob = self.blob(key.encode(errors="replace"))
+                return tensors.storage(kind, blob, count, device, self._big_endian)
+        raise FormatError("the pickle refers to something outside it that is not a storage")
+
+
+class TorchArchive:
+    """The pickles of a torch zip."""
+
+    machine = Machine
+
+    def __init__(self, probe: Probe, vocabulary: Vocabulary) -> None:
+        if probe.archive is None or (root := find_root(probe.archive)) is None:
+            raise FormatError("it is not a zip that torch wrote")
+        self.archive, self.root = probe.archive, root
+        self._vocabulary = vocabulary
+        #: Those of pickles that were not read whole, and so are not checked yet.
+        self.checksums: tuple[Checksum, ...] = ()
+
+    def read(self, names: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Those of the members that exist."""
+        members = {name: member for name in names if (member := self.archive.members.get(self.root + name))}
+        size = sum(member.decoded_size for member in members.values())
+        budget = self._vocabulary.budget
+        enforce(budget.limits, "max_index_bytes", budget.parsed + size, "the size of the index")
+        budget.parse(size)
+        return dict(zip(members, self.archive.read(list(members.values()))))
+
+    def load(self, stem: bytes) -> Any:
+        """The value of `stem`.pkl, whose storages are in the folder `stem`."""
+        members, name = self.archive.members, stem + b".pkl"
+        member = members[self.root + name]
+        # A pickle that its storages cannot account for probably has numpy arrays in it, to be skipped.
+        whole = member.decoded_size <= MIB + 512 * len(members)
+        found = self.read([name, b"byteorder"] if whole else [b"byteorder"])
+        order = found.get(b"byteorder", b"little")
+        if order not in (b"little", b"big"):
+            raise FormatError(f"the byte order {order[:20]!r} is neither 'little' nor 'big'")
+        folders = (self.root + stem + b"/", self.root + b"tensors/")  # the second is torch 1.4's
+        folder = next((each for each in folders if any(name.startswith(each) for name in members)), folders[0])
+        storages = Storages(self.archive, folder, order == b"big")
+        if whole:
+            return self.machine(
+                found[name], self._vocabulary, storages.load, Shortcut(found[name], storages.blob)
+            ).run()
+        budget, blob = self._vocabulary.budget, self.archive.content(member)
+        if blob is not member:  # to skip a part of it is to inflate that part
+            enforce(budget.limits, "max_index_bytes", blob.size, "the size of the index")
+        self.checksums += blob.checksums()
+        cursor = Cursor(blob.source, blob.locate(), blob.offset + blob.size, budget)
+        tree = self.machine(cursor, self._vocabulary, storages.load).run()
+        if cursor.crc is not None and member.crc not in (0, cursor.crc):
+            raise IntegrityError(f"the zip member {member.text!r} does not match its CRC; it is damaged")
+        return tree
+
+
+def read_index(probe: Probe) -> Index:
+    _, vocabulary = indexing.begin(probe)
+    contents = TorchArchive(probe, vocabulary)
+    tree = contents.load(b"data")
+    return indexing.index_of("torch-zip", tree, vocabulary, checksums=contents.checksums)

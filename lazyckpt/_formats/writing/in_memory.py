@@ -1,0 +1,82 @@
+"""Tensors that are already in memory. torch is at hand wherever one of its tensors is."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._engine.reading import as_bytes
+from lazyckpt._frameworks.bits import as_bits, dtype_of
+from lazyckpt._frameworks.table import is_torch_tensor
+from lazyckpt._index.dtypes import BYTE, FLOAT32
+from lazyckpt._index.encodings import Meta, PackedBits, Quantized
+from lazyckpt._index.records import Blob, Record
+from lazyckpt._index.sparse import Sparse
+from lazyckpt._index.view import View
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.memory import BufferSource
+
+#: The bits of a code, for the quantized types that pack several into a byte.
+_PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
+
+
+def identity(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
+    if is_torch_tensor(value) and value.data_ptr():
+        signs = value.is_conj(), value.is_neg()
+        return value.data_ptr(), value.device, tuple(value.shape), value.stride(), value.dtype, signs
+    return id(value)
+
+
+def encoded_view(name: str, tensor: Any) -> View | None:
+    """A sparse, quantized or meta tensor as the record that a file would give. `None` for a dense one."""
+    torch = sys.modules["torch"]
+    layout = str(tensor.layout).removeprefix("torch.")
+    # A subclass that dispatches for itself, such as a DTensor, wraps other tensors and has no values of its own.
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or tensor.is_nested or not layout.startswith(("strided", "sparse_")):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__} of a kind that no format holds; make it a plain tensor")
+    shape = tuple(tensor.shape)
+    if tensor.is_meta:
+        record = Record(dtype_of(tensor), shape, device="meta", encoding=Meta(_record(torch.empty(0, device="cpu"))))
+    elif tensor.is_quantized:
+        record = Record(FLOAT32, shape, encoding=_quantized(tensor.cpu()))
+    elif layout != "strided":
+        record = Record(dtype_of(tensor), shape, encoding=_sparse(tensor.detach(), layout))
+    else:
+        return None
+    return View.whole(record, name)
+
+
+def _record(tensor: Any) -> Record:
+    dtype = dtype_of(tensor)
+    data = as_bytes(np.ascontiguousarray(as_bits(tensor), dtype.stored))
+    return Record(dtype, tuple(tensor.shape), Blob(BufferSource(data, OpenState()), 0, data.nbytes))
+
+
+def _sparse(tensor: Any, layout: str) -> Sparse:
+    parts: tuple[Any, ...]
+    if layout == "sparse_coo":
+        parts = tensor._indices(), tensor._values()
+    elif layout in ("sparse_csr", "sparse_bsr"):
+        parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    else:
+        parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    coalesced = layout == "sparse_coo" and tensor.is_coalesced()
+    return Sparse(layout, tuple(tensor.shape), tuple(map(_record, parts)), coalesced)
+
+
+def _quantized(tensor: Any) -> Quantized:
+    torch = sys.modules["torch"]
+    stored_as, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+    codes = _record(tensor.int_repr())
+    if stored_as in _PACKED_BITS:
+        codes = Record(BYTE, shape, encoding=PackedBits(codes, shape, _PACKED_BITS[stored_as]))
+    if tensor.qscheme() == torch.per_tensor_affine:
+        scales = torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu")
+        zeros, axis = torch.tensor(tensor.q_zero_point(), device="cpu"), None
+    else:
+        scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        axis = tensor.q_per_channel_axis()
+    return Quantized(codes, stored_as, _record(scales), _record(zeros), axis)

@@ -1,0 +1,211 @@
+"""The bytes of tensors in bounded chunks, read and cast while earlier ones are written."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyckpt._engine.memory import empty
+from lazyckpt._engine.plan import Transfer
+from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._errors import blame
+from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._frameworks.bits import as_bits
+from lazyckpt._index.casts import cast, spoils
+from lazyckpt._index.sparse import Sparse
+from lazyckpt._index.view import View, blocks
+from lazyckpt._sizes import MIB
+from lazyckpt._threads import Background, check_cancelled
+
+_BATCH = 8 * MIB  # read in one plan
+_ACROSS = 48 * MIB  # each chunk of a transposed tensor touches all of its span, so these are few and large
+_AHEAD = 56 * MIB
+_MOST_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
+_CAST_ELEMENTS = 1 << 18
+_BYTE = np.dtype(np.uint8)
+
+
+class _Chunk(NamedTuple):
+    tensor: TensorToWrite
+    block: tuple[slice, ...]
+    shape: tuple[int, ...]
+    start: int  # in its batch's buffer
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.chunks: list[_Chunk] = []
+        self.size = 0
+        self.scratch = 0  # the bytes that are read into other memory first, to be cast
+        self.in_turn = False  # whether it must wait until the batches before it have been read
+
+
+class TensorStream:
+    """`chunk_source(tensors)` gives each tensor with an iterator of its bytes. One feed serves one file."""
+
+    def __init__(self, advance: Callable[[int], None] | None = None, hashing: bool = False) -> None:
+        #: With `hashing`, the SHA-256 of each tensor that has been fed, by its identity.
+        self.digests: dict[Any, str] = {}
+        #: The tensors whose cast has ruined a finite value, as names and target types.
+        self.spoiled: dict[str, str] = {}
+        self._advance = advance
+        self._hashing = hashing
+        self._running: list[Generator[memoryview, None, None]] = []
+
+    def __call__(
+        self, tensors: Iterable[TensorToWrite], rehearsal: bool = False
+    ) -> Iterator[tuple[TensorToWrite, Iterator[memoryview]]]:
+        """Pass all of a file's tensors in one call, in the order of writing: that is what lets it read ahead.
+
+        A chunk holds whole elements, little-endian and in C order, and **is valid only until the next is taken**.
+        An empty tensor has no chunks. A rehearsal does not count as progress.
+        """
+        tensors = list(tensors)
+        chunk_source = self._all_chunks(tensors)
+        self._running.append(chunk_source)
+        for tensor in tensors:
+            chunks = self._chunks_of(tensor, chunk_source, rehearsal)
+            yield tensor, chunks
+            deque(chunks, maxlen=0)
+
+    def array(self, tensor: TensorToWrite) -> np.ndarray:
+        """The whole of a small tensor, in its little-endian carrier."""
+        data = bytearray()
+        for _, chunks in self([tensor], rehearsal=True):
+            for chunk in chunks:
+                data += chunk
+        return np.ndarray(tensor.shape, tensor.dtype.carrier.newbyteorder("<"), data)
+
+    def close(self) -> None:
+        """Stop reading ahead."""
+        while self._running:
+            self._running.pop().close()
+
+    def _chunks_of(
+        self, tensor: TensorToWrite, chunk_source: Iterator[memoryview], rehearsal: bool
+    ) -> Iterator[memoryview]:
+        digest = hashlib.sha256() if self._hashing and not rehearsal else None
+        left = tensor.nbytes
+        while left:
+            chunk = next(chunk_source)
+            left -= len(chunk)
+            if digest:
+                digest.update(chunk)
+            yield chunk
+            if self._advance and not rehearsal:
+                self._advance(len(chunk))
+        if digest:
+            self.digests[tensor.identity] = digest.hexdigest()
+
+    def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
+        batches = _batches(tensors)
+        following = next(batches, None)
+        reading: deque[tuple[_Batch, np.ndarray, Background[None]]] = deque()
+        spare: list[np.ndarray] = []
+
+        def read_ahead(held: int) -> None:
+            nonlocal following
+            while following is not None:
+                ahead = held + sum(len(buffer) + batch.scratch for batch, buffer, _ in reading)
+                if reading and (following.in_turn or ahead + following.size + following.scratch > _AHEAD):
+                    return
+                if following.size > _BATCH:
+                    spare.clear()
+                with blame(None, following.chunks[0].tensor.name):
+                    buffer = spare.pop() if spare else empty((max(following.size, _BATCH),), _BYTE)
+                reading.append((following, buffer, Background(partial(self._read, following, buffer))))
+                following = next(batches, None)
+
+        try:
+            read_ahead(0)
+            while reading:
+                check_cancelled()
+                reading[0][2].result()
+                batch, buffer, _ = reading.popleft()
+                read_ahead(len(buffer))
+                for chunk in batch.chunks:
+                    data = as_bytes(_place(chunk, buffer)).data
+                    step = _BATCH - _BATCH % chunk.tensor.dtype.itemsize or len(data)
+                    yield from (data[start : start + step] for start in range(0, len(data), step))
+                if len(buffer) == _BATCH:
+                    spare.append(buffer)
+        finally:
+            for _, _, task in reading:
+                task.cancel()
+
+    def _read(self, batch: _Batch, buffer: np.ndarray) -> None:
+        transfers = []
+        for chunk in batch.chunks:
+            tensor, out = chunk.tensor, _place(chunk, buffer)
+            convert = partial(self._cast, tensor) if tensor.is_cast else None
+            if tensor.view is not None:
+                view = tensor.view if chunk.shape == tensor.shape else tensor.view.index(chunk.block)
+                transfers.append(Transfer.of(view, out, convert))
+                continue
+            values = as_bits(tensor.value[chunk.block] if chunk.block else tensor.value)
+            if convert is None:
+                np.copyto(out, values)
+                continue
+            for block in blocks(chunk.shape, _CAST_ELEMENTS):
+                part = np.require(values[(*block, ...)], tensor.source_dtype.carrier, ["C", "A"]).reshape(-1)
+                result = np.empty(part.shape, tensor.dtype.carrier)
+                convert(part, result)
+                out[(*block, ...)] = result.reshape(out[(*block, ...)].shape)
+        fill(transfers)
+
+    def _cast(self, tensor: TensorToWrite, values: np.ndarray, out: np.ndarray) -> None:
+        cast(values, tensor.source_dtype, out, tensor.dtype)
+        if tensor.name not in self.spoiled and spoils(values, tensor.source_dtype, out, tensor.dtype):
+            self.spoiled[tensor.name] = tensor.dtype.name
+
+
+def _place(chunk: _Chunk, buffer: np.ndarray) -> np.ndarray:
+    return np.ndarray(chunk.shape, chunk.tensor.dtype.carrier.newbyteorder("<"), buffer, chunk.start)
+
+
+def _batches(tensors: list[TensorToWrite]) -> Iterator[_Batch]:
+    batch = _Batch()
+    for tensor in tensors:
+        if not tensor.nbytes:
+            continue
+        most, in_turn = _pace(tensor)
+        for block in blocks(tensor.shape, max(1, most)):
+            shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
+            size = math.prod(shape) * tensor.dtype.itemsize
+            scratch = math.prod(shape) * tensor.source_dtype.itemsize if tensor.is_cast else 0
+            is_full = max(batch.size + size, batch.scratch + scratch) > _BATCH or len(batch.chunks) == _MOST_CHUNKS
+            if batch.chunks and is_full:
+                yield batch
+                batch = _Batch()
+            batch.chunks.append(_Chunk(tensor, block, shape, batch.size))
+            batch.size += size + -size % 64
+            batch.scratch += scratch
+            batch.in_turn |= in_turn
+    if batch.chunks:
+        yield batch
+
+
+def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
+    """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
+    view, encoding = tensor.view, tensor.encoding
+    width = max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
+    if view is None:
+        return _BATCH // width, False
+    if encoding is not None:
+        # Cutting up what is not divisible repeats the work. That is worth it only where little is stored.
+        is_cut = encoding.divisible or isinstance(encoding, Sparse)
+        return (encoding.portion(_BATCH // width) if is_cut else view.size), True
+    if view.size * width > _BATCH and _runs_across(view):
+        return _ACROSS // width, True
+    return _BATCH // width, any(source.costs.sequential for source in view.record.sources())
+
+
+def _runs_across(view: View) -> bool:
+    """Whether a run of the view in C order is spread all over its bytes."""
+    strides = view.record.byte_strides
+    steps = [strides[axis] for axis in view.axes if axis < len(strides) and len(view.box[axis]) > 1 and strides[axis]]
+    return bool(steps) and steps[0] < max(steps)

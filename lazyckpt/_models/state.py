@@ -1,0 +1,96 @@
+"""A checkpoint as the state dict that modules and their hooks expect, with nothing read."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+
+from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._frameworks.table import get_framework
+from lazyckpt._frameworks.torch import has_own_form
+from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.names import children
+
+
+class LazyProxy(torch.Tensor):
+    """A lazy tensor that passes for a real one. It is read if a hook computes with it."""
+
+    lazy: LazyTensor
+    cell: list[torch.Tensor]  # its values once they are read, shared with its aliases: a hook may change them
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, lazy: LazyTensor, cell: list[torch.Tensor] | None = None) -> "LazyProxy":
+        dtype = getattr(torch, lazy._record.dtype.name)
+        self = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=dtype, device=torch.device("cpu"))
+        self.lazy, self.cell = lazy, [] if cell is None else cell
+        return self
+
+    def read(self) -> torch.Tensor:
+        if not self.cell:
+            self.cell.append(self.lazy._read(get_framework("torch", resizable=True), None))
+        return self.cell[0]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is torch.ops.aten.detach.default:
+            return LazyProxy(args[0].lazy, args[0].cell)
+        args, kwargs = with_values((args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def with_values(structure: Any) -> Any:
+    return Rebuilder(lambda leaf: leaf.read() if isinstance(leaf, LazyProxy) else leaf)(structure)
+
+
+def _stand_in(lazy: LazyTensor) -> Any:
+    record = lazy._record
+    if not record.dtype.in_torch or not hasattr(torch, record.dtype.name):
+        return lazy
+    # Modules ask sparse and quantized tensors for what no stand-in has.
+    return lazy.torch() if has_own_form(record) else LazyProxy(lazy)
+
+
+def state_dict(
+    tensors: dict[str, LazyTensor], tree: Any, modules: Container[str]
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The values by key, and each module's metadata by its path.
+
+    A flat list of tensors lacks extra state, and values such as the tuples of quantized modules. The saved
+    tree has them.
+    """
+    state: dict[str, Any] = dict(tensors)
+    metadata: dict[str, dict[str, Any]] = {}
+    wholes: set[str] = set()
+
+    def walk(node: Any, prefix: str, above: frozenset[int]) -> None:
+        versions = getattr(node, "_metadata", None)
+        for path, entry in versions.items() if isinstance(versions, dict) else ():
+            if isinstance(entry, dict):
+                # An earlier `load_state_dict(assign=True)` leaves this behind.
+                kept = {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
+                metadata[f"{prefix}{path}".removesuffix(".")] = kept
+        for label, item in children(node) or ():
+            key = prefix + label
+            if isinstance(item, LazyTensor) or id(item) in above:
+                continue
+            is_group = isinstance(item, Mapping) or (key in modules and children(item) is not None)
+            if is_group and key.rpartition(".")[2] != "_extra_state":
+                walk(item, key + ".", above | {id(item)})
+            elif key not in state:
+                state[key] = item
+                wholes.add(key)
+
+    walk(tree, "", frozenset({id(tree)}))
+    for name in tensors if wholes else ():
+        if any(name[:end] in wholes for end, character in enumerate(name) if character == "."):
+            del state[name]
+    plain = get_framework("torch").plain
+    return Rebuilder(lambda leaf: _stand_in(leaf) if isinstance(leaf, LazyTensor) else plain(leaf))(state), metadata

@@ -1,0 +1,186 @@
+"""`lazyckpt.save`."""
+
+import io
+import os
+import posixpath
+import stat
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+import msgspec
+
+from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._formats import table
+from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, ManifestWriter, Origin
+from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._index.dtypes import parse_dtype
+from lazyckpt._progress import progress_bar
+from lazyckpt._saving.commit import FolderReplacement, Replacement
+from lazyckpt._saving.destination import Destination, locate
+from lazyckpt._saving.gather import expansions, gather, split
+from lazyckpt._saving.tasks import Task, run_all
+from lazyckpt._sizes import parse_size
+from lazyckpt._storage.stores.stream import StreamOutput
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+class Derived(NamedTuple):
+    """A structure to save, with the checkpoint that it was made from and that a manifest is to describe."""
+
+    tree: Any
+    checkpoint: Checkpoint
+
+
+def save(
+    obj: Any,
+    dest: str | os.PathLike[str] | BinaryIO,
+    *,
+    format: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
+    tied: str = "copy",
+    manifest: bool = False,
+    overwrite: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    executor: "Executor | None" = None,
+    progress: bool = False,
+) -> list[str]:
+    """Stream a checkpoint, or a nested structure of arrays and tensors, to `dest`, and return the paths written.
+
+    `dest` is a path, a URL or a writable binary file, and may be where the tensors come from. Whatever happens,
+    it opens afterwards as the old checkpoint or the new one. The format comes from its extension.
+
+    A single `dtype` casts the floats of 16 bits or more; `dtype(name, tensor)` chooses for each. `max_shard_size`
+    cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
+    the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
+    """
+    if tied not in ("copy", "drop"):
+        raise ValueError(f"tied is 'copy' or 'drop', not {tied!r}")
+    if dtype is not None and (isinstance(dtype, type) or not callable(dtype)):
+        parse_dtype(dtype)
+    most = None if max_shard_size is None else parse_size(max_shard_size)
+    is_path = isinstance(dest, str | os.PathLike)
+    destination = None if not is_path or _is_device(dest) else locate(dest, format, storage_options)  # type: ignore[arg-type]
+    flavour = destination.flavour if destination else _stream_format(dest, format)
+    if destination is None and (most or manifest or executor or flavour.is_folder):
+        raise ValueError("an open file takes one file alone: shards, a manifest, a folder or an executor need a path")
+    writer = flavour.writer
+    if most and not writer.shardable:
+        raise ValueError(f"{flavour.name} cannot be sharded")
+    if manifest and flavour.is_folder:
+        raise ValueError(f"{flavour.name} cannot have a manifest")
+    if metadata and not writer.takes_metadata:
+        raise ValueError(f"{flavour.name} has no place for metadata")
+
+    obj, described = obj if isinstance(obj, Derived) else (obj, obj)
+    prepared, metadata = writer.prepare(obj, dict(metadata or {}))
+    whole = gather(prepared, writer, flavour.name, writer.nested and not most, dtype, tied)
+    whole.metadata = metadata
+    _warn(expansions(whole, writer))
+    if destination is None:
+        _warn(_spoiled(_save_stream(writer(whole), dest, progress)))
+        return []
+    described = described if manifest else None
+    paths, spoiled = _save_files(whole, destination, most, described, overwrite, executor, progress)
+    _warn(_spoiled(spoiled))
+    return paths
+
+
+def _save_files(
+    whole: Contents,
+    destination: Destination,
+    most: int | None,
+    described: Any,
+    overwrite: bool,
+    executor: Any,
+    progress: bool,
+) -> tuple[list[str], dict[str, str]]:
+    store, name, flavour, _ = destination
+    writer = flavour.writer
+    shards = split(whole, most) if most else [whole]
+    stem, extension = posixpath.splitext(name)
+    numbered = [f"{stem}-{n:05}-of-{len(shards):05}{extension}" for n in range(1, len(shards) + 1)]
+    files = dict(zip(numbered if len(shards) > 1 else [name], shards))
+    weight_map = {tensor: file for file, shard in files.items() for tensor in shard.tensors}
+    replacement: Replacement | FolderReplacement
+    if issubclass(writer, FolderWriter):
+        replacement = FolderReplacement(store, name, writer.own_files, overwrite)
+    else:
+        replacement = Replacement(store, name, list(files), described is not None, overwrite)
+    manifest = None if described is None else _manifest(described, flavour.name, whole)
+    if manifest and writer.takes_metadata:
+        whole.metadata.update(manifest.metadata() | whole.metadata)  # the shards share this dict
+    tasks = [Task(writer(shard), store, replacement.staged[file], bool(manifest)) for file, shard in files.items()]
+
+    def index(names: dict[str, str]) -> bytes:
+        content = writer.index(whole, {tensor: names[file] for tensor, file in weight_map.items()}, stem, most or 0)
+        return msgspec.json.format(msgspec.json.encode(content), indent=2) + b"\n"
+
+    try:
+        with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
+            outcomes = run_all(tasks, executor, advance)
+        digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
+        rendered: Any = manifest and manifest.render(replacement.entry, weight_map, digests)
+        written = replacement.commit(index, rendered)
+    except BaseException as error:
+        replacement.abandon()
+        if isinstance(error, OSError) and error.errno and (error.filename is None or ".lazyckpt-" in str(error)):
+            error.filename = store.url(name)  # and not none, as for a full disk, or a temporary one
+        raise
+    return list(map(store.url, written)), {key: to for outcome in outcomes for key, to in outcome.spoiled.items()}
+
+
+def _manifest(obj: Any, format: str, whole: Contents) -> ManifestWriter:
+    views = [tensor.view for tensor in whole.tensors.values() if tensor.view]
+    sources = list(dict.fromkeys(source for view in views for source in view.record.sources()))
+    if isinstance(obj, Checkpoint):
+        origin = Origin(format, whole, obj.tree, obj, sources, obj.globals)
+    else:
+        origin = Origin(format, whole, obj, None, sources, ())
+    from lazyckpt._formats.pt_loader.writer import Manifest
+
+    return Manifest(origin)
+
+
+def _is_device(path: Any) -> bool:
+    """A pipe or a device, such as /dev/stdout, is written into and must never be replaced."""
+    with suppress(OSError, ValueError):
+        mode = os.stat(path).st_mode
+        return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+    return False
+
+
+def _stream_format(dest: Any, format: str | None) -> table.Flavour:
+    if isinstance(dest, str | os.PathLike):
+        return table.choose_flavour(format, os.fsdecode(dest))
+    if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
+        raise TypeError(f"expected a path, a URL or a file that is open with mode 'wb', not {type(dest).__name__}")
+    name = getattr(dest, "name", None) or getattr(dest, "path", None)
+    return table.choose_flavour(format, name if isinstance(name, str) else f"<{type(dest).__name__}>")
+
+
+def _save_stream(writer: Any, dest: Any, progress: bool) -> dict[str, str]:
+    assert isinstance(writer, FileWriter)
+    if isinstance(dest, str | os.PathLike):
+        with open(dest, "wb") as file:
+            return _save_stream(writer, file, progress)
+    with progress_bar(progress, "Writing", writer.contents.nbytes) as advance, closing(TensorStream(advance)) as stream:
+        writer.write(StreamOutput(dest), stream)
+    if hasattr(dest, "flush"):
+        dest.flush()
+    return stream.spoiled
+
+
+def _spoiled(targets: dict[str, str]) -> Iterable[str]:
+    for name, target in targets.items():
+        yield f"tensor {name!r} has values that {target} cannot hold; they became infinite, NaN, clamped or wrapped"
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)

@@ -1,0 +1,93 @@
+"""What a kind of remote storage has to offer. `remote.py` builds places and sources on it."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from lazyckpt._sizes import KIB, MIB
+from lazyckpt._storage.base import Costs, OpenState
+from lazyckpt._storage.faults import RemoteError
+
+#: A request costs tens of milliseconds and a connection gives under 100 MB/s, so many run at once.
+NETWORK = Costs(gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB, longest=64 * MIB)
+
+
+class Version(msgspec.Struct, frozen=True):
+    size: int
+    tag: str  # changes with the content; empty where the server offers nothing of the kind
+
+
+class Body(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int:
+        """The count may be short. Raises `Transient`, or gives 0, if the body was cut."""
+
+    def close(self) -> None: ...
+
+
+class Reply(msgspec.Struct):
+    """The bytes from `start` to `stop` of a version, which need not be those asked for."""
+
+    version: Version
+    start: int
+    stop: int
+    body: Body
+
+
+class Backend(ABC):
+    """A way to reach files by path. Each method makes one attempt, and counts its requests in the context.
+
+    A failure that may pass is raised as `Transient`. A pickled store keeps only what the user gave it.
+    """
+
+    costs = NETWORK
+    #: The attributes that a pickle leaves out, and `_start` makes anew.
+    _unpickled: tuple[str, ...] = ()
+
+    def __init__(self, open_state: OpenState) -> None:
+        self.open_state = open_state
+        self._start()
+
+    def _start(self) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+        """Ask for a range, which is not empty. The caller compares the reply's version with the pinned one."""
+
+    @abstractmethod
+    def entries(self, path: str) -> Mapping[str, Version | None] | None:
+        """A folder's files, and with `None` its folders. Empty if it is missing; `None` if nothing can be listed."""
+
+    @abstractmethod
+    def name(self, path: str) -> str:
+        """A URL that is fit to show."""
+
+    def identity(self, path: str) -> str:
+        """What tells a file from those of other servers, for the cache."""
+        return self.name(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in self._unpickled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+
+def ranged(status: int, headers: Any, tag: str, body: Body) -> Reply:
+    """Interpret an HTTP reply of status 200, 206 or 416 to a request for a range."""
+    extent, length = headers.get("content-range") or "", headers.get("content-length") or ""
+    if status == 416:  # The range starts at or past the end. At 0, that means an empty file.
+        whole = re.fullmatch(r"bytes \*/(\d{1,19})", extent)
+        return Reply(Version(int(whole[1]) if whole else 0, tag), 0, 0, body)
+    if status == 200 and not extent and length.isdecimal():
+        return Reply(Version(int(length), tag), 0, int(length), body)
+    if match := re.fullmatch(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19})", extent.strip()):
+        start, last, size = map(int, match.groups())
+        if start <= last < size and length in ("", str(last + 1 - start)):
+            return Reply(Version(size, tag), start, last + 1, body)
+    body.close()
+    raise RemoteError("the server does not say which bytes of how large a file it sends; download the file first")

@@ -1,0 +1,146 @@
+"""Any other fsspec filesystem, through its own range reads."""
+
+import contextlib
+import datetime
+import errno
+import os
+import posixpath
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import fsspec
+from msgspec.structs import replace
+
+from lazyckpt._storage import faults
+from lazyckpt._storage.backend import NETWORK, Backend, Reply, Version
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.faults import RemoteError, Transient
+from lazyckpt._storage.remote import RemoteLocation
+from lazyckpt._storage.scatter import Held
+from lazyckpt._threads import Lock, interruptible
+
+R = TypeVar("R")
+
+#: What filesystems call the things that change with a file's content, the most telling first.
+_MARKS = ("generation", "ETag", "etag", "xet_hash", "md5", "CRC", "sha", "hex")
+_TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "modificationTime", "updated", "created")
+_ADVICE = "pass its credentials in storage_options, or with --storage-option"
+
+_one_at_a_time = Lock()  # Blocking filesystems are shared by fsspec, and many keep one connection or file position.
+
+
+def location(url: str, open_state: OpenState) -> RemoteLocation:
+    backend = FsspecBackend(url, open_state)
+    return RemoteLocation(backend, backend.given, is_folder=url.partition("::")[0].endswith("/"))
+
+
+class FsspecBackend(Backend):
+    """These cannot make a read depend on a version, so the file's details are compared after each."""
+
+    _unpickled = ("_opened",)
+
+    def __init__(self, url: str, open_state: OpenState) -> None:
+        self._url = url
+        super().__init__(open_state)
+        fs, path = self._open()
+        self.given: str = path.rstrip("/") or path
+        self.costs = replace(NETWORK, workers=16 if fs.async_impl else 2)
+        faults.log.debug("%s: reading through fsspec's %s", self.name(self.given), type(fs).__name__)
+
+    def _start(self) -> None:
+        self._opened: dict[int, tuple[Any, str]] = {}  # by process
+
+    def _open(self) -> tuple[Any, str]:
+        if os.getpid() not in self._opened:
+            self._opened[os.getpid()] = fsspec.core.url_to_fs(self._url, **self.open_state.storage_options)
+        return self._opened[os.getpid()]
+
+    def name(self, path: str) -> str:
+        first, chain, rest = (faults.scrubbed(part) for part in self._url.partition("::"))
+        if "://" not in first:  # a wrapper, such as simplecache, with no path of its own
+            first, chain, rest = faults.scrubbed(self._url), "", ""
+        shown = faults.scrubbed(path)
+        stem = first.rstrip("/").removesuffix(faults.scrubbed(self.given).lstrip("/"))
+        return f"{stem if stem.endswith('/') or not stem else stem + '//'}{shown.lstrip('/')}{chain}{rest}"
+
+    def identity(self, path: str) -> str:
+        return f"{self._url} {path} {self.open_state.storage_options!r}"
+
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+        before = pinned or self._version(path, None)
+        stop = min(stop, before.size)
+        if stop <= start:
+            return Reply(before, 0, 0, Held(b""))
+        try:
+            data = self._call(path, lambda fs: fs.cat_file(path, start=start, end=stop))
+        except RemoteError:
+            if self._version(path, before) != before:
+                raise faults.changed() from None
+            raise
+        if self._version(path, before) != before:
+            raise faults.changed()
+        if len(data) == before.size:  # all of it, whatever was asked
+            return Reply(before, 0, len(data), Held(data))
+        if len(data) != stop - start:
+            raise Transient(f"{len(data):,} bytes came where {stop - start:,} were asked for")
+        return Reply(before, start, stop, Held(data))
+
+    def entries(self, path: str) -> dict[str, Version | None] | None:
+        if "http" in self._open()[0].protocol:  # its listings are the links of a page
+            return None
+        try:
+            items = self._call(path, lambda fs: (fs.invalidate_cache(path), fs.ls(path, detail=True))[1])
+        except NotImplementedError:
+            return None
+        return {
+            posixpath.basename(item["name"].rstrip("/")): None if item["type"] != "file" else _version_in(item, None)
+            for item in items
+            if item["name"].strip("/") != path.strip("/")
+        }
+
+    def _version(self, path: str, like: Version | None) -> Version:
+        details = self._call(path, lambda fs: (fs.invalidate_cache(path), fs.info(path))[1])
+        if details["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name(path))
+        if details.get("size") is None:
+            raise RemoteError("the filesystem does not tell the file's size; download the file first")
+        return _version_in(details, like)
+
+    def _call(self, path: str, work: Callable[[Any], R]) -> R:
+        fs = self._open()[0]
+
+        def call() -> R:
+            with contextlib.nullcontext() if fs.async_impl else _one_at_a_time:
+                return work(fs)
+
+        self.open_state.count(0)
+        try:
+            return interruptible(call)
+        except (NotImplementedError, ImportError, TypeError):
+            raise
+        except Exception as error:
+            raise _translated(error, self.name(path)) from None
+
+
+def _translated(error: Exception, name: str) -> Exception:
+    status = getattr(error.__cause__ or error, "status", None) or getattr(error, "code", None)
+    if isinstance(status, int) and 400 <= status < 600:
+        return faults.refusal(status, name, _ADVICE)
+    kinds = [kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__]
+    if any(word in kind for kind in kinds for word in ("Timeout", "Connection", "Payload")):
+        return Transient(faults.described(error.__cause__ or error))
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return faults.missing(name)
+    if isinstance(error, PermissionError):
+        return faults.denied(name, "Access was refused", _ADVICE)
+    return RemoteError(faults.described(error))
+
+
+def _version_in(details: Mapping[str, Any], like: Version | None) -> Version:
+    """A listing and `info` need not give the same fields, so a version is compared by the one that it used."""
+    fields = (*_MARKS, *_TIMES) if like is None else (like.tag.partition("=")[0],)
+    for field in fields:
+        if (value := details.get(field)) is not None:
+            value = value.timestamp() if isinstance(value, datetime.datetime) else value
+            return Version(int(details["size"]), f"{field}=" + str(value).strip('"'))
+    return Version(int(details["size"] or 0), like.tag if like else "")

@@ -1,0 +1,71 @@
+"""Sources that the caller already holds: a buffer, or a file object."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from lazyckpt._errors import SourceChangedError
+from lazyckpt._sizes import KIB, MIB
+from lazyckpt._storage.base import Costs, OpenState, Source
+from lazyckpt._threads import Lock
+
+
+class BufferSource(Source):
+    """Bytes in memory. It hands out no views, since a write through one would change the caller's bytes."""
+
+    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=min(8, os.cpu_count() or 1), peek=512)
+
+    def __init__(self, data: Any, open_state: OpenState, name: str = "<bytes>") -> None:
+        view = memoryview(data)
+        self._data = np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
+        super().__init__(name, len(self._data), open_state)
+
+    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        data = self._data
+        self._admit(offset, length)  # the bytes may have been released since the first check
+        for buffer in buffers:
+            # numpy lets go of the interpreter lock while it copies, and memoryview does not.
+            np.frombuffer(buffer, np.uint8)[:] = data[offset : offset + len(buffer)]
+            offset += len(buffer)
+        self.open_state.count(length)
+
+    def release(self) -> None:
+        self._data = np.empty(0, np.uint8)
+
+
+class FileObjectSource(Source):
+    """A seekable binary file, from the position that it had. It is never closed."""
+
+    costs = Costs(gap=128 * KIB, piece=8 * MIB, workers=1, peek=512, sequential=True)
+
+    def __init__(self, file: BinaryIO, name: str, open_state: OpenState) -> None:
+        self._file = file
+        self._start = file.tell()
+        self._lock = Lock()
+        file.seek(0, os.SEEK_END)
+        size = max(0, file.tell() - self._start)
+        file.seek(self._start)
+        super().__init__(name, size, open_state)
+
+    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        with self._lock:
+            self._file.seek(self._start + offset)
+            for buffer in buffers:
+                while buffer:
+                    count = self._read_some(buffer)
+                    if not count:
+                        raise SourceChangedError("the file has shrunk since it was opened")
+                    buffer = buffer[count:]
+        self.open_state.count(length)
+
+    def _read_some(self, buffer: memoryview) -> int:
+        if hasattr(self._file, "readinto"):
+            return self._file.readinto(buffer)
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"{self.name} was opened from a file object and cannot be pickled; open it by path")

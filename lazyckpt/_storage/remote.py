@@ -1,0 +1,168 @@
+"""Files and folders of any `Backend`: pinned to a version, resumed after faults, and cached."""
+
+import errno
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from lazyckpt._errors import blame
+from lazyckpt._sizes import KIB, MIB
+from lazyckpt._storage import faults
+from lazyckpt._storage.backend import Backend, Reply, Version
+from lazyckpt._storage.base import Location, Source
+from lazyckpt._storage.faults import Backoff, RemoteError, Transient, Unsupported
+from lazyckpt._storage.scatter import ScatterBuffer
+
+_MOST_SKIPPED = 32 * MIB  # of a reply that starts before the range that was asked for
+
+
+class RemoteLocation(Location):
+    def __init__(self, backend: Backend, path: str, version: Version | None = None, is_folder: bool = False) -> None:
+        self.name = backend.name(path)
+        self.open_state = backend.open_state
+        self.backend = backend
+        self.path = path
+        self.version = version
+        self._is_folder = is_folder or not path
+        self._listing: Mapping[str, Location] | None = None
+        self._parent: RemoteLocation | None = None
+
+    def open(self) -> "RemoteFile":
+        if self.version is not None:
+            file = RemoteFile(self)
+            if self.open_state.cache:  # which may answer every read, so that no server would tell of a change
+                file.confirm()
+            return file
+        if not self._is_folder:
+            try:
+                with blame(self.name):
+                    version, head = faults.retried(self.name, self._first_bytes)
+            except FileNotFoundError:
+                if not self._has_entries():
+                    raise
+            else:
+                pinned = RemoteLocation(self.backend, self.path, version)
+                pinned._parent = self._parent
+                return RemoteFile(pinned, head)
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
+
+    def _first_bytes(self) -> tuple[Version, bytearray]:
+        """One request tells the size and the version, and brings what the formats look at first."""
+        wanted = 1 if self.open_state.cache else self.backend.costs.peek  # the cache may have the rest
+        reply = self.backend.get(self.path, 0, wanted, None)
+        head = bytearray(0 if reply.start else min(wanted, reply.stop))
+        scatter = ScatterBuffer(0, [memoryview(head)])
+        with closing(reply.body), suppress(Transient):  # what is missing is fetched when it is read
+            scatter.pull(reply.body.readinto, len(head))
+        self.open_state.count(scatter.position, requests=0)
+        return reply.version, head[: scatter.position]
+
+    def _has_entries(self) -> bool:
+        try:
+            return bool(self.listing())
+        except (FileNotFoundError, PermissionError, Unsupported):
+            return False
+
+    def expect(self, spelled: str) -> None:
+        """Take the hint in how the user spelled the path. With no extension, a listing is the better first try."""
+        if not self._is_folder and "." not in posixpath.basename(spelled):
+            self._is_folder = spelled.endswith("/") or self._has_entries()
+
+    def listing(self) -> Mapping[str, Location] | None:
+        """Taken once, so that an index and its shards are pinned at the same moment."""
+        if self._listing is None:
+            with blame(self.name):
+                entries = faults.retried(self.name, partial(self.backend.entries, self.path))
+            if entries is None:
+                return None
+            self._listing = {name: self._entry(name, entries[name], entries[name] is None) for name in sorted(entries)}
+        if not self._listing and self.path:
+            raise faults.missing(self.name)
+        return self._listing
+
+    def parent(self) -> "RemoteLocation":
+        return self._parent or RemoteLocation(self.backend, posixpath.dirname(self.path), is_folder=True)
+
+    def child(self, name: str) -> Location:
+        first, _, rest = name.partition("/")
+        if self._listing and first in self._listing:
+            return self._listing[first].child(rest) if rest else self._listing[first]
+        return self._entry(name)
+
+    def _entry(self, name: str, version: Version | None = None, is_folder: bool = False) -> "RemoteLocation":
+        location = RemoteLocation(self.backend, posixpath.join(self.path, name), version, is_folder)
+        location._parent = None if "/" in name else self
+        return location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteLocation, (self.backend, self.path, self.version, self._is_folder)
+
+
+class RemoteFile(Source):
+    def __init__(self, location: RemoteLocation, head: bytes | bytearray = b"") -> None:
+        assert location.version is not None
+        super().__init__(location.name, location.version.size, location.open_state, location)
+        self.costs = location.backend.costs
+        self._backend, self._path, self._version = location.backend, location.path, location.version
+        self._head = head  # kept for the first read only: a folder can have thousands of files
+
+    def release(self) -> None:
+        self._head = b""
+
+    def confirm(self) -> None:
+        """Raise unless the server still has this version."""
+        with blame(self.name):
+            self._fetch(ScatterBuffer(0, [memoryview(bytearray(1))]), min(1, self.size))
+
+    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        scatter, stop = ScatterBuffer(offset, buffers), offset + length
+        head, self._head = self._head, b""
+        scatter.write(memoryview(head)[offset:stop])
+        if self.open_state.cache and self._version.tag and scatter.position < stop:
+            key = f"{self._backend.identity(self._path)}\n{self._version.tag}\n{self.size}"
+            self.open_state.cache.fill(key, scatter, stop, self._fetch)
+        else:
+            self._fetch(scatter, stop)
+
+    def _fetch(self, scatter: ScatterBuffer, stop: int) -> None:
+        backoff = Backoff(self.name)
+        while (start := scatter.position) < stop:
+            self._admit(start, 0)
+            fault = None
+            try:
+                self._receive(self._backend.get(self._path, start, stop, self._version), scatter, stop)
+            except FileNotFoundError:
+                raise faults.changed("removed") from None
+            except Transient as error:
+                fault = error
+            # A trickle does not count, or a server could keep a read going without end.
+            if scatter.position - start > min(64 * KIB, (stop - start) // 64):
+                backoff.progressed()
+            if fault and scatter.position < stop:
+                backoff.wait(fault)
+
+    def _receive(self, reply: Reply, scatter: ScatterBuffer, stop: int) -> None:
+        start, stop = scatter.position, min(stop, reply.stop)
+        unwanted = ScatterBuffer(reply.start, [])
+        try:
+            if reply.version != self._version:
+                raise faults.changed()
+            if not 0 <= start - reply.start <= _MOST_SKIPPED or stop <= start:
+                raise RemoteError("the server ignores requests for a range of the file; download the file first")
+            if reply.start < start:
+                scrap = memoryview(bytearray(64 * KIB))
+                unwanted = ScatterBuffer(reply.start, [scrap] * ((start - reply.start) // len(scrap) + 1))
+                unwanted.pull(reply.body.readinto, start)
+            if unwanted.position == start:
+                scatter.pull(reply.body.readinto, stop)
+            if scatter.position < stop:
+                raise Transient("the connection was cut during the reply")
+        finally:
+            reply.body.close()
+            self.open_state.count(unwanted.position - reply.start + scatter.position - start, requests=0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.location,)

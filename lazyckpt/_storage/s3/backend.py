@@ -1,0 +1,219 @@
+"""S3 and its likes. s3fs signs a URL and the bytes come over our own connections, or else through s3fs."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from lazyckpt._errors import require
+from lazyckpt._sizes import MIB
+from lazyckpt._storage import faults
+from lazyckpt._storage.backend import Backend, Reply, Version, ranged
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.faults import Transient, log
+from lazyckpt._storage.http.connections import Client
+from lazyckpt._storage.remote import RemoteLocation
+from lazyckpt._storage.s3 import session as s3_session
+from lazyckpt._storage.s3.session import REGION_HEADER, Session
+from lazyckpt._storage.scatter import Held
+from lazyckpt._threads import Lock
+
+R = TypeVar("R")
+
+_MOST_SIGNED = 1024  # URLs kept
+_MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
+_ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]+"
+
+
+def location(url: str, open_state: OpenState) -> RemoteLocation:
+    require("s3fs", "s3")
+    location, _, version_id = url.partition("://")[2].partition("?versionId=")
+    match = re.fullmatch(f"({_ACCESS_POINT}|[^/]+)/?(.*)", location, re.DOTALL)
+    if not match:
+        raise ValueError(f"{url!r} names no bucket; write it like s3://bucket/key")
+    bucket, key = match.groups()
+    version_id = version_id or open_state.storage_options.get("version_id") or ""
+    found = RemoteLocation(S3Backend(bucket, {key: str(version_id)} if version_id else {}, open_state), key.rstrip("/"))
+    if not version_id:
+        found.expect(key)
+    return found
+
+
+class S3Backend(Backend):
+    """The keys of one bucket."""
+
+    _unpickled = ("_session", "_client", "_signed", "_lock")
+
+    def __init__(self, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        self._bucket = bucket
+        self._version_ids = version_ids
+        self._region: str | None = None  # set if the bucket turns out to be in another
+        super().__init__(open_state)
+
+    def _start(self) -> None:
+        self._session: Session | None = None
+        self._client: Client | None = None  # None while the bytes come through s3fs
+        self._signed: dict[str, tuple[str, float]] = {}
+        self._lock = Lock()
+
+    def name(self, path: str) -> str:
+        return f"s3://{self._bucket}/{path}".removesuffix("/")
+
+    def identity(self, path: str) -> str:
+        return f"{self._with_session(path, lambda session: session.client.meta.endpoint_url)} {self.name(path)}"
+
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+        wanted = {"Range": f"bytes={start}-{stop - 1}"}
+        if pinned and pinned.tag:
+            wanted["If-Match"] = f'"{pinned.tag}"'
+        return self._with_session(path, partial(self._get, path, wanted))
+
+    def entries(self, path: str) -> dict[str, Version | None]:
+        prefix = f"{path}/" if path else ""
+        found: dict[str, Version | None] = {}
+        query = {"Prefix": prefix, "Delimiter": "/"}
+        while True:
+            page = self._with_session(path, lambda session: self._call(session, "list_objects_v2", **query))
+            for item in page.get("Contents", ()):
+                found[item["Key"][len(prefix) :]] = Version(item["Size"], _tag(item.get("ETag")))
+            for item in page.get("CommonPrefixes", ()):
+                name = item["Prefix"][len(prefix) : -1]
+                if not ((twin := found.get(name)) and twin.size):  # some tools mark a folder with an empty object
+                    found[name] = None
+            if not page.get("IsTruncated") or not page.get("NextContinuationToken"):
+                return {name: version for name, version in found.items() if name}
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _with_session(self, path: str, work: Callable[[Session], R]) -> R:
+        """Follow the bucket to its region. If access is refused, look once for credentials that have changed."""
+        session = stale = None
+        for _ in range(3):
+            try:
+                session = self._connected(stale)
+                return work(session)
+            except Exception as error:
+                failure, answer = s3_session.translated(error, self.name(path)), s3_session.answer_in(error)
+            if session and answer and self._follow(session, answer[0], answer[2].get(REGION_HEADER)):
+                continue
+            if stale or not session or not isinstance(failure, PermissionError) or session.fs.anon:
+                break
+            stale = session
+        raise failure from None
+
+    def _follow(self, session: Session, status: int, region: str | None) -> bool:
+        if status not in _MISDIRECTED or not region or region == session.client.meta.region_name:
+            return False
+        self._region, self._session = region, None
+        return True
+
+    def _connected(self, stale: Session | None = None) -> Session:
+        with self._lock:
+            session = self._session
+            if session is None or session is stale or session.pid != os.getpid():
+                options = {key: value for key, value in self.open_state.storage_options.items() if key != "version_id"}
+                session = s3_session.session_for(options, self._region, stale)
+                self._signed = {}
+                if reason := session.obstacle():
+                    self._use_s3fs(reason)
+                else:
+                    log.debug("%s: reading over direct connections", self.name(""))
+                    count = partial(self.open_state.count, 0)
+                    self._client = Client(session.verify(), session.timeout, count, s3_session.TRUST_ADVICE)
+                self._session = session
+            return session
+
+    def _use_s3fs(self, reason: str) -> None:
+        log.debug("%s: reading through s3fs, because of %s", self.name(""), reason)
+        self._client = None
+
+    def _get(self, path: str, wanted: Mapping[str, str], session: Session) -> Reply:
+        for attempt in range(2):
+            if (client := self._client) is None:
+                return self._get_through_s3fs(session, path, wanted)
+            response = client.get(self._url(session, path, renew=attempt > 0), wanted)
+            status, headers = response.status, response.headers
+            if status in (200, 206, 416):
+                return ranged(status, headers, _tag(headers.get("etag")), response)
+            body = response.text()
+            code, region = _element(body, "Code"), headers.get(REGION_HEADER) or _element(body, "Region")
+            failure = faults.refusal(status, self.name(path), s3_session.ADVICE, code, headers.get("retry-after"))
+            if status not in _MISDIRECTED or isinstance(failure, Transient):
+                raise failure
+            if self._follow(session, status, region):
+                session = self._connected()
+            elif "Token" in code:
+                raise failure
+        # A policy can forbid signed URLs alone, so s3fs has the last word.
+        reply = self._get_through_s3fs(session, path, wanted)
+        self._use_s3fs(f"a signed URL that was refused with HTTP {status}")
+        return reply
+
+    def _url(self, session: Session, path: str, renew: bool) -> str:
+        signed = self._signed
+        url, since = signed.get(path, ("", 0.0))
+        if renew or not url or time.time() - since > s3_session.SIGNATURE_SECONDS / 3:
+            url = session.sign({"Bucket": self._bucket, **self._object(path)})
+            if len(signed) >= _MOST_SIGNED:
+                signed.clear()
+            signed[path] = url, time.time()
+        return url
+
+    def _object(self, path: str) -> dict[str, str]:
+        return {"Key": path, "VersionId": self._version_ids[path]} if path in self._version_ids else {"Key": path}
+
+    def _call(self, session: Session, method: str, **parameters: Any) -> Any:
+        self.open_state.count(0)
+        return session.call(method, Bucket=self._bucket, **parameters)
+
+    def _get_through_s3fs(self, session: Session, path: str, wanted: Mapping[str, str]) -> Reply:
+        parameters = {name.replace("-", ""): value for name, value in wanted.items()}
+        try:
+            result = self._call(session, "get_object", **self._object(path), **parameters)
+        except Exception as error:
+            if (answer := s3_session.answer_in(error)) and answer[0] == 416:
+                return ranged(416, answer[2], "", Held(b""))
+            raise
+        about = result["ResponseMetadata"]
+        body = _StreamedBody(session, result["Body"])
+        return ranged(about["HTTPStatusCode"], about["HTTPHeaders"], _tag(result.get("ETag")), body)
+
+
+class _StreamedBody:
+    """The body of a reply to s3fs, brought over from its event loop a little at a time."""
+
+    def __init__(self, session: Session, stream: Any) -> None:
+        self._session = session
+        self._stream = stream
+        self._held = Held(b"")
+        self._failure: str | None = None
+
+    def readinto(self, buffer: memoryview) -> int:
+        if not (count := self._held.readinto(buffer)) and not self._failure:
+            self._held = Held(self._session.run(self._next()))
+            count = self._held.readinto(buffer)
+        if not count and self._failure:
+            raise Transient(self._failure)
+        return count
+
+    async def _next(self) -> bytearray:
+        data = bytearray()
+        try:
+            while len(data) < MIB and (chunk := await self._stream.read(MIB)):
+                data += chunk
+        except Exception as error:
+            self._failure = faults.described(error)
+        return data
+
+    def close(self) -> None:
+        self._session.fs.loop.call_soon_threadsafe(self._stream.close)
+
+
+def _tag(etag: str | None) -> str:
+    return (etag or "").removeprefix("W/").strip('"')
+
+
+def _element(xml: str, name: str) -> str:
+    match = re.search(f"<{name}>([A-Za-z0-9-]{{1,64}})</{name}>", xml)
+    return match[1] if match else ""

@@ -1,0 +1,172 @@
+"""s3fs as the owner of credentials, endpoints and regions: its instances, its calls and its errors."""
+
+import asyncio
+import contextvars
+import functools
+import logging
+import os
+from collections.abc import Coroutine, Mapping
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from lazyckpt._errors import require
+from lazyckpt._storage import faults
+from lazyckpt._storage.backend import NETWORK
+from lazyckpt._storage.faults import RemoteError, Transient
+from lazyckpt._threads import Lock, wait_for
+
+R = TypeVar("R")
+
+ADVICE = (
+    "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, to credentials that may read it; "
+    "for a public bucket pass storage_options={'anon': True} or --anon"
+)
+TRUST_ADVICE = "set AWS_CA_BUNDLE to the bundle that vouches for it"
+REGION_HEADER = "x-amz-bucket-region"
+SIGNATURE_SECONDS = 900
+_MOST_SESSIONS = 16
+
+_sessions: dict[str, "Session"] = {}
+_inherited: list["Session"] = []  # Collecting one in a forked child would disturb the parent's event loop.
+_lock = Lock()
+_ours = contextvars.ContextVar("_ours", default=False)
+
+# At debug level these print signatures and session tokens, so they say nothing of our calls.
+_TALKERS = ("auth", "endpoint", "httpsession", "parsers")
+for _logger in ("s3fs", *(f"{package}.{part}" for package in ("botocore", "aiobotocore") for part in _TALKERS)):
+    logging.getLogger(_logger).addFilter(lambda record: not _ours.get())
+
+
+def _after_fork() -> None:
+    _inherited.extend(_sessions.values())
+    _sessions.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def session_for(options: Mapping[str, Any], region: str | None, stale: "Session | None" = None) -> "Session":
+    """Making one takes a good part of a second, so checkpoints that are opened or unpickled alike share it."""
+    settings = [item for item in sorted(os.environ.items()) if item[0].startswith("AWS_") or "PROXY" in item[0].upper()]
+    key = repr((options, region, settings))
+    with _lock:
+        session = _sessions.pop(key, None)
+        if session is None or session is stale:
+            session = Session(options, region)
+        _sessions[key] = session
+        if len(_sessions) > _MOST_SESSIONS:
+            del _sessions[next(iter(_sessions))]
+        return session
+
+
+class Session:
+    def __init__(self, options: Mapping[str, Any], region: str | None) -> None:
+        self.pid = os.getpid()
+        # One attempt for each call: the retries are ours, where they resume, are counted, and end in time.
+        config = {"signature_version": "s3v4", "max_pool_connections": NETWORK.workers, "read_timeout": faults.TIMEOUT}
+        config |= {"http_session_cls": _unredirected()}
+        config |= {**(options.get("config_kwargs") or {}), "retries": {"total_max_attempts": 1}}
+        client = {**(options.get("client_kwargs") or {}), **({"region_name": region} if region else {})}
+        ours = {"config_kwargs": config, "client_kwargs": client, "cache_regions": False, "skip_instance_cache": True}
+        self.fs = require("s3fs", "s3").S3FileSystem(**{**options, **ours, "asynchronous": False})
+        self.fs.retries = 1
+        self.client = self.run(self.fs.set_session())
+        self.client.meta.events.register("before-parameter-build.s3.GetObject", _prefer_regional)
+        self.client.meta.events.register("before-call.s3", _stay_in_region)
+        self.timeout: float = config["read_timeout"] or faults.TIMEOUT  # type: ignore[assignment]
+
+    def run(self, work: Coroutine[Any, Any, R]) -> R:
+        async def quietly() -> R:
+            _ours.set(True)
+            return await work
+
+        return wait_for(asyncio.run_coroutine_threadsafe(quietly(), self.fs.loop))
+
+    def call(self, method: str, **parameters: Any) -> Any:
+        return self.run(self.fs._call_s3(method, **parameters))
+
+    def sign(self, parameters: Mapping[str, str]) -> str:
+        return self.run(self.client.generate_presigned_url("get_object", dict(parameters), SIGNATURE_SECONDS))
+
+    def verify(self) -> Any:
+        """Which certificates to trust, in botocore's order."""
+        from botocore.httpsession import get_cert_path
+
+        chosen = self.fs.client_kwargs.get("verify")
+        if chosen is None:
+            chosen = self.fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
+        return chosen and get_cert_path(chosen)
+
+    def obstacle(self) -> str | None:
+        """An option that a signed URL on a connection of our own could not honour."""
+        from botocore.utils import get_environ_proxies
+
+        fs, config = self.fs, self.fs.config_kwargs
+        accepted = self.client.meta.service_model.operation_model("GetObject").input_shape.members
+        found = {
+            "a proxy": config.get("proxies") or get_environ_proxies(self.client.meta.endpoint_url).keys() - {"no"},
+            "requester pays": fs.req_kw,
+            "s3_additional_kwargs": accepted.keys() & fs.s3_additional_kwargs.keys(),
+            "a session of the caller's": fs.storage_options.get("session"),
+            "another signature version": config["signature_version"] != "s3v4",
+            "connection options": config.keys() & {"client_cert", "connector_args"},
+            "another HTTP client": config["http_session_cls"] is not _unredirected(),
+        }
+        return next((reason for reason, present in found.items() if present), None)
+
+
+def _prefer_regional(context: dict[str, Any], **_: Any) -> None:
+    """botocore signs URLs for the global endpoint, which does not serve the newer regions."""
+    context["use_global_endpoint"] = False
+
+
+def _stay_in_region(context: dict[str, Any], **_: Any) -> None:
+    """Keep botocore from following a bucket to its region unseen: our signed URLs have to follow too."""
+    context.setdefault("s3_redirect", {})["redirected"] = True
+
+
+@functools.cache
+def _unredirected() -> Any:
+    """aiohttp would follow a redirect to any host with the session token and the customer's key."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    class Unredirected(AIOHTTPSession):  # type: ignore[misc]
+        async def _get_session(self, *arguments: Any, **named: Any) -> Any:
+            session = await super()._get_session(*arguments, **named)
+            return SimpleNamespace(request=functools.partial(session.request, allow_redirects=False))
+
+    return Unredirected
+
+
+def answer_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None:
+    """The status, error code and headers, if an error of s3fs stands for a reply."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict) or "HTTPStatusCode" not in response.get("ResponseMetadata", {}):
+        return None
+    about, details = response["ResponseMetadata"], response.get("Error", {})
+    headers = {REGION_HEADER: details.get("Region"), **about.get("HTTPHeaders", {})}
+    return about["HTTPStatusCode"], str(details.get("Code") or ""), headers
+
+
+def translated(error: Exception, name: str) -> Exception:
+    """An error of s3fs or botocore as one of ours. Mistakes in the options stay as they are."""
+    import aiohttp
+    from botocore import exceptions, parsers
+
+    if answer := answer_in(error):
+        status, code, headers = answer
+        return faults.refusal(status, name, ADVICE, code if code.isalpha() else "", headers.get("retry-after"))
+    kind = type(error).__name__
+    if isinstance(error, exceptions.NoCredentialsError):
+        return faults.denied(name, "No AWS credentials were found", ADVICE)
+    if isinstance(error, exceptions.BotoCoreError) and any(word in kind for word in ("Credential", "Token", "Profile")):
+        return faults.denied(name, f"The AWS credentials cannot be used ({faults.described(error)})", ADVICE)
+    if "CERTIFICATE_VERIFY_FAILED" in f"{error} {getattr(error, 'kwargs', '')}":
+        return RemoteError(f"the server's certificate is not trusted; {TRUST_ADVICE}")
+    network = (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError)
+    if isinstance(error, (*network, parsers.ResponseParserError, aiohttp.ClientError, TimeoutError, ConnectionError)):
+        return Transient(faults.described(error))
+    if isinstance(error, exceptions.BotoCoreError):
+        return ValueError(f"{name}: {faults.described(error)}")
+    return error

@@ -1,0 +1,48 @@
+"""Several buffers filled as one."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+
+class ScatterBuffer:
+    """Takes the bytes of a range in order, and knows how far it has come."""
+
+    def __init__(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        #: The offset in the file of the next byte.
+        self.position = offset
+        #: Is shown the bytes as they arrive.
+        self.tap: Callable[[memoryview], None] | None = None
+        self._buffers = iter(buffers)
+        self._room = memoryview(b"")
+
+    def pull(self, readinto: Callable[[memoryview], int], stop: int) -> None:
+        """Take bytes until the position is `stop`, or `readinto` has no more."""
+        while self.position < stop:
+            while not self._room:
+                self._room = next(self._buffers)
+            count = readinto(self._room[: stop - self.position])
+            if not count:
+                return
+            if self.tap:
+                self.tap(self._room[:count])
+            self._room = self._room[count:]
+            self.position += count
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.pull(Held(data).readinto, self.position + len(data))
+
+
+class Held:
+    """Bytes at hand, read like the body of a reply."""
+
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self._data = np.frombuffer(data, np.uint8)
+
+    def readinto(self, buffer: memoryview) -> int:
+        part, self._data = self._data[: len(buffer)], self._data[len(buffer) :]
+        np.frombuffer(buffer, np.uint8)[: len(part)] = part  # without the interpreter lock
+        return len(part)
+
+    def close(self) -> None:
+        pass

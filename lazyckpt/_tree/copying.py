@@ -1,0 +1,114 @@
+"""Copying a nested structure with its leaves replaced."""
+
+import copy
+import dataclasses
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lazyckpt._errors import LimitError
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._tree.unfolding import check_unfolded
+from lazyckpt._tree.values import NAMESPACES, SCALARS, Opaque, TorchSize, is_row
+
+_MUTABLE = (dict, list)
+_UNBOUNDED = Limits(max_depth=None)
+
+
+class Rebuilder:
+    """Copies containers and passes all else through `replace`. Types, sharing and cycles are kept.
+
+    With `limits`, the structure is a stranger's, and the copy is checked to be safe to print and to walk.
+    """
+
+    def __init__(self, replace: Callable[[Any], Any], keys: bool = False, limits: Limits = _UNBOUNDED) -> None:
+        self._replace = replace
+        self._keys = keys  # whether to replace within dict keys and set members too
+        self._limits = limits
+        self._depth, self._max_depth = 0, math.inf if limits.max_depth is None else limits.max_depth
+        self._done: dict[int, Any] = {}
+        self._originals: list[Any] = []  # kept alive, so that no id is used twice
+
+    def __call__(self, root: Any) -> Any:
+        return self.each([root])[0]
+
+    def each(self, roots: list[Any]) -> list[Any]:
+        """Copies of several structures. What they share is copied and checked once."""
+        try:
+            made = list(map(self._visit, roots))
+            if self._limits is not _UNBOUNDED:
+                self._done.clear()
+                check_unfolded(made, self._limits)
+            return made
+        except RecursionError:
+            raise LimitError("the structure is nested too deeply for Python's recursion limit") from None
+
+    def _visit(self, node: Any) -> Any:
+        if type(node) in SCALARS:
+            return node
+        key = id(node)
+        if key in self._done:
+            return self._done[key]
+        self._originals.append(node)
+        if self._depth > self._max_depth:
+            enforce(self._limits, "max_depth", self._depth, "the depth of nesting")
+        if type(node) in _MUTABLE and not node:
+            return self._done.setdefault(key, type(node)())
+        self._depth += 1
+        # A tuple in a cycle is copied twice. The inner copy is the one that others already hold.
+        new = self._done.setdefault(key, self._copy(node))
+        self._depth -= 1
+        return new
+
+    def _copy(self, node: Any) -> Any:
+        visit = self._visit
+        new: Any
+        if type(node) is tuple:
+            return node if is_row(node) else tuple(map(visit, node))
+        if type(node) is list:
+            new = self._done[id(node)] = []
+            new.extend(node if is_row(node) else map(visit, node))
+            return new
+        if isinstance(node, Opaque):
+            new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
+            new.state = visit(node.state)
+            for field, value in node._contents().items():
+                setattr(new, field, visit(value))
+            return new
+        if isinstance(node, tuple) and not isinstance(node, TorchSize):
+            items = list(map(visit, node))
+            return node._make(items) if hasattr(node, "_make") else type(node)(items)
+        if isinstance(node, set | frozenset):
+            return type(node)(map(visit, node)) if self._keys else node
+        if isinstance(node, Mapping):
+            new = self._done[id(node)] = _emptied(node) if isinstance(node, dict) else {}
+            for key, value in node.items():
+                new[visit(key) if self._keys else key] = visit(value)
+            if isinstance(node, dict):
+                self._copy_attributes(node, new)
+        elif isinstance(node, list | deque):
+            new = self._done[id(node)] = _emptied(node)
+            new.extend(map(visit, node))
+        elif isinstance(node, NAMESPACES):
+            new = self._done[id(node)] = type(node)()
+            self._copy_attributes(node, new)
+        elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+            new = self._done[id(node)] = copy.copy(node)
+            for member in dataclasses.fields(node):
+                object.__setattr__(new, member.name, visit(getattr(node, member.name)))
+        else:
+            new = self._replace(node)
+        return new
+
+    def _copy_attributes(self, node: Any, new: Any) -> None:
+        for name, value in getattr(node, "__dict__", {}).items():
+            vars(new)[name] = self._visit(value)
+
+
+def _emptied(container: Any) -> Any:
+    if type(container) in (dict, list, OrderedDict):
+        return type(container)()
+    new = copy.copy(container)
+    new.clear()
+    return new

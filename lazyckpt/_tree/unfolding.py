@@ -1,0 +1,101 @@
+"""How large a structure is to code that does not notice sharing, such as `repr`, `==` and `json.dumps`.
+
+Sixty tuples, each holding the last one twice, take 120 bytes of a pickle and would never finish printing.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import MIB
+from lazyckpt._tree.allowance import Allowance
+from lazyckpt._tree.values import NAMESPACES, SEQUENCES, Opaque
+
+_ITEM = 12  # the unit is a byte of the printed form
+_FLAT, _GROWTH = 64 * MIB, 64
+_EMPTY = _ITEM, 1
+_SHORT = frozenset({type(None), bool, float})
+
+
+def check_unfolded(structures: Iterable[Any], limits: Limits) -> None:
+    """Refuse them if one is far larger or deeper unfolded than it is in memory."""
+    measure = _Measure(limits)
+    largest, roots = 0, measure.roots
+    roots += structures
+    while roots:
+        size, depth = measure.visit(roots.pop())
+        enforce(limits, "max_depth", depth, "the depth of nesting")
+        largest = max(largest, size)
+    measure.allowance.earn(_GROWTH * max(0, measure.folded - _ITEM * MIB))
+    measure.allowance.spend(min(largest, 2**100))
+
+
+class _Measure:
+    def __init__(self, limits: Limits) -> None:
+        self.allowance = Allowance(limits, _FLAT, "the saved structure repeats itself too often to be given as a tree")
+        #: An `Opaque` does not print what it holds, so each of its fields is measured by itself.
+        self.roots: list[Any] = []
+        self.folded = 0
+        self._known: dict[int, tuple[int, int]] = {}
+        self._walking: set[int] = set()
+        self._in_cycles: set[int] = set()
+        self._turns = 0  # how often a walk has come back to where it was
+
+    def visit(self, node: Any) -> tuple[int, int]:
+        """Its printed size, and its depth."""
+        key = id(node)
+        if known := self._known.get(key):
+            return known
+        if key in self._walking:
+            self._turns += 1
+            return _ITEM, 0
+        items: Iterable[Any]
+        if isinstance(node, SEQUENCES):
+            items, count = node, len(node)
+        elif isinstance(node, (dict, *NAMESPACES)):
+            mapping = node if isinstance(node, dict) else vars(node)
+            items, count = chain(mapping, mapping.values()), 2 * len(mapping)
+        else:
+            return self._known.setdefault(key, (self._leaf(node), 0))
+        if not count:
+            return _EMPTY
+        if key in self._in_cycles:  # its size depends on the path to it, so each path is walked
+            self.allowance.spend(256 + 64 * count)
+        else:
+            self.folded += _ITEM * count
+        size, depth, turns = _ITEM * (count + 1), 0, self._turns
+        self._walking.add(key)
+        for item in items:
+            kind = type(item)
+            if kind is str or kind is bytes:
+                size += len(item) if len(item) < 64 else self.visit(item)[0]
+            elif kind not in _SHORT and (kind is not int or item.bit_length() > 64):
+                inner_size, inner_depth = self.visit(item)
+                size += inner_size
+                if inner_depth > depth:
+                    depth = inner_depth
+        self._walking.remove(key)
+        found = min(size, 2**100), depth + 1
+        if turns == self._turns:
+            self._known[key] = found
+        else:
+            self._in_cycles.add(key)
+        return found
+
+    def _leaf(self, node: Any) -> int:
+        size = 64
+        if isinstance(node, Opaque):
+            size += 2 * len(node.name)
+            self.roots += node._contents().values()
+            self.roots += [] if node.state is None else [node.state]
+        elif isinstance(node, str | bytes | bytearray):
+            size = len(node) * (1 if isinstance(node, str) and node.isascii() and node.isprintable() else 4)
+        elif isinstance(node, int):
+            size = node.bit_length()
+        else:
+            with suppress(Exception):  # numpy cannot print every scalar that it can make
+                size += len(repr(node))
+        self.folded += min(size, MIB) // 4
+        return size
