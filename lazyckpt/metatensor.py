@@ -6,6 +6,7 @@ from typing import Any as _Any
 import numpy as _np
 
 from lazyckpt._api.bulk import materialize as _materialize
+from lazyckpt._api.internals import provenance_of as _provenance_of
 from lazyckpt._api.opening import open as _open
 from lazyckpt._errors import FormatError as _FormatError
 from lazyckpt._errors import blame as _blame
@@ -21,14 +22,14 @@ def load(source: _Any, *, keys: _Mapping[str, _Any] | None = None, **options: _A
     every dimension named are read. `source` and the other options are those of `lazyckpt.open`.
     """
     package = _require("metatensor", "metatensor")
-    with _open(source, format="metatensor", **options) as checkpoint, _blame(checkpoint._name):
+    with _open(source, format="metatensor", **options) as checkpoint, _blame(_provenance_of(checkpoint).name):
         tree = checkpoint.tree
         if isinstance(tree, dict) and "keys" in tree:
             labels = tree["keys"].numpy(copy=True)
             rows = _matching(labels, keys or {})
             tree = {**tree, "keys": labels[rows], "blocks": [tree["blocks"][row] for row in rows]}
         elif keys:
-            raise ValueError(f"{checkpoint._name} is not a TensorMap, so it has no keys to select by")
+            raise ValueError(f"{_provenance_of(checkpoint).name} is not a TensorMap, so it has no keys to select by")
         arrays = _materialize(tree)
         try:
             return _build(package, arrays)

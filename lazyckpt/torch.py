@@ -3,10 +3,13 @@
 import warnings as _warnings
 from typing import Any as _Any
 
+from lazyckpt._api.internals import provenance_of as _provenance_of
 from lazyckpt._api.opening import open as _open
 from lazyckpt._errors import blame as _blame
 from lazyckpt._frameworks.table import torch_module as _torch_module
 from lazyckpt._standins.safe_open import safe_open as _safe_open
+from lazyckpt._tree.values import Opaque as _Opaque
+from lazyckpt._tree.walk import find_all as _find_all
 
 __all__ = ["load", "load_file"]
 
@@ -32,13 +35,14 @@ def load(
     become `lazyckpt.Opaque`, with a warning.
     """
     _torch_module()
-    from lazyckpt._standins.torch_load import Restorer, opaque_names
+    from lazyckpt._standins.torch_load import Restorer
 
-    with _open(f, **options) as checkpoint, _blame(checkpoint._name):
+    with _open(f, **options) as checkpoint, _blame(_provenance_of(checkpoint).name):
         result = Restorer(checkpoint, map_location, bool(mmap)).restore()
-    if names := opaque_names(result):
+    if names := sorted({node.name for node in _find_all(result, _Opaque)}):
         shown = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
-        _warnings.warn(f"{checkpoint._name}: no code is run, so lazyckpt.Opaque stands for {shown}", stacklevel=2)
+        name = _provenance_of(checkpoint).name
+        _warnings.warn(f"{name}: no code is run, so lazyckpt.Opaque stands for {shown}", stacklevel=2)
     return result
 
 

@@ -1,22 +1,26 @@
 """Reading many tensors at once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._batching import batched
 from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Framework, Order, carry_out
 from lazyckpt._frameworks.placement import goes_by_name
 from lazyckpt._frameworks.table import get_framework, orders_into
-from lazyckpt._index.dtypes import DType, parse_dtype
+from lazyckpt._index.casts import CastRule
+from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
-from lazyckpt._limits import Limits
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
-from lazyckpt._tree.copying import Rebuilder
-from lazyckpt._tree.names import children, name_leaves
+from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
+from lazyckpt._tree.names import name_leaves
+from lazyckpt._tree.walk import pair
 
 _MAX_BATCH = 256 * MIB  # enough to keep the readers busy, and the first tensor is not kept waiting
 
@@ -28,32 +32,26 @@ class Wanted(msgspec.Struct, gc=False):
     placed: Framework | None = None  # the framework for its device, where devices go by name
 
 
-def is_function(dtype: Any) -> bool:
-    return callable(dtype) and not isinstance(dtype, type)
-
-
-def wanted(tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any) -> list[Wanted]:
+def wanted(tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any = None) -> list[Wanted]:
     """Settle what type each tensor is to have, and on what device."""
-    placing = framework.placing
-    if is_function(dtype):
-        chosen = ((name, tensor, dtype(name, tensor)) for name, tensor in tensors)
-        return [Wanted(n, t._view, None if each is None else parse_dtype(each), placing(n)) for n, t, each in chosen]
-    target = None if dtype is None else parse_dtype(dtype)
-    return [
-        Wanted(name, t._view, target if target and framework.is_castable_float(t._record) else None, placing(name))
-        for name, t in tensors
-    ]
+    rule, items = CastRule(dtype), []
+    for name, tensor in tensors:
+        record = tensor._record
+        current = None if framework.keeps_quantized and record.quantized else record.dtype
+        items.append(Wanted(name, tensor._view, rule.target(name, tensor, current), framework.placing(name)))
+    return items
 
 
 def read(
-    items: Sequence[Wanted], framework: Framework, progress: bool = False, also: Sequence[Order] = ()
+    items: Sequence[Wanted], framework: Framework, progress: bool = False, also: Sequence[Order] = (), ties: bool = True
 ) -> list[Any]:
-    """A result for each item, from one plan with the orders in `also`. Tied tensors are read once, as one object."""
+    """A result for each item, from one plan with the orders in `also`. With `ties`, tied tensors are one object."""
     distinct: dict[Any, int] = {}
     slots: list[int] = []
     firsts: list[Wanted] = []
     for item in items:
-        slots.append(distinct.setdefault((*item.view.identity(), item.dtype, item.placed), len(firsts)))
+        key = (*item.view.identity(), item.dtype, item.placed) if ties else len(slots)
+        slots.append(distinct.setdefault(key, len(firsts)))
         if slots[-1] == len(firsts):
             item.view.check_readable()
             firsts.append(item)
@@ -67,32 +65,24 @@ def read(
 
 def stream(items: Sequence[Wanted], framework: Framework, max_memory: int) -> Iterator[tuple[str, Any]]:
     """Hands out one batch while the next is read, provided that both fit in `max_memory`."""
-    batches = _batches(items, framework, min(max_memory // 2, _MAX_BATCH))
+
+    def size_of(item: Wanted) -> int:
+        return framework.size(item.view, item.dtype)
+
+    batches = list(batched(items, size_of, min(max_memory // 2, _MAX_BATCH)))
     ahead: Background[list[Any]] | None = None
     try:
-        for n, (batch, size) in enumerate(batches):
+        for batch, following in zip_longest(batches, batches[1:]):
             results = ahead.result() if ahead else read(batch, framework)
             ahead = None
-            if n + 1 < len(batches) and size + batches[n + 1][1] <= max_memory:
-                ahead = Background(lambda following=batches[n + 1][0]: read(following, framework))  # type: ignore[misc]
+            if following and sum(map(size_of, batch + following)) <= max_memory:
+                ahead = Background(partial(read, following, framework))
             results.reverse()
             for item in batch:
                 yield item.name, results.pop()
     finally:
         if ahead:
             ahead.cancel()
-
-
-def _batches(items: Sequence[Wanted], framework: Framework, most: int) -> list[tuple[list[Wanted], int]]:
-    batches: list[tuple[list[Wanted], int]] = []
-    for item in items:
-        size = framework.size(item.view, item.dtype)
-        if batches and batches[-1][1] + size <= most:
-            batches[-1][0].append(item)
-            batches[-1] = batches[-1][0], batches[-1][1] + size
-        else:
-            batches.append(([item], size))
-    return batches
 
 
 def materialize(
@@ -110,19 +100,11 @@ def materialize(
     tensors' places in the result. Where it has `None`, new memory is used.
     """
     chosen = get_framework(framework, device)
-    tensors: list[LazyTensor] = []
-
-    def collect(leaf: Any) -> Any:
-        if isinstance(leaf, LazyTensor):
-            tensors.append(leaf)
-        return leaf
-
-    obj = Rebuilder(collect)(obj)  # a copy that holds still: a Checkpoint makes its tensors anew on each look
+    obj, tensors = copy_with_leaves(obj, LazyTensor)
     names = {}
-    if is_function(dtype) or goes_by_name(device):
-        named = name_leaves(obj, Limits(max_depth=None, max_tensors=None), leaf=LazyTensor)
-        names = {tensor: name for name, tensor in reversed(named.items())}
-    pairs = [] if into is None else list(_pair(obj, into, "", set()))
+    if CastRule(dtype).function or goes_by_name(device):
+        names = {tensor: name for name, tensor in reversed(name_leaves(obj, leaf=LazyTensor).items())}
+    pairs = list(pair(obj, into, LazyTensor, "`into`"))
     targets = dict(reversed(pairs))
     fresh = [tensor for tensor in tensors if tensor not in targets]
     items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
@@ -130,21 +112,3 @@ def materialize(
     results = dict(zip(fresh, read(items, chosen, progress, orders)))
     results.update(targets)
     return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)
-
-
-def _pair(node: Any, target: Any, path: str, walking: set[int]) -> Iterator[tuple[LazyTensor, Any]]:
-    if target is None or id(node) in walking:
-        return
-    if isinstance(node, LazyTensor):
-        yield node, target
-    elif (items := children(node)) is not None:
-        offered = dict(children(target) or ())
-        if isinstance(node, Mapping) and isinstance(target, Mapping):
-            offered.update({label: target[key] for (label, _), key in zip(children(node) or (), node) if key in target})
-        for label, item in items:
-            if label in offered:
-                yield from _pair(item, offered.pop(label), f"{path}{label}.", walking | {id(node)})
-            elif name_leaves(item, Limits(max_depth=None, max_tensors=None), leaf=LazyTensor):
-                raise ValueError(f"`into` has nothing for {path + label!r}")
-        if unfilled := [label for label, item in offered.items() if hasattr(item, "shape")]:
-            raise ValueError(f"`into` has {path + unfilled[0]!r}, and there is no tensor to fill it")

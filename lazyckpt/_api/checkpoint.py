@@ -6,11 +6,12 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Se
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from lazyckpt._api import bulk
 from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._errors import blame
+from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._formats.opening import SIDE_BY_SIDE
 from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.records import Deferred, Index, Pending, Record
@@ -19,12 +20,22 @@ from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import OpenState, Stats
 from lazyckpt._threads import run_parallel
 from lazyckpt._tree.copying import Rebuilder
-from lazyckpt._tree.names import children, subtrees, unique
+from lazyckpt._tree.names import subtrees, unique
+from lazyckpt._tree.nodes import children
 
 if TYPE_CHECKING:
+    from lazyckpt._display.overview import Overview
     from lazyckpt._models.loading import LoadResult
 
 Entry = Record | Pending | LazyTensor
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """Where a checkpoint came from. One that was made from a mapping has the defaults."""
+
+    name: str = "the checkpoint"
+    limits: Limits = Limits()
+    open_state: OpenState | None = None
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
@@ -45,27 +56,40 @@ class Checkpoint(Mapping[str, LazyTensor]):
                 raise TypeError(f"expected names and lazy tensors, but {name!r} is a {type(tensor).__name__}")
         self.format = None
         self.metadata = {}
-        self._name = "the checkpoint"
-        self._limits = Limits()
+        self._provenance = Provenance()
         self._index = Index("", {})
-        self._saved_tree: Any = msgspec.UNSET
         self._tree: Any = msgspec.UNSET
-        self._open_state: OpenState | None = None
         self._is_root = False
 
     @classmethod
-    def _opened(cls, index: Index, name: str, open_state: OpenState, limits: Limits) -> Self:
+    def _opened(cls, index: Index, provenance: Provenance) -> Self:
         self = cls({})
-        self._entries, self._saved_tree = index.records, index.tree
-        self._index = msgspec.structs.replace(index, records={}, tree=msgspec.UNSET)  # what views share
+        self._entries, self._index = index.records, replace(index, records={})
         self.format, self.metadata = index.format, index.metadata
-        self._name, self._open_state, self._limits, self._is_root = name, open_state, limits, True
+        self._provenance, self._is_root = provenance, True
         return self
 
     def _derive(self, entries: Mapping[str, Entry], saved_tree: Any = msgspec.UNSET) -> Self:
         view = copy.copy(self)
-        view._entries, view._saved_tree, view._is_root = entries, saved_tree, False
+        view._entries, view._is_root = entries, False
+        view._index = replace(self._index, tree=saved_tree, checksums=(), remarks=())
         return view
+
+    @property
+    def _name(self) -> str:
+        return self._provenance.name
+
+    @property
+    def _saved_tree(self) -> Any:
+        return self._index.tree
+
+    @property
+    def _limits(self) -> Limits:
+        return self._provenance.limits
+
+    @property
+    def _open_state(self) -> OpenState | None:
+        return self._provenance.open_state
 
     def __getitem__(self, name: str) -> LazyTensor:
         entry = self._entries.get(name)
@@ -96,11 +120,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         entries: Mapping[str, Any] = self._entries
         if set(map(type, entries.values())) == {Record}:
             return map(LazyTensor, entries.values(), entries)
-        self._open_shards()
+        self._indexes()
         return map(self.__getitem__, entries)
 
-    def _open_shards(self) -> list[Index]:
-        return run_parallel(lambda shard: shard.prepare(), self._shards(), SIDE_BY_SIDE)
+    def _indexes(self) -> list[Index]:
+        """Its own and those of its shards, which are read side by side the first time."""
+        return [self._index, *run_parallel(lambda shard: shard.prepare(), self._shards(), SIDE_BY_SIDE)]
 
     def _shards(self) -> list[Deferred]:
         return list({entry.group: None for entry in self._entries.values() if isinstance(entry, Pending)})
@@ -116,7 +141,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def globals(self) -> tuple[str, ...]:
         """The dotted names that its pickles refer to. None of them was imported."""
-        return tuple(dict.fromkeys(name for index in [self._index, *self._open_shards()] for name in index.globals))
+        return tuple(dict.fromkeys(name for index in self._indexes() for name in index.globals))
 
     @property
     def stats(self) -> Stats:
@@ -234,10 +259,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
         origin = f" {self._name!r}, {self.format}," if self.format else ""
         return f"<Checkpoint{origin} {len(self):,} tensor{'' if len(self) == 1 else 's'}>"
 
-    def _repr_html_(self) -> str:
-        from lazyckpt._display.notebook import render
+    def _overview(self) -> "Overview":
+        from lazyckpt._display.overview import summarise
 
-        return render(self)
+        return summarise(self._name, dict(self.items()), self.metadata, self._indexes())
+
+    def _repr_html_(self) -> str:
+        from lazyckpt._display.notebook import render_failure, render_overview
+
+        try:
+            return render_overview(self._overview())
+        except (CheckpointError, OSError) as error:  # a shard is missing or damaged
+            return render_failure(repr(self), error)
 
 
 class _Items(ItemsView[str, LazyTensor]):

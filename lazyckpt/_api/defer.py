@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.bulk import materialize
+from lazyckpt._api.bulk import read, wanted
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._errors import blame
-from lazyckpt._frameworks.bits import as_bits, dtype_of
-from lazyckpt._frameworks.table import get_framework, is_torch_tensor
+from lazyckpt._frameworks.bits import as_bits, dense, dtype_of
+from lazyckpt._frameworks.table import get_framework
 from lazyckpt._index.dtypes import BYTE, DType, parse_dtype
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, positions
-from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
 
 
 class _NotStored(Unreadable):
@@ -32,8 +31,9 @@ class Computed(Encoding):
         self, function: Callable[..., Any], inputs: tuple[Any, ...], framework: str, shape: Shape, dtype: DType
     ) -> None:
         self._function = function
-        self._tensors: list[LazyTensor] = []
-        self._inputs = Rebuilder(self._collect)(inputs)
+        # The function may work in place, so each occurrence of a tensor becomes an input of its own.
+        apart = Rebuilder(lambda leaf: copy.copy(leaf) if isinstance(leaf, LazyTensor) else leaf, shares=False)
+        self._inputs, self._tensors = copy_with_leaves(apart(inputs), LazyTensor)
         self._framework = framework
         self._shape = shape
         self._dtype = dtype
@@ -41,16 +41,9 @@ class Computed(Encoding):
         label = getattr(function, "__name__", type(function).__name__)
         self.name = f"{label}({', '.join(dict.fromkeys(tensor._name for tensor in self._tensors[:4]))})"
 
-    def _collect(self, leaf: Any) -> Any:
-        if isinstance(leaf, LazyTensor):
-            self._tensors.append(leaf)
-        return leaf
-
     def check_readable(self) -> None:
         for tensor in self._tensors:
-            if tensor._record.encoding:
-                with blame(tensor._record.file, tensor._name):
-                    tensor._record.encoding.check_readable()
+            tensor._view.check_readable()
 
     def stored(self) -> tuple[Record, ...]:
         reason = f"{self.name} is computed, and has no stored bytes; use numpy()"
@@ -64,21 +57,19 @@ class Computed(Encoding):
         return values[np.ix_(*map(positions, box))]
 
     def _compute(self) -> np.ndarray:
-        inputs = list(materialize(self._inputs, self._framework))
-        for n, given in enumerate(self._inputs):
-            # Tied inputs come as one array, and the function may work in place.
-            if isinstance(given, LazyTensor) and any(inputs[n] is earlier for earlier in inputs[:n]):
-                inputs[n] = copy.deepcopy(inputs[n])
+        framework = get_framework(self._framework)
+        items = wanted(((tensor._name, tensor) for tensor in self._tensors), framework)
+        values = dict(zip(self._tensors, read(items, framework, ties=False)))
+        inputs = Rebuilder(lambda leaf: values.pop(leaf) if isinstance(leaf, LazyTensor) else framework.plain(leaf))(
+            self._inputs
+        )
         try:
             result = self._function(*inputs)
         except Exception as error:
             error.add_note(f"while computing {self.name}")
             raise
         del inputs
-        if is_torch_tensor(result):
-            result = result.dequantize() if result.is_quantized else result.to_dense()
-        else:
-            result = np.asarray(result)
+        result = dense(result)
         if tuple(result.shape) != self._shape:
             raise ValueError(f"{self.name} gave the shape {tuple(result.shape)}, not {self._shape}; pass shape=")
         if (found := dtype_of(result).name) != self._dtype.name:

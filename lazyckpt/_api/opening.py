@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._formats.opening import SIDE_BY_SIDE, open_index, open_shards
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
@@ -44,11 +44,11 @@ def open(
     try:
         if not isinstance(source, list | tuple):
             target = resolve(source, open_state)
-            return Checkpoint._opened(open_index(target, limits, format), target.name, open_state, limits)
+            return Checkpoint._opened(open_index(target, limits, format), Provenance(target.name, limits, open_state))
         if not source:
             raise ValueError("the list of shards is empty")
         shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
-        return Checkpoint._opened(open_shards(shards, limits, format), shards[0].name, open_state, limits)
+        return Checkpoint._opened(open_shards(shards, limits, format), Provenance(shards[0].name, limits, open_state))
     except BaseException:
         open_state.close()
         raise

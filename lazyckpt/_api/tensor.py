@@ -12,15 +12,15 @@ from lazyckpt._errors import blame
 from lazyckpt._frameworks.base import Framework, carry_out
 from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.dtypes import DType, parse_dtype
-from lazyckpt._index.encodings import Meta, Quantized
 from lazyckpt._index.records import Record, Shape
 from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
 from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.nodes import TensorLeaf
 from lazyckpt._tree.values import TorchValue
 
 
-class LazyTensor:
+class LazyTensor(TensorLeaf):
     """A tensor, or a slice of one, in a checkpoint. Only `numpy`, `torch` and `raw` read anything."""
 
     __slots__ = ("_name", "_record", "_slice", "shape")
@@ -57,15 +57,14 @@ class LazyTensor:
     def torch_dtype(self) -> str | None:
         """torch's name for the type that `torch()` returns, such as "bfloat16"; `None` if it has none."""
         record = self._record
-        if isinstance(record.encoding, Quantized):
-            return TorchValue(record.encoding.stored_as)
+        if record.quantized:
+            return TorchValue(record.stored_as)
         return TorchValue(record.dtype.name) if record.dtype.in_torch else None
 
     @property
     def stored_as(self) -> str:
         """The element type in the file."""
-        encoding = self._record.encoding
-        return (encoding and encoding.stored_as) or self._record.dtype.name
+        return self._record.stored_as
 
     @property
     def stored_nbytes(self) -> int:
@@ -83,7 +82,7 @@ class LazyTensor:
     @property
     def is_meta(self) -> bool:
         """Whether it was saved with a shape and no values."""
-        return isinstance(self._record.encoding, Meta)
+        return self._record.is_meta
 
     @property
     def attributes(self) -> Any:
@@ -132,7 +131,7 @@ class LazyTensor:
         """The values: a read-only view of the mapped file where the bytes allow, else an array of their own."""
         array = None if copy else single.mapped(self._view)
         if array is None:
-            return self._read(get_framework("numpy"), None)
+            return read_one(self, get_framework("numpy"))
         array = array.view(self.dtype)
         array.flags.writeable = False
         return array
@@ -146,18 +145,11 @@ class LazyTensor:
             tensor = torch_module().map_privately(self._view)
             if tensor is not None:
                 return tensor
-        return self._read(framework, target)
+        return read_one(self, framework, target)
 
     def raw(self) -> memoryview:
         """The stored bytes of its elements, in C order and in the file's byte order."""
         return single.raw(self._view)
-
-    def _read(self, framework: Framework, dtype: DType | None) -> Any:
-        view = self._view
-        view.check_readable()
-        with blame(self._record.file, self._name):
-            order = framework.placing(self._name).order(view, dtype)
-        return carry_out([order])[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self.numpy(copy=bool(copy))
@@ -182,3 +174,21 @@ class LazyTensor:
 
     def __repr__(self) -> str:
         return f"LazyTensor({self._name!r}, shape={self.shape}, dtype={self.stored_as})"
+
+
+def record_of(tensor: LazyTensor) -> Record:
+    """The record that the tensor is all or a part of."""
+    return tensor._record
+
+
+def view_of(tensor: LazyTensor) -> View:
+    """Which elements of which record it is, and its name."""
+    return tensor._view
+
+
+def read_one(tensor: LazyTensor, framework: Framework, dtype: DType | None = None) -> Any:
+    view = tensor._view
+    view.check_readable()
+    with blame(view.record.file, view.name):
+        order = framework.placing(view.name).order(view, dtype)
+    return carry_out([order])[0]

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._api.tensor import LazyTensor, record_of, view_of
 from lazyckpt._checks.scan import Job, as_checkpoint, numbers, scan
 from lazyckpt._engine.reading import as_bytes
-from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Shape
 
 _STEP = 1 << 17  # elements at a time, so that the wide temporaries stay in the processor's cache
@@ -60,8 +59,8 @@ def diff(a: Any, b: Any, *, rtol: float = 0, atol: float = 0, progress: bool = F
 class _Comparison:
     def __init__(self, a: LazyTensor, b: LazyTensor, rtol: float, atol: float) -> None:
         self._a, self._b, self._rtol, self._atol = a, b, rtol, atol
-        self._types = a._record.dtype, b._record.dtype
-        self._readable = not any(isinstance(each._record.encoding, Unreadable) for each in (a, b))
+        self._types = record_of(a).dtype, record_of(b).dtype
+        self._readable = record_of(a).has_values and record_of(b).has_values
         numeric = all(t.name == "complex32" or (t.carrier.kind in "biufc" and not t.is_packed) for t in self._types)
         self._measured = numeric and self._readable and a.shape == b.shape
         retyped = a.stored_as != b.stored_as and not (self._measured and (rtol or atol))
@@ -74,7 +73,7 @@ class _Comparison:
     def job(self) -> Job | None:
         a, b = self._a, self._b
         if self._measured or (self._readable and not self._differs):
-            return Job((a._view, b._view), self._take)
+            return Job((view_of(a), view_of(b)), self._take)
         if not self._differs and not (a.is_meta and b.is_meta):
             self._differs = a.is_meta or b.is_meta or a.raw() != b.raw()
         return None
@@ -89,7 +88,7 @@ class _Comparison:
             x, y = a[start : start + _STEP], b[start : start + _STEP]
             same = self._types[0] == self._types[1] and np.array_equal(as_bytes(x), as_bytes(y))
             with np.errstate(all="ignore"):
-                self._measure(numbers(x, self._a._view), None if same else numbers(y, self._b._view))
+                self._measure(numbers(x, view_of(self._a)), None if same else numbers(y, view_of(self._b)))
 
     def _measure(self, x: np.ndarray, y: np.ndarray | None) -> None:
         size = np.abs(x.astype(np.result_type(x.dtype, np.float64)))

@@ -9,21 +9,17 @@ import numpy as np
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._batching import batched
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.plan import Transfer
-from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._engine.reading import fill
 from lazyckpt._errors import FormatError, IntegrityError
-from lazyckpt._frameworks.bits import as_bits, dtype_of
-from lazyckpt._frameworks.table import is_torch_tensor
-from lazyckpt._index.records import Blob, Record
+from lazyckpt._frameworks.bits import dense, record_in_memory
 from lazyckpt._index.view import View, blocks
 from lazyckpt._limits import Limits
 from lazyckpt._progress import progress_bar
 from lazyckpt._sizes import MIB
-from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.memory import BufferSource
 from lazyckpt._threads import check_cancelled, run_parallel
-from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 
 _BATCH = 16 * MIB
@@ -47,14 +43,7 @@ class Job(NamedTuple):
 
 def scan(jobs: Sequence[Job], title: str, progress: bool) -> None:
     """Small jobs share a plan, and a large one goes part by part."""
-    batches: list[list[Job]] = []
-    room = -1
-    for job in jobs:
-        if job.nbytes > room:
-            batches.append([])
-            room = _BATCH
-        batches[-1].append(job)
-        room -= job.nbytes
+    batches = list(batched(jobs, lambda job: job.nbytes, _BATCH))
 
     def work(batch: list[Job]) -> None:
         try:
@@ -104,17 +93,18 @@ def as_checkpoint(obj: Any) -> Checkpoint:
         return obj
     if isinstance(obj, str | bytes | os.PathLike) or hasattr(obj, "read"):
         return open(obj)
-    named = name_leaves(Rebuilder(_lazy)(obj), Limits(max_tensors=None), leaf=LazyTensor)
+    tensors = name_leaves(obj, Limits(max_tensors=None))
+    named = {name: _lazy(tensor) for name, tensor in tensors.items() if not _holds_objects(tensor)}
     if not named and not (isinstance(obj, Mapping) and not obj):
         raise TypeError(f"expected a checkpoint, a path, or a structure that holds tensors, not {type(obj).__name__}")
     return Checkpoint(named)
 
 
-def _lazy(leaf: Any) -> Any:
-    if is_torch_tensor(leaf):
-        leaf = leaf.dequantize() if leaf.is_quantized else leaf.to_dense()
-    elif not isinstance(leaf, np.ndarray) or leaf.dtype.hasobject:
-        return leaf
-    dtype = dtype_of(leaf)
-    source = BufferSource(as_bytes(np.ascontiguousarray(as_bits(leaf), dtype.stored)), OpenState(), "<memory>")
-    return LazyTensor(Record(dtype, tuple(leaf.shape), Blob(source, 0, source.size)), "")
+def _holds_objects(tensor: Any) -> bool:
+    return isinstance(tensor, np.ndarray) and tensor.dtype.hasobject
+
+
+def _lazy(tensor: Any) -> LazyTensor:
+    if isinstance(tensor, LazyTensor):
+        return tensor
+    return LazyTensor(record_in_memory(dense(tensor)), "")

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.checkpoint import Checkpoint, Provenance
+from lazyckpt._api.internals import index_of, is_whole, provenance_of, shards_of, view_of
 from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
 from lazyckpt._engine.reading import as_bytes
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings import Cast
 from lazyckpt._index.records import Checksum, Record
-from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
-from lazyckpt._limits import Limits, enforce
+from lazyckpt._limits import enforce
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.resolve import resolve
 from lazyckpt._streams.derived import Derived, new_hash
-from lazyckpt._tree.walk import reachable
+from lazyckpt._tree.walk import find_all
 
 
 @dataclass
@@ -92,10 +92,12 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
             digest_of(checksum, name).names.append(name)
     whole_files = [digest_of(checksum, "") for checksum in _unnamed_checksums(checkpoint, result)]
     jobs = [Job((each.view,), each.take, each.failed) for each in digests.values()]
-    listed = [] if manifest is None else list(_against_manifest(views, manifest, checkpoint._limits, result))
+    listed = [] if manifest is None else list(_against_manifest(views, manifest, provenance_of(checkpoint), result))
     jobs += [Job((each.view,), each.take_little_endian, each.failed) for each in listed]
-    vouched = {name for each in (*digests.values(), *listed) for name in each.names}
-    jobs += [job for name, view in views.items() for job in _value_jobs(name, view, finite, name in vouched, result)]
+    checksummed = {name for each in (*digests.values(), *listed) for name in each.names}
+    jobs += [
+        job for name, view in views.items() for job in _value_jobs(name, view, finite, name in checksummed, result)
+    ]
     scan(jobs, "Verifying", progress)
 
     for each in (*digests.values(), *listed):
@@ -103,8 +105,8 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
             result.damaged.update(dict.fromkeys(each.names, fault))
             if each in whole_files and not each.names:
                 result.problems.append(f"{each.view.record.file}: data that has no tensor's name: {fault}")
-    result.checked = len(vouched)
-    result.unchecked = len(views) - len(vouched)
+    result.checked = len(checksummed)
+    result.unchecked = len(views) - len(checksummed)
     order = {name: n for n, name in enumerate(checkpoint)}
     result.damaged = dict(sorted(result.damaged.items(), key=lambda item: order.get(item[0], len(order))))
     return result
@@ -116,11 +118,11 @@ def _cause(error: Exception) -> str:
 
 def _views(checkpoint: Checkpoint, result: Verification) -> dict[str, View]:
     with suppress(*DAMAGE):
-        checkpoint._open_shards()  # side by side; a damaged one is met again below
+        list(checkpoint.values())  # which opens the shards side by side; a damaged one is met again below
     views = {}
     for name in checkpoint:
         try:
-            views[name] = checkpoint[name]._view
+            views[name] = view_of(checkpoint[name])
         except DAMAGE as error:
             result.damaged[name] = _cause(error)
     return views
@@ -128,22 +130,24 @@ def _views(checkpoint: Checkpoint, result: Verification) -> dict[str, View]:
 
 def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator[Checksum]:
     """Those of the files as a whole, and of tensors that are only in the tree."""
-    indexes = [checkpoint._index]
-    for shard in checkpoint._shards():
+    indexes = [index_of(checkpoint)]
+    for shard in shards_of(checkpoint) if is_whole(checkpoint) else ():
         with suppress(*DAMAGE):
             indexes.append(shard.prepare())
-    for index in indexes if checkpoint._is_root else ():
+    for index in indexes:
         result.problems += index.remarks
         yield from index.checksums
-    for node in reachable(checkpoint._saved_tree):
-        if isinstance(node, Record):
-            yield from node.checksums()
+    for record in find_all(indexes[0].tree, Record):
+        yield from record.checksums()
 
 
-def _against_manifest(views: dict[str, View], manifest: Any, limits: Limits, result: Verification) -> Iterator[_Digest]:
+def _against_manifest(
+    views: dict[str, View], manifest: Any, provenance: Provenance, result: Verification
+) -> Iterator[_Digest]:
     from lazyckpt._formats.pt_loader import listed_tensors
 
-    target = resolve(manifest, OpenState())
+    limits, open_state = provenance.limits, provenance.open_state
+    target = resolve(manifest, OpenState(storage_options=open_state.storage_options if open_state else None))
     source = target.open() if isinstance(target, Location) else target
     with blame(source.name):
         enforce(limits, "max_index_bytes", source.size, "the size of the manifest")
@@ -169,14 +173,13 @@ def _against_manifest(views: dict[str, View], manifest: Any, limits: Limits, res
 
 def _has_values(record: Record) -> bool:
     try:
-        if record.encoding:
-            record.encoding.check_readable()
+        record.check_readable()
     except CheckpointError:
         return False
     return True
 
 
-def _value_jobs(name: str, view: View, finite: bool, vouched: bool, result: Verification) -> Iterator[Job]:
+def _value_jobs(name: str, view: View, finite: bool, checksummed: bool, result: Verification) -> Iterator[Job]:
     """Decode what only decoding can check, and look for values that are not finite."""
     record = view.record
     if not view.size or not _has_values(record):
@@ -185,18 +188,18 @@ def _value_jobs(name: str, view: View, finite: bool, vouched: bool, result: Veri
     def failed(error: Exception) -> None:
         result.damaged.setdefault(name, _cause(error))
 
-    if isinstance(record.encoding, Sparse):  # any one element has all the indices checked
+    if record.sparse:  # any one element has all the indices checked
         yield Job((view.index((0,) * len(view.axes)),), lambda part: None, failed)
-        view = View.whole(record.encoding.parts[-1], name)
+        view = View.whole(record.sparse.parts[-1], name)
     elif record.encoding is None:  # an axis that only repeats need not be walked
         strides = record.byte_strides + (0,) * len(view.box)
         view = replace(view, box=tuple(pick if stride else pick[:1] for pick, stride in zip(view.box, strides)))
     dtype, blob = view.record.dtype, view.record.blob
     if finite and (dtype.is_float or dtype.name.startswith("complex")):
         yield Job((view,), partial(_count_not_finite, name, view, [0, 0], result), failed)
-    elif not vouched and (blob is None or isinstance(blob.source, Derived)):
+    elif not checksummed and (blob is None or isinstance(blob.source, Derived)):
         yield Job((view,), lambda part: None, failed)
-    elif not vouched and blob and blob.guess():
+    elif not checksummed and blob and blob.guess():
         yield Job((view.index((slice(1),) * len(view.axes)),), lambda part: None, failed)
 
 

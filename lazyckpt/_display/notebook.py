@@ -4,10 +4,10 @@ from html import escape
 from typing import Any
 
 from lazyckpt._display.outline import Branch, pruned
-from lazyckpt._display.overview import overview
-from lazyckpt._display.text import clipped, plural, printable
-from lazyckpt._errors import CheckpointError
+from lazyckpt._display.overview import Overview
+from lazyckpt._display.text import plural
 from lazyckpt._sizes import format_size
+from lazyckpt._tree.printing import clipped, printable
 
 _MAX_ROWS = 1000
 _STYLE = """<style>
@@ -25,11 +25,15 @@ _STYLE = """<style>
 </style>"""
 
 
-def render(checkpoint: Any) -> str:
-    try:
-        about = overview(checkpoint)
-    except (CheckpointError, OSError) as error:  # a shard is missing or damaged
-        return f"<pre>{_text(repr(checkpoint))}\n{_text(str(error))}</pre>"
+def render(checkpoint: Any) -> str:  # SHIM
+    return checkpoint._repr_html_()
+
+
+def render_failure(title: str, error: Exception) -> str:
+    return f"<pre>{_text(title)}\n{_text(str(error))}</pre>"
+
+
+def render_overview(about: Overview) -> str:
     root = pruned(about.root, _MAX_ROWS)
     values = [f'{_text(name)} <span class="dim">{_text(value)}</span>' for name, value in about.values]
     return (

@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._display.text import clipped, format_shape
+from lazyckpt._api.tensor import LazyTensor, view_of
+from lazyckpt._display.text import format_shape
+from lazyckpt._tree.printing import clipped
 
 _MAX_DEPTH = 24
 _COMPONENT = re.compile(r"[^./]*[./]|[^./]+")
@@ -32,15 +34,16 @@ class _Node(msgspec.Struct, eq=False, gc=False):
     form: int = 0  # equal for nodes that look alike all the way down
 
 
-def outline(tensors: Iterable[tuple[str, Any]]) -> Branch:
+def outline(tensors: Iterable[tuple[str, LazyTensor]]) -> Branch:
     """Tied tensors count their bytes once."""
     root = _Node()
     owners: dict[Any, str] = {}
     known: dict[Any, tuple[str, str, int]] = {}
     for name, tensor in tensors:
-        key = tensor._slice or tensor._record
+        view = view_of(tensor)
+        key = view.record if view.is_untouched else view
         if key not in known:  # a pickle can give one tensor a name for every two bytes
-            known[key] = owners.setdefault(tensor._view.identity(), name), tensor.stored_as, tensor.stored_nbytes
+            known[key] = owners.setdefault(view.identity(), name), tensor.stored_as, tensor.stored_nbytes
         owner, dtype, nbytes = known[key]
         node = root
         parts = _COMPONENT.findall(name) or [""]

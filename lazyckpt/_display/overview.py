@@ -1,20 +1,22 @@
 """All that a summary of a checkpoint shows."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import msgspec
 
+from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._display.outline import Branch, outline
-from lazyckpt._display.text import brief, clipped, plural
-from lazyckpt._index.records import Record
+from lazyckpt._display.text import plural
+from lazyckpt._index.records import Index, Record
 from lazyckpt._sizes import format_size
-from lazyckpt._tree.names import children
+from lazyckpt._tree.nodes import children
+from lazyckpt._tree.printing import brief, clipped
 from lazyckpt._tree.values import Opaque
-from lazyckpt._tree.walk import reachable
+from lazyckpt._tree.walk import find_all
 
 _MAX_VALUES = 200
 _MAX_VISITS = 100_000
@@ -29,24 +31,34 @@ class Overview:
     foreign: list[str]
 
 
-def overview(checkpoint: Any) -> Overview:
-    root = outline(checkpoint.items())
-    elements = sum(tensor.numel() for tensor in checkpoint.values())
+def summarise(
+    name: str, tensors: Mapping[str, LazyTensor], metadata: dict[str, Any], indexes: Sequence[Index]
+) -> Overview:
+    """`indexes` are the checkpoint's own, and then its shards'."""
+    root, format = outline(tensors.items()), indexes[0].format
+    elements = sum(tensor.numel() for tensor in tensors.values())
     totals = f"{plural(root.count, 'tensor')}, {plural(elements, 'element')}, {format_size(root.nbytes)}"
-    values = islice(chain(_plain_values(checkpoint._saved_tree, checkpoint), checkpoint.metadata.items()), _MAX_VALUES)
+    values = islice(chain(_plain_values(indexes[0].tree, tensors), metadata.items()), _MAX_VALUES)
     return Overview(
-        checkpoint._name if checkpoint.format else "Checkpoint",
-        f"{checkpoint.format}, {totals}" if checkpoint.format else totals,
+        name if format else "Checkpoint",
+        f"{format}, {totals}" if format else totals,
         root,
-        [(clipped(str(name), 60), brief(value)) for name, value in values],
-        foreign_names(checkpoint),
+        [(clipped(str(path), 60), brief(value)) for path, value in values],
+        foreign_names_in(indexes),
     )
 
 
-def foreign_names(checkpoint: Any) -> list[str]:
-    """The classes and functions that its pickles name and that lazyckpt does not stand in for."""
-    trees = [checkpoint._saved_tree, *(index.tree for index in checkpoint._open_shards())]
-    return list(dict.fromkeys(node.name for node in reachable(trees) if isinstance(node, Opaque)))
+def foreign_names_in(indexes: Sequence[Index]) -> list[str]:
+    """The classes and functions that their pickles name and that lazyckpt does not stand in for."""
+    return list(dict.fromkeys(node.name for node in find_all([index.tree for index in indexes], Opaque)))
+
+
+def overview(checkpoint: Any) -> Overview:  # SHIM
+    return checkpoint._overview()
+
+
+def foreign_names(checkpoint: Any) -> list[str]:  # SHIM
+    return foreign_names_in(checkpoint._indexes())
 
 
 def _plain_values(tree: Any, names: Any) -> Iterator[tuple[str, Any]]:

@@ -7,19 +7,22 @@ from rich.text import Text
 
 from lazyckpt._display.outline import Branch, pruned
 from lazyckpt._display.overview import Overview
-from lazyckpt._display.text import bar, clipped, plural, printable
+from lazyckpt._display.text import bar, plural
 from lazyckpt._sizes import format_size
+from lazyckpt._tree.printing import clipped, printable
 
 _BAR = 10
 _MIN_NAME = 16
 _VALUE_ROWS = 8
+_FRAME_ROWS = 7  # the title, the totals, blank lines and the prompt
 _MIN_ROWS = 24  # on a short terminal, scrolling a little is better than showing nothing
 
 
 def print_overview(overview: Overview) -> None:
     console = Console(highlight=False)
     values = overview.values[:_VALUE_ROWS]
-    room = max(_MIN_ROWS, console.height - 7 - len(values) - 2 * bool(overview.foreign))
+    other_rows = _FRAME_ROWS + len(values) + (2 if overview.foreign else 0)
+    room = max(_MIN_ROWS, console.height - other_rows)
     root = pruned(overview.root, room)
     console.print(Text(printable(overview.title), "bold"), soft_wrap=True)
     console.print(Text(overview.totals + "\n", "dim"))
@@ -55,7 +58,7 @@ def _lines(root: Branch, width: int) -> Iterator[Text]:
         name = Text.assemble((guide, "dim"), name)
         if name.cell_len > names:
             yield name
-            name = Text(below + "│" * bool(branch.children), "dim")
+            name = Text(f"{below}│" if branch.children else below, "dim")
         for cell, length in ((name, names), (shape, shapes), (dtype, dtypes)):
             cell.pad_right(length - cell.cell_len)
         size.pad_left(sizes - size.cell_len)

@@ -1,24 +1,8 @@
-"""Short, harmless text for what came from a file."""
+"""Shapes, counts and bars as text."""
 
-from collections.abc import Mapping
-from itertools import islice
-from typing import Any
-
-from lazyckpt._index.records import Record
-from lazyckpt._tree.names import children
-from lazyckpt._tree.values import Opaque
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a name cannot drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def clipped(text: str, width: int) -> str:
-    text = printable(text[: width + 1])
-    return text if len(text) <= width else text[: width - 1] + "…"
+from lazyckpt._tree.printing import brief as brief  # SHIM
+from lazyckpt._tree.printing import clipped as clipped
+from lazyckpt._tree.printing import printable as printable
 
 
 def format_shape(shape: tuple[int, ...]) -> str:
@@ -27,29 +11,6 @@ def format_shape(shape: tuple[int, ...]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def brief(value: Any, depth: int = 2) -> str:
-    """Like `repr`, but bounded for any value."""
-    if isinstance(value, Opaque):
-        return f"<{clipped(value.name, 60)}>"
-    if isinstance(value, Record):
-        return "<tensor>"
-    if isinstance(value, int) and value.bit_length() > 256:
-        return "<a huge integer>"
-    if isinstance(value, str | bytes | bytearray):
-        return clipped(repr(value[:100]), 80)
-    items = children(value)
-    if items is None:
-        try:
-            return clipped(str(value), 80)
-        except ValueError:  # a range or slice of huge integers
-            return f"<{type(value).__name__}>"
-    keyed = isinstance(value, Mapping) or not hasattr(value, "__len__")
-    first = list(islice(items, 7))
-    parts = [(f"{clipped(key, 40)}: " if keyed else "") + brief(item, depth - 1) for key, item in first[: depth and 6]]
-    inside = ", ".join(parts + ["…"] * (len(parts) < len(first)))
-    return f"{{{inside}}}" if keyed else f"[{inside}]"
 
 
 def bar(share: float, width: int) -> str:

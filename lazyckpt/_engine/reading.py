@@ -31,9 +31,7 @@ def fill(transfers: Sequence[Transfer], advance: Advance | None = None, workers:
     encoded: list[Transfer] = []
     afterwards: list[Task] = []
     for transfer in transfers:
-        if transfer.record.encoding:
-            with blame(transfer.record.file, transfer.name):
-                transfer.record.encoding.check_readable()
+        transfer.record.check_readable(transfer.name)
         if transfer.out.size:
             if transfer.record.encoding:
                 encoded.append(transfer)

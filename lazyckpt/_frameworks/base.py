@@ -9,7 +9,6 @@ import msgspec
 from lazyckpt._engine.plan import Transfer
 from lazyckpt._engine.reading import fill
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
 from lazyckpt._progress import progress_bar
 
@@ -43,6 +42,8 @@ class Framework(ABC):
     device: Any = None
     #: Whether results take the host's memory.
     on_host = True
+    #: Whether it has quantized tensors of its own.
+    keeps_quantized = False
 
     def placing(self, name: str) -> "Framework":
         """The framework that puts the tensor of this name on its device."""
@@ -55,10 +56,6 @@ class Framework(ABC):
     def size(self, view: View, dtype: DType | None) -> int:
         """The memory that `order` takes."""
         return view.size * (dtype or view.record.dtype).itemsize
-
-    def is_castable_float(self, record: Record) -> bool:
-        """Whether one dtype for a whole load applies. 8-bit floats mean nothing without their scales."""
-        return record.dtype.is_float and record.dtype.itemsize >= 2
 
     def plain(self, value: Any) -> Any:
         """A leaf that is not a tensor, as this framework would have it."""

@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._frameworks.table import is_torch_tensor
+from lazyckpt._engine.reading import as_bytes
 from lazyckpt._index.dtypes import DType, from_numpy, parse_dtype
+from lazyckpt._index.records import Blob, Record
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.memory import BufferSource
+from lazyckpt._tree.nodes import is_torch_tensor
 
 
 def dtype_of(value: Any) -> DType:
@@ -23,3 +27,17 @@ def as_bits(value: Any) -> np.ndarray:
     if dtype.in_ml_dtypes or dtype.is_packed:
         tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
     return tensor.numpy().view(dtype.carrier)
+
+
+def dense(value: Any) -> Any:
+    """Any array or tensor as one whose elements are simply its values."""
+    if not is_torch_tensor(value):
+        return np.asarray(value)
+    return value.dequantize() if value.is_quantized else value.to_dense()
+
+
+def record_in_memory(value: Any) -> Record:
+    """A dense array or tensor as the record that a file would give."""
+    dtype = dtype_of(value)
+    data = as_bytes(np.ascontiguousarray(as_bits(value), dtype.stored))
+    return Record(dtype, tuple(value.shape), Blob(BufferSource(data, OpenState(), "<memory>"), 0, data.nbytes))

@@ -5,7 +5,6 @@ from typing import Any
 
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
 
 
@@ -32,6 +31,7 @@ class Placed(Framework):
         self._make = make
         self._device = device
         self._default = make(None)
+        self.keeps_quantized = self._default.keeps_quantized
         self._made: dict[Any, Framework] = {None: self._default}
 
     def placing(self, name: str) -> Framework:
@@ -47,9 +47,6 @@ class Placed(Framework):
 
     def size(self, view: View, dtype: DType | None) -> int:
         return self._default.size(view, dtype)
-
-    def is_castable_float(self, record: Record) -> bool:
-        return self._default.is_castable_float(record)
 
     def plain(self, value: Any) -> Any:
         return self._default.plain(value)

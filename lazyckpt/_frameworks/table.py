@@ -1,6 +1,5 @@
 """The frameworks by name, each imported when it is asked for."""
 
-import sys
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from types import ModuleType
@@ -13,6 +12,7 @@ from lazyckpt._frameworks import numpy
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.placement import Placed, goes_by_name
 from lazyckpt._index.view import View
+from lazyckpt._tree.nodes import is_torch_tensor
 
 
 @cache
@@ -21,11 +21,6 @@ def torch_module() -> ModuleType:
     from lazyckpt._frameworks import torch
 
     return torch
-
-
-def is_torch_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def get_framework(name: str, device: Any = None, resizable: bool = False) -> Framework:

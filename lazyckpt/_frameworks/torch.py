@@ -16,9 +16,7 @@ from lazyckpt._frameworks import torch_native, torch_shards
 from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.numpy import needs_cast
 from lazyckpt._index.dtypes import DType, parse_dtype
-from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.records import Record
-from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
 from lazyckpt._storage.pages import advise_huge_pages
 from lazyckpt._tree.values import TorchDevice, TorchSize, TorchValue
@@ -29,6 +27,8 @@ Copiers = dict[torch.device, DeviceCopier | None]
 
 
 class Torch(Framework):
+    keeps_quantized = True
+
     def __init__(self, device: Any = None, resizable: bool = False) -> None:
         self.device = parse_device(device)
         self._copier = devices.copier_for(self.device)
@@ -36,13 +36,13 @@ class Torch(Framework):
         self.on_host = self._copier is None
 
     def order(self, view: View, dtype: DType | None) -> Order:
-        encoding, copier = view.record.encoding, self._copier
+        record, copier = view.record, self._copier
         if copier is not None and copier.device.type == "meta":
             return Order([], partial(self.empty, view, dtype))
-        if encoding and isinstance(encoding, Sparse):
-            order = torch_native.sparse(view, encoding, dtype, dense_order)
-        elif encoding and isinstance(encoding, Quantized) and dtype is None:
-            order = torch_native.quantized(view, encoding, dense_order)
+        if record.sparse:
+            order = torch_native.sparse(view, record.sparse, dtype, dense_order)
+        elif record.quantized and dtype is None:
+            order = torch_native.quantized(view, record.quantized, dense_order)
         elif copier is None and not self._resizable:
             return dense_order(view, dtype)
         else:
@@ -60,12 +60,8 @@ class Torch(Framework):
         return about_to_be_filled(torch.empty(view.shape, dtype=getattr(torch, target.name), device="cpu"))
 
     def size(self, view: View, dtype: DType | None) -> int:
-        encoding = view.record.encoding
-        kept = encoding and (view.is_whole if isinstance(encoding, Sparse) else has_own_form(view.record) and not dtype)
+        kept = (view.record.sparse and view.is_whole) or (view.record.quantized and not dtype)
         return stored_size(view) if kept else super().size(view, dtype)
-
-    def is_castable_float(self, record: Record) -> bool:
-        return super().is_castable_float(record) and not isinstance(record.encoding, Quantized)
 
     def plain(self, value: Any) -> Any:
         if isinstance(value, TorchDevice):
@@ -77,7 +73,7 @@ class Torch(Framework):
 
 def has_own_form(record: Record) -> bool:
     """Whether torch holds it as something other than a dense array."""
-    return isinstance(record.encoding, Sparse | Quantized)
+    return bool(record.sparse or record.quantized)
 
 
 def dense_order(view: View, dtype: DType | None) -> Order:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._frameworks.base import Order
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings import PackedBits, Quantized
+from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
 
@@ -81,8 +81,8 @@ def quantized(view: View, encoding: Quantized, dense: DenseOrder) -> Order:
                 shape, scales=scale, zero_points=zero, axis=axis, dtype=dtype, device="cpu"
             )
         data = ints.numpy().reshape(-1).view(np.uint8)
-        if isinstance(codes.encoding, PackedBits):
-            data = _pack(data, codes.encoding.bits)
+        if encoding.packed_bits:
+            data = _pack(data, encoding.packed_bits)
         if data.size:
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(made.untyped_storage()).numpy()[: data.size] = data
         return made

@@ -1,10 +1,27 @@
 """Casts between element types that give torch's values, without torch."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
-from lazyckpt._index.dtypes import DType
+from lazyckpt._index.dtypes import DType, parse_dtype
+
+
+class CastRule:
+    """What a `dtype` argument means, wherever there is one: `None`, one type, or a function that chooses for each."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.function = dtype if callable(dtype) and not isinstance(dtype, type) else None
+        self._single = None if dtype is None or self.function else parse_dtype(dtype)
+
+    def target(self, name: str, tensor: Any, current: DType | None) -> DType | None:
+        """The type to cast a tensor to, or `None` to leave it. `current` is `None` if it is to stay quantized."""
+        if self.function:
+            chosen = self.function(name, tensor)
+            return None if chosen is None else parse_dtype(chosen)
+        # 8-bit floats mean nothing without their scales, so one type for all passes them over.
+        return self._single if current and current.is_float and current.itemsize >= 2 else None
 
 
 def check_castable(source: DType, target: DType) -> None:

@@ -13,6 +13,8 @@ from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, c_strid
 class Unreadable(Encoding):
     """A tensor that can be listed but has no values to give. It blocks no other."""
 
+    has_values = False
+
     def __init__(self, reason: str, stored: Record, stored_as: str | None = None) -> None:
         self.reason = reason
         self.parts = (stored,)
@@ -26,6 +28,8 @@ class Unreadable(Encoding):
 
 
 class Meta(Unreadable):
+    is_meta = True
+
     def __init__(self, nothing: Record) -> None:
         super().__init__("it was saved on the meta device, so it has a shape and no values", nothing)
 
@@ -110,6 +114,11 @@ class Quantized(Encoding):
         self.parts = (codes, scales, zeros)
         self.stored_as = stored_as
         self.axis = axis
+        #: The width of a code, where several share a byte.
+        self.packed_bits = codes.encoding.bits if isinstance(codes.encoding, PackedBits) else None
+
+    def as_quantized(self) -> "Quantized":
+        return self
 
     def stored(self) -> tuple[Record, ...]:
         codes = self.parts[0]

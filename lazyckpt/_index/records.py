@@ -3,14 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._errors import FormatError, blame
 from lazyckpt._index.dtypes import BYTE, DType
 from lazyckpt._storage.base import Location, Source
+from lazyckpt._tree.nodes import TensorLeaf
+
+if TYPE_CHECKING:
+    from lazyckpt._index.encodings import Quantized
+    from lazyckpt._index.sparse import Sparse
 
 Shape = tuple[int, ...]
 #: The positions wanted along one axis, in the order wanted. An array may repeat them.
@@ -67,7 +72,7 @@ class ChecksummedBlob(Blob):
         return self.digests
 
 
-class Record(msgspec.Struct, eq=False, gc=False):
+class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
     """One tensor: elements at fixed strides in a blob, or else the output of an encoding."""
 
     dtype: DType
@@ -92,6 +97,38 @@ class Record(msgspec.Struct, eq=False, gc=False):
     @property
     def byte_strides(self) -> Shape:
         return c_strides(self.shape, self.dtype.itemsize) if self.strides is None else self.strides
+
+    @property
+    def stored_as(self) -> str:
+        """The element type in the file."""
+        return (self.encoding and self.encoding.stored_as) or self.dtype.name
+
+    @property
+    def sparse(self) -> "Sparse | None":
+        """Its encoding, if that is one of torch's sparse layouts."""
+        return self.encoding.as_sparse() if self.encoding else None
+
+    @property
+    def quantized(self) -> "Quantized | None":
+        """Its encoding, if that is one of torch's quantized types."""
+        return self.encoding.as_quantized() if self.encoding else None
+
+    @property
+    def is_meta(self) -> bool:
+        return self.encoding is not None and self.encoding.is_meta
+
+    @property
+    def has_values(self) -> bool:
+        return self.encoding is None or self.encoding.has_values
+
+    def check_readable(self, name: str | None = None) -> None:
+        """Raise if there are no values to be had. `name` is for the message."""
+        if self.encoding:
+            with blame(self.file, name):
+                self.encoding.check_readable()
+
+    def _held(self) -> tuple[Any]:
+        return (self.attributes,)
 
     def sources(self) -> Iterator[Source]:
         if self.blob is not None:
@@ -123,6 +160,15 @@ class Encoding(ABC):
     stored_as: str | None = None
     #: Whether a part of a box costs only its share, so that large reads may be cut up.
     divisible = True
+    #: False for a tensor that can only be listed. `is_meta` if that is because torch saved none.
+    has_values = True
+    is_meta = False
+
+    def as_sparse(self) -> "Sparse | None":
+        return None
+
+    def as_quantized(self) -> "Quantized | None":
+        return None
 
     @abstractmethod
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:

@@ -24,7 +24,7 @@ class Sparse(Encoding):
         *indices, values = parts
         plain = all(part.dtype.name in ("int32", "int64") and not part.encoding for part in indices)
         fits = self._fits_coo if layout == "sparse_coo" else self._fits_compressed
-        if not plain or isinstance(values.encoding, Sparse) or not fits(*(part.shape for part in parts)):
+        if not plain or values.sparse or not fits(*(part.shape for part in parts)):
             raise FormatError(f"the indices and values of a {layout} tensor do not fit its shape {shape}")
         # Zero strides, or an axis of length 0 beside a huge one, cost no bytes in the file and many to expand.
         claimed = max(values.nbytes, *(math.prod(filter(None, part.shape)) * 8 for part in indices))
@@ -32,6 +32,9 @@ class Sparse(Encoding):
             claimed = max(claimed, 8 * max(self._block))
         if claimed > _FREE_BYTES + 64 * sum(map(_held, parts)):
             raise LimitError(f"a {layout} tensor claims far more entries than the file holds")
+
+    def as_sparse(self) -> "Sparse":
+        return self
 
     def _fits_coo(self, indices: Shape, values: Shape) -> bool:
         if len(indices) != 2 or indices[0] > len(self.shape):

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lazyckpt._errors import blame
 from lazyckpt._index.records import MAX_RANK, Box, Pick, Record, Shape, positions
 
 
@@ -32,10 +31,10 @@ class View(msgspec.Struct, eq=False, gc=False):
 
     @property
     def shape(self) -> Shape:
-        return self.record.shape if self._is_untouched else tuple([len(self.box[axis]) for axis in self.axes])
+        return self.record.shape if self.is_untouched else tuple([len(self.box[axis]) for axis in self.axes])
 
     @property
-    def _is_untouched(self) -> bool:
+    def is_untouched(self) -> bool:
         """A quick test that nearly all whole views pass."""
         box, axes = _all_of(self.record.shape)
         return self.box is box and self.axes is axes
@@ -53,13 +52,11 @@ class View(msgspec.Struct, eq=False, gc=False):
         record = self.record
         # Empty tensors have no bytes to share, though their offsets may agree.
         holder = record if 0 in record.shape else record.encoding or record.blob
-        part = None if self._is_untouched or self.is_whole else (_frozen(self.box), self.axes)
+        part = None if self.is_untouched or self.is_whole else (_frozen(self.box), self.axes)
         return holder, record.offset, record.strides, record.shape, record.dtype, part
 
     def check_readable(self) -> None:
-        if self.record.encoding:
-            with blame(self.record.file, self.name):
-                self.record.encoding.check_readable()
+        self.record.check_readable(self.name)
 
     def transposed(self) -> "View":
         return View(self.record, self.name, self.box, self.axes[::-1])

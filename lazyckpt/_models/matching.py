@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lazyckpt._frameworks.torch import is_ordinary
 from lazyckpt._models.state import LazyProxy, with_values
-from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
 
 _PROPERTIES = ("shape", "dtype", "device", "is_meta", "ndim", "layout", "requires_grad")
 #: What may be asked of a tensor before its values are there.
@@ -104,14 +104,8 @@ class Matcher(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         if function is torch.Tensor.copy_ and len(args) > 1 and self._note(args[0], args[1]):
             return args[0]
-        used: dict[int, Write] = {}
-
-        def find(leaf: Any) -> Any:
-            if id(leaf) in self.writes:
-                used[id(leaf)] = self.writes.pop(id(leaf))
-            return leaf
-
-        Rebuilder(find)((args, kwargs))
+        _, tensors = copy_with_leaves((args, kwargs), torch.Tensor)
+        used = {id(tensor): self.writes.pop(id(tensor)) for tensor in tensors if id(tensor) in self.writes}
         if used:
             new = self._write_now(list(used.values()))
             self.written += [new.get(key, write.target) for key, write in used.items()]

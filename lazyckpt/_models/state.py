@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._api.tensor import LazyTensor, read_one, record_of
 from lazyckpt._frameworks.table import get_framework
 from lazyckpt._frameworks.torch import has_own_form
 from lazyckpt._tree.copying import Rebuilder
-from lazyckpt._tree.names import children
+from lazyckpt._tree.nodes import children
+from lazyckpt._tree.walk import walk
 
 
 class LazyProxy(torch.Tensor):
@@ -22,14 +23,14 @@ class LazyProxy(torch.Tensor):
 
     @staticmethod
     def __new__(cls, lazy: LazyTensor, cell: list[torch.Tensor] | None = None) -> "LazyProxy":
-        dtype = getattr(torch, lazy._record.dtype.name)
+        dtype = getattr(torch, record_of(lazy).dtype.name)
         self = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=dtype, device=torch.device("cpu"))
         self.lazy, self.cell = lazy, [] if cell is None else cell
         return self
 
     def read(self) -> torch.Tensor:
         if not self.cell:
-            self.cell.append(self.lazy._read(get_framework("torch", resizable=True), None))
+            self.cell.append(read_one(self.lazy, get_framework("torch", resizable=True)))
         return self.cell[0]
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -51,7 +52,7 @@ def with_values(structure: Any) -> Any:
 
 
 def _stand_in(lazy: LazyTensor) -> Any:
-    record = lazy._record
+    record = record_of(lazy)
     if not record.dtype.in_torch or not hasattr(torch, record.dtype.name):
         return lazy
     # Modules ask sparse and quantized tensors for what no stand-in has.
@@ -70,25 +71,27 @@ def state_dict(
     metadata: dict[str, dict[str, Any]] = {}
     wholes: set[str] = set()
 
-    def walk(node: Any, prefix: str, above: frozenset[int]) -> None:
-        versions = getattr(node, "_metadata", None)
+    def is_group(key: str, node: Any) -> bool:
+        holds_keys = isinstance(node, Mapping) or (key in modules and children(node) is not None)
+        return holds_keys and key.rpartition(".")[2] != "_extra_state"
+
+    def note_metadata(prefix: str, group: Any) -> None:
+        versions = getattr(group, "_metadata", None)
         for path, entry in versions.items() if isinstance(versions, dict) else ():
             if isinstance(entry, dict):
                 # An earlier `load_state_dict(assign=True)` leaves this behind.
                 kept = {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
                 metadata[f"{prefix}{path}".removesuffix(".")] = kept
-        for label, item in children(node) or ():
-            key = prefix + label
-            if isinstance(item, LazyTensor) or id(item) in above:
-                continue
-            is_group = isinstance(item, Mapping) or (key in modules and children(item) is not None)
-            if is_group and key.rpartition(".")[2] != "_extra_state":
-                walk(item, key + ".", above | {id(item)})
-            elif key not in state:
-                state[key] = item
-                wholes.add(key)
 
-    walk(tree, "", frozenset({id(tree)}))
+    note_metadata("", tree)
+    for key, item in walk(tree, is_group, every_path=True):
+        if isinstance(item, LazyTensor):
+            continue
+        if is_group(key, item):
+            note_metadata(key + ".", item)
+        elif key not in state:
+            state[key] = item
+            wholes.add(key)
     for name in tensors if wholes else ():
         if any(name[:end] in wholes for end, character in enumerate(name) if character == "."):
             del state[name]

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module, Parameter
 
-from lazyckpt._api.bulk import is_function
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._api.tensor import LazyTensor, view_of
 from lazyckpt._engine.memory import check_memory
 from lazyckpt._frameworks.base import carry_out
 from lazyckpt._frameworks.placement import device_of
 from lazyckpt._frameworks.table import orders_into
 from lazyckpt._frameworks.torch import about_to_be_filled, is_ordinary, parse_device
 from lazyckpt._frameworks.torch_shards import is_distributed, local_part
-from lazyckpt._index.dtypes import parse_dtype
+from lazyckpt._index.casts import CastRule
+from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._models.matching import Write, own_tensors, tie
 from lazyckpt._models.state import LazyProxy
 
@@ -38,7 +38,7 @@ class ModuleFiller:
     def __init__(self, root: Module, device: Any, dtype: Any) -> None:
         self._root = root
         self._device = device
-        self._dtype: Any = dtype if dtype is None or is_function(dtype) else parse_dtype(dtype)
+        self._rule = CastRule(dtype)
         self._devices: dict[Any, torch.device] = {}
 
     def device_for(self, write: Write) -> torch.device:
@@ -54,11 +54,9 @@ class ModuleFiller:
         return self._devices[device]
 
     def _dtype_for(self, write: Write) -> torch.dtype:
-        own, chosen = write.target.dtype, self._dtype
-        if is_function(chosen):
-            chosen = chosen(write.name, write.source)
-            return own if chosen is None else getattr(torch, parse_dtype(chosen).name)
-        return getattr(torch, chosen.name) if chosen and own.is_floating_point and own.itemsize >= 2 else own
+        own = write.target.dtype
+        chosen = self._rule.target(write.name, write.source, DTYPES.get(str(own).removeprefix("torch.")))
+        return getattr(torch, chosen.name) if chosen else own
 
     def write(self, writes: list[Write], progress: bool = False) -> dict[int, torch.Tensor]:
         """Gives the new tensors by the id of the meta ones. The module takes them only once all are filled."""
@@ -66,7 +64,9 @@ class ModuleFiller:
         last = {key: write for key, write in last.items() if self.device_for(write).type != "meta"}
         made = self._allocate({key: write for key, write in last.items() if write.target.is_meta})
         pairs = [(write, made.get(key, write.target)) for key, write in last.items()]
-        carry_out(orders_into((w.source._view, out) for w, out in pairs if isinstance(w.source, LazyTensor)), progress)
+        carry_out(
+            orders_into((view_of(w.source), out) for w, out in pairs if isinstance(w.source, LazyTensor)), progress
+        )
         for write, out in pairs:
             if not isinstance(write.source, LazyTensor):
                 _copy(write, out)

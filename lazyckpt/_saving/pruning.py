@@ -5,7 +5,6 @@ import decimal
 import os
 import warnings
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,9 +12,10 @@ from msgspec.structs import replace
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import LimitError
 from lazyckpt._limits import Limits
-from lazyckpt._saving.gather import other_leaves
-from lazyckpt._tree.names import children, name_leaves, path_below
-from lazyckpt._tree.values import NAMESPACES, SCALARS, Opaque, TorchSize, is_row
+from lazyckpt._tree.names import name_leaves
+from lazyckpt._tree.nodes import SCALARS, children, holds_only_scalars, keyed_items
+from lazyckpt._tree.values import Opaque, TorchSize
+from lazyckpt._tree.walk import other_leaves, path_below
 
 _GONE = object()
 _MOST_LISTED = 10_000
@@ -69,7 +69,7 @@ def prune(tree: Any, limits: Limits) -> tuple[Any, dict[str, str]]:
 
     def visit(node: Any, above: str, label: str) -> Any:
         kind = type(node)
-        if kind in SCALARS or kind is LazyTensor or is_row(node):
+        if kind in SCALARS or kind is LazyTensor or holds_only_scalars(node):
             return node
         if id(node) in done:
             return done[id(node)]
@@ -83,10 +83,10 @@ def prune(tree: Any, limits: Limits) -> tuple[Any, dict[str, str]]:
         items = None if isinstance(node, TorchSize) else children(node)
         if items is None:
             return node
-        if isinstance(node, (Mapping, *NAMESPACES)):
+        if (keys := keyed_items(node)) is not None:
             new: Any = kind() if kind in (OrderedDict, Counter) else {}
             done[id(node)] = new
-            for key, (label, item) in zip(node if isinstance(node, Mapping) else vars(node), items):
+            for key, (label, item) in zip(keys, items):
                 if type(key) not in SCALARS:
                     key = visit(key, "", f"the key of {path_below(path, label)}")
                 if key is _GONE or isinstance(key, dict):  # its value keeps the name that it has

@@ -1,10 +1,11 @@
 """A stand-in for `safetensors.safe_open`."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from lazyckpt._api import bulk
 from lazyckpt._api.opening import open
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._api.tensor import LazyTensor, read_one, record_of
 from lazyckpt._formats.safetensors import CODES
 from lazyckpt._frameworks.base import Framework
 from lazyckpt._frameworks.table import get_framework
@@ -44,7 +45,7 @@ class safe_open:
 
     def offset_keys(self) -> list[str]:
         """The names in the order of their bytes, where they share one data section; else in the saved order."""
-        records = {name: tensor._record for name, tensor in self._checkpoint.items()}
+        records = {name: record_of(tensor) for name, tensor in self._checkpoint.items()}
         if len({record.blob for record in records.values()}) > 1:
             return list(records)
         return sorted(records, key=lambda name: (records[name].offset, records[name].nbytes))
@@ -53,24 +54,24 @@ class safe_open:
         return dict(self._checkpoint.metadata) or None
 
     def get_tensor(self, name: str) -> Any:
-        return self._checkpoint[name]._read(self._framework(), None)
+        return read_one(self._checkpoint[name], self._framework())
 
     def get_tensors(self) -> dict[str, Any]:
         """All the tensors, read in one plan."""
         names, framework = self.offset_keys(), self._framework()
-        items = bulk.wanted(((name, self._checkpoint[name]) for name in names), framework, None)
+        items = bulk.wanted(((name, self._checkpoint[name]) for name in names), framework)
         return dict(zip(names, bulk.read(items, framework)))
 
     def get_slice(self, name: str) -> "Slice":
-        return Slice(self._checkpoint[name], self)
+        return Slice(self._checkpoint[name], self._framework)
 
 
 class Slice:
     """A tensor of which indexing reads a part."""
 
-    def __init__(self, tensor: LazyTensor, file: safe_open) -> None:
+    def __init__(self, tensor: LazyTensor, framework: Callable[[], Framework]) -> None:
         self._tensor = tensor
-        self._file = file
+        self._framework = framework
 
     def get_shape(self) -> list[int]:
         shape = list(self._tensor.shape)
@@ -80,8 +81,8 @@ class Slice:
 
     def get_dtype(self) -> str:
         """safetensors' code for the type, or its usual name if there is none."""
-        name = self._tensor._record.dtype.name
+        name = record_of(self._tensor).dtype.name
         return _CODES.get(name, name)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._tensor[key]._read(self._file._framework(), None)
+        return read_one(self._tensor[key], self._framework())

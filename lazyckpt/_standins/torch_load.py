@@ -1,6 +1,6 @@
 """A checkpoint as `torch.load` would give it: whole storages, and tensors that are views of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,36 +8,36 @@ import msgspec
 import torch
 
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.internals import index_of, provenance_of, record_of
 from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Order, carry_out
 from lazyckpt._frameworks.numpy import Numpy
 from lazyckpt._frameworks.table import orders_into
 from lazyckpt._frameworks.torch import Torch, has_own_form, map_privately
 from lazyckpt._index.dtypes import BYTE
-from lazyckpt._index.encodings import Meta
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
 from lazyckpt._standins.map_location import MapLocation
 from lazyckpt._tree.copying import Rebuilder
-from lazyckpt._tree.names import children
-from lazyckpt._tree.values import Opaque
+from lazyckpt._tree.walk import find_all
 
 
 class Restorer:
     def __init__(self, checkpoint: Checkpoint, map_location: Any, mmap: bool) -> None:
         self._locations = MapLocation(map_location)
         self._mmap = mmap and not self._locations.is_function
-        has_tree = checkpoint._saved_tree is not msgspec.UNSET
+        saved_tree = index_of(checkpoint).tree
+        has_tree = saved_tree is not msgspec.UNSET
         self._is_pickle = bool(checkpoint.globals)
         # Only there is a blob one storage. In a flat format it may be all the data.
         self._has_storages = has_tree and self._is_pickle
-        records = {name: tensor._record for name, tensor in checkpoint.items()}
-        self._tree = checkpoint._saved_tree if has_tree else records
+        records = {name: record_of(tensor) for name, tensor in checkpoint.items()}
+        self._tree = saved_tree if has_tree else records
         self._names = {record: name for name, record in reversed(records.items())}
-        self._limits = checkpoint._limits
+        self._limits = provenance_of(checkpoint).limits
 
     def restore(self) -> Any:
-        records = self._records()
+        records = list(find_all(self._tree, Record))
         values = {record: self._dressed(record, value) for record, value in self._read(records).items()}
         plain = Torch().plain
         rebuild = Rebuilder(lambda leaf: values[leaf] if isinstance(leaf, Record) else plain(leaf), True, self._limits)
@@ -49,21 +49,6 @@ class Restorer:
                     vars(values[record]).update({key: item for key, item in part.items() if type(key) is str})
         return tree
 
-    def _records(self) -> list[Record]:
-        """All of them: those in keys and in other tensors' attributes too."""
-        found: list[Record] = []
-
-        def collect(leaf: Any) -> Any:
-            if isinstance(leaf, Record):
-                found.append(leaf)
-            return leaf
-
-        visit = Rebuilder(collect, True)
-        visit(self._tree)
-        for record in found:  # which grows
-            visit(record.attributes)
-        return found
-
     def _view(self, record: Record) -> View:
         return View.whole(record, self._names.get(record, "(unnamed)"))
 
@@ -74,7 +59,7 @@ class Restorer:
         needs: list[tuple[View, int]] = []
         for record in records:
             view = self._view(record)
-            if isinstance(record.encoding, Meta):
+            if record.is_meta:
                 values[record] = Torch("meta").empty(view, None)
                 continue
             view.check_readable()
@@ -97,7 +82,8 @@ class Restorer:
             memory = map_privately(view) if may_map else None
             if memory is None:
                 memory = self._locations.memory(view, {user.dtype.name for user in users})
-                fills += [] if memory.is_meta else [(view, memory)]
+                if not memory.is_meta:
+                    fills.append((view, memory))
             values |= {user: _over(memory, user) if self._is_in_storage(user) else memory for user in users}
         return values | dict(zip(apart, carry_out([*(order() for order in apart.values()), *orders_into(fills)])))
 
@@ -138,20 +124,3 @@ def _over(memory: torch.Tensor, record: Record) -> torch.Tensor:
         raise TypeError(f"torch {torch.__version__} has no {record.dtype.name}; read it with numpy()")
     tensor = torch.empty(0, dtype=dtype, device=memory.device)
     return tensor.set_(memory.untyped_storage(), start, record.shape, [step // size for step in record.byte_strides])
-
-
-def opaque_names(root: Any) -> list[str]:
-    """The classes and functions for which a result holds an `Opaque`."""
-    names, seen, pending = set(), {id(root): root}, [root]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Opaque):
-            names.add(node.name)
-        inner = [item for _, item in children(node) or ()]
-        inner += node if isinstance(node, Mapping) else ()
-        inner += vars(node).values() if isinstance(node, torch.Tensor | Mapping) and hasattr(node, "__dict__") else ()
-        for item in inner:
-            if id(item) not in seen:
-                seen[id(item)] = item
-                pending.append(item)
-    return sorted(names)

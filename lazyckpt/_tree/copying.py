@@ -1,17 +1,18 @@
 """Copying a nested structure with its leaves replaced."""
 
 import copy
-import dataclasses
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from lazyckpt._errors import LimitError
 from lazyckpt._limits import Limits, enforce
+from lazyckpt._tree.nodes import NAMESPACES, SCALARS, holds_only_scalars, keyed_items
 from lazyckpt._tree.unfolding import check_unfolded
-from lazyckpt._tree.values import NAMESPACES, SCALARS, Opaque, TorchSize, is_row
+from lazyckpt._tree.values import Opaque, TorchSize
 
+T = TypeVar("T")
 _MUTABLE = (dict, list)
 _UNBOUNDED = Limits(max_depth=None)
 
@@ -19,10 +20,14 @@ _UNBOUNDED = Limits(max_depth=None)
 class Rebuilder:
     """Copies containers and passes all else through `replace`. Types, sharing and cycles are kept.
 
+    Without `shares`, what occurs twice is copied twice, and `replace` is called for each occurrence.
     With `limits`, the structure is a stranger's, and the copy is checked to be safe to print and to walk.
     """
 
-    def __init__(self, replace: Callable[[Any], Any], keys: bool = False, limits: Limits = _UNBOUNDED) -> None:
+    def __init__(
+        self, replace: Callable[[Any], Any], keys: bool = False, limits: Limits = _UNBOUNDED, shares: bool = True
+    ) -> None:
+        self._shares = shares
         self._replace = replace
         self._keys = keys  # whether to replace within dict keys and set members too
         self._limits = limits
@@ -59,16 +64,18 @@ class Rebuilder:
         # A tuple in a cycle is copied twice. The inner copy is the one that others already hold.
         new = self._done.setdefault(key, self._copy(node))
         self._depth -= 1
+        if not self._shares:
+            del self._done[key]
         return new
 
     def _copy(self, node: Any) -> Any:
         visit = self._visit
         new: Any
         if type(node) is tuple:
-            return node if is_row(node) else tuple(map(visit, node))
+            return node if holds_only_scalars(node) else tuple(map(visit, node))
         if type(node) is list:
             new = self._done[id(node)] = []
-            new.extend(node if is_row(node) else map(visit, node))
+            new.extend(node if holds_only_scalars(node) else map(visit, node))
             return new
         if isinstance(node, Opaque):
             new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
@@ -85,25 +92,38 @@ class Rebuilder:
             new = self._done[id(node)] = _emptied(node) if isinstance(node, dict) else {}
             for key, value in node.items():
                 new[visit(key) if self._keys else key] = visit(value)
-            if isinstance(node, dict):
-                self._copy_attributes(node, new)
+            if isinstance(node, dict):  # such as a state dict's `_metadata`
+                for name, value in getattr(node, "__dict__", {}).items():
+                    vars(new)[name] = visit(value)
         elif isinstance(node, list | deque):
             new = self._done[id(node)] = _emptied(node)
             new.extend(map(visit, node))
-        elif isinstance(node, NAMESPACES):
-            new = self._done[id(node)] = type(node)()
-            self._copy_attributes(node, new)
-        elif dataclasses.is_dataclass(node) and not isinstance(node, type):
-            new = self._done[id(node)] = copy.copy(node)
-            for member in dataclasses.fields(node):
-                object.__setattr__(new, member.name, visit(getattr(node, member.name)))
+        elif (attributes := keyed_items(node)) is not None:
+            is_namespace = isinstance(node, NAMESPACES)
+            new = self._done[id(node)] = type(node)() if is_namespace else copy.copy(node)
+            for name, value in attributes.items():
+                if is_namespace:  # not by `setattr`, since a pickle may name an attribute `__class__`
+                    vars(new)[name] = visit(value)
+                else:
+                    object.__setattr__(new, name, visit(value))
         else:
             new = self._replace(node)
         return new
 
-    def _copy_attributes(self, node: Any, new: Any) -> None:
-        for name, value in getattr(node, "__dict__", {}).items():
-            vars(new)[name] = self._visit(value)
+
+def copy_with_leaves(root: Any, kind: type[T]) -> tuple[Any, list[T]]:
+    """A copy of the containers, and the leaves of a type that a `Rebuilder` of that copy will be asked about.
+
+    The copy holds still, whereas a mapping such as a `Checkpoint` makes its values anew on each look.
+    """
+    leaves: list[T] = []
+
+    def collect(leaf: Any) -> Any:
+        if isinstance(leaf, kind):
+            leaves.append(leaf)
+        return leaf
+
+    return Rebuilder(collect)(root), leaves
 
 
 def _emptied(container: Any) -> Any:

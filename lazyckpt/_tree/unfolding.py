@@ -3,18 +3,27 @@
 Sixty tuples, each holding the last one twice, take 120 bytes of a pickle and would never finish printing.
 """
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
+from lazyckpt._errors import LimitError
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 from lazyckpt._tree.allowance import Allowance
-from lazyckpt._tree.values import NAMESPACES, SEQUENCES, Opaque
+from lazyckpt._tree.nodes import SEQUENCES, breadth, keyed_items
+from lazyckpt._tree.values import Opaque
 
 _ITEM = 12  # the unit is a byte of the printed form
-_FLAT, _GROWTH = 64 * MIB, 64
+_FREE = 64 * MIB  # what any structure may unfold to
+_GROWTH = 64  # how many times its own size a large one may
+_COST_OF_PATH, _COST_OF_STEP = 256, 64  # the time of walking a container in a cycle again, and each of its items
+
+_FREE_VISITS = 100_000
+_REPEATS = 16  # how often, on average, a writer of text may write a part
+_CHARACTERS_A_VISIT = 32
+
 _EMPTY = _ITEM, 1
 _SHORT = frozenset({type(None), bool, float})
 
@@ -34,14 +43,14 @@ def check_unfolded(structures: Iterable[Any], limits: Limits) -> None:
 
 class _Measure:
     def __init__(self, limits: Limits) -> None:
-        self.allowance = Allowance(limits, _FLAT, "the saved structure repeats itself too often to be given as a tree")
+        self.allowance = Allowance(limits, _FREE, "the saved structure repeats itself too often to be given as a tree")
         #: An `Opaque` does not print what it holds, so each of its fields is measured by itself.
         self.roots: list[Any] = []
         self.folded = 0
         self._known: dict[int, tuple[int, int]] = {}
         self._walking: set[int] = set()
         self._in_cycles: set[int] = set()
-        self._turns = 0  # how often a walk has come back to where it was
+        self._cycles_met = 0  # how often a walk has come back to where it was
 
     def visit(self, node: Any) -> tuple[int, int]:
         """Its printed size, and its depth."""
@@ -49,23 +58,22 @@ class _Measure:
         if known := self._known.get(key):
             return known
         if key in self._walking:
-            self._turns += 1
+            self._cycles_met += 1
             return _ITEM, 0
         items: Iterable[Any]
         if isinstance(node, SEQUENCES):
             items, count = node, len(node)
-        elif isinstance(node, (dict, *NAMESPACES)):
-            mapping = node if isinstance(node, dict) else vars(node)
+        elif (mapping := keyed_items(node)) is not None:
             items, count = chain(mapping, mapping.values()), 2 * len(mapping)
         else:
             return self._known.setdefault(key, (self._leaf(node), 0))
         if not count:
             return _EMPTY
         if key in self._in_cycles:  # its size depends on the path to it, so each path is walked
-            self.allowance.spend(256 + 64 * count)
+            self.allowance.spend(_COST_OF_PATH + _COST_OF_STEP * count)
         else:
             self.folded += _ITEM * count
-        size, depth, turns = _ITEM * (count + 1), 0, self._turns
+        size, depth, cycles_met = _ITEM * (count + 1), 0, self._cycles_met
         self._walking.add(key)
         for item in items:
             kind = type(item)
@@ -78,7 +86,7 @@ class _Measure:
                     depth = inner_depth
         self._walking.remove(key)
         found = min(size, 2**100), depth + 1
-        if turns == self._turns:
+        if cycles_met == self._cycles_met:
             self._known[key] = found
         else:
             self._in_cycles.add(key)
@@ -89,7 +97,8 @@ class _Measure:
         if isinstance(node, Opaque):
             size += 2 * len(node.name)
             self.roots += node._contents().values()
-            self.roots += [] if node.state is None else [node.state]
+            if node.state is not None:
+                self.roots.append(node.state)
         elif isinstance(node, str | bytes | bytearray):
             size = len(node) * (1 if isinstance(node, str) and node.isascii() and node.isprintable() else 4)
         elif isinstance(node, int):
@@ -99,3 +108,39 @@ class _Measure:
                 size += len(repr(node))
         self.folded += min(size, MIB) // 4
         return size
+
+
+class Unfolding:
+    """For writing a structure as text, which repeats what is shared. Stops a walk that does so out of proportion."""
+
+    def __init__(self) -> None:
+        self._budget = _FREE_VISITS
+        self._seen: dict[int, Any] = {}
+        self._path: set[int] = set()
+
+    @property
+    def depth(self) -> int:
+        return len(self._path)
+
+    def is_within(self, node: Any) -> bool:
+        """Whether a container is being walked, so that meeting it again closes a cycle."""
+        return id(node) in self._path
+
+    def count(self, node: Any) -> None:
+        """Call this for every container, key and leaf."""
+        is_text = isinstance(node, str | bytes | bytearray)
+        cost = len(node) // _CHARACTERS_A_VISIT if is_text else 1 + breadth(node)
+        if cost and id(node) not in self._seen:
+            self._seen[id(node)] = node
+            self._budget += _REPEATS * cost
+        self._budget -= cost
+        if self._budget < 0:
+            raise LimitError("the structure repeats itself so often that it cannot be written out as text")
+
+    @contextmanager
+    def within(self, node: Any) -> Iterator[None]:
+        self._path.add(id(node))
+        try:
+            yield
+        finally:
+            self._path.remove(id(node))

@@ -1,19 +1,6 @@
-"""What a saved structure holds beside tensors: plain data, and inert stand-ins for all else."""
+"""Inert stand-ins for what a saved structure holds beside tensors and plain data."""
 
-import argparse
-from collections import deque
-from types import SimpleNamespace
 from typing import Any
-
-#: The plain data: what holds nothing, what holds items by position, and what holds them as attributes.
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-SEQUENCES = (list, tuple, deque, set, frozenset)
-NAMESPACES = (argparse.Namespace, SimpleNamespace)
-
-
-def is_row(node: Any) -> bool:
-    """Whether it is a plain list, tuple or set of scalars alone, which no walk need enter."""
-    return type(node) in (list, tuple, set) and SCALARS.issuperset(map(type, node))
 
 
 class _OnDemand:

@@ -9,7 +9,6 @@ import torch
 
 import lazyckpt
 from lazyckpt._cli.main import main
-from lazyckpt._display.notebook import render
 from tests.reference import Call, zip_with_pickle
 
 NASTY = "\x1b]0;x\x07[bold red]<img src=x onerror=alert(1)>"
@@ -59,7 +58,7 @@ def test_the_notebook_view_is_inert_and_reads_nothing(saved):
     before, tags, texts = checkpoint.stats, set(), []
     parser = html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.add(tag), texts.append
-    parser.feed(render(checkpoint))
+    parser.feed(checkpoint._repr_html_())
     assert tags == {"style", "div", "b", "span", "details", "summary"}
     assert "".join(texts).count("<img src=x") == 2
     assert checkpoint.stats == before

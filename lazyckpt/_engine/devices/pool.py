@@ -59,7 +59,7 @@ class Pool:
             self._lent.discard(loan)
 
     def _take(self, loan: object) -> Buffer | None:
-        """`None` is leave to make a new one."""
+        """An idle buffer, or `None` if the pool has room and the caller should allocate one."""
         while True:
             with self._lock:
                 may_grow = len(self) < self.count

@@ -13,11 +13,11 @@ from lazyckpt._formats.safetensors import dtype_code
 from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
-from lazyckpt._formats.writing.unfolding import Unfolding
 from lazyckpt._index.dtypes import DType
 from lazyckpt._limits import Limits
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._streams.derived import new_hash
+from lazyckpt._tree.unfolding import Unfolding
 
 _LACKING = ("C64", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 _PAYLOAD_ALIGNMENT = 4096

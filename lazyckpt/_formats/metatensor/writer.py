@@ -14,10 +14,11 @@ from lazyckpt._formats.npy import writer as npy
 from lazyckpt._formats.npz import writer as npz
 from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite, is_tensor
+from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._limits import Limits
 from lazyckpt._storage.output import OutputFile
+from lazyckpt._tree.nodes import is_tensor
 
 _BLOCK_KEYS = {"values", "samples", "components", "properties", "gradients"}
 

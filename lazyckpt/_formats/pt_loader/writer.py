@@ -13,13 +13,13 @@ from lazyckpt._formats.containers.yaml.writer import Yaml
 from lazyckpt._formats.safetensors import dtype_code
 from lazyckpt._formats.writing import ManifestWriter, Origin
 from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite, is_tensor
-from lazyckpt._formats.writing.unfolding import Unfolding
+from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Blob, Shape, byte_record, c_strides
 from lazyckpt._storage.base import Source
 from lazyckpt._streams.derived import underlying
-from lazyckpt._tree.names import children
+from lazyckpt._tree.nodes import children, is_tensor
+from lazyckpt._tree.unfolding import Unfolding
 from lazyckpt._tree.values import Opaque
 
 _MAX_DEPTH = 50  # a level may take two in YAML, and pt-loader's parser stops at 128
@@ -112,7 +112,7 @@ class _Picture:
             return float(node)
         if isinstance(node, bytes | bytearray):
             return "0x" + node.hex()
-        if is_tensor(node) and not isinstance(node, np.generic):
+        if is_tensor(node):
             return self._tensor(node)
         items = children(node)
         if items is None:

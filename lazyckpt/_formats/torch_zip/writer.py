@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._display.text import brief
+from lazyckpt._api.tensor import LazyTensor, record_of
 from lazyckpt._engine.reading import fetch
 from lazyckpt._errors import blame
 from lazyckpt._formats.containers.pickle.tensors import STORAGE_TYPES
@@ -15,15 +14,15 @@ from lazyckpt._formats.containers.pickle.writer import Call, Global, Persistent,
 from lazyckpt._formats.containers.zip.writer import ZipWriter
 from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite, is_tensor
-from lazyckpt._frameworks.table import is_torch_tensor
+from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings import Meta, PackedBits, Quantized
+from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.records import Record, c_strides
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
-from lazyckpt._saving.gather import is_kept
 from lazyckpt._storage.output import OutputFile
+from lazyckpt._tree.nodes import is_tensor, is_torch_tensor
+from lazyckpt._tree.printing import brief
 from lazyckpt._tree.values import TorchSize, TorchValue
 
 _STORAGE_OF = {element: name for name, element in STORAGE_TYPES.items() if "Untyped" not in name}
@@ -62,8 +61,8 @@ class TorchZip(FileWriter):
 
 def _check_indices(tensor: TensorToWrite) -> None:
     """They are copied as they are, and one that is out of range would have torch write out of bounds."""
-    if isinstance(encoding := tensor.encoding, Sparse) and tensor.view and is_kept(tensor):
-        with blame(tensor.view.record.file, tensor.name):
+    if tensor.record and (encoding := tensor.record.sparse) and tensor.can_stay_encoded:
+        with blame(tensor.record.file, tensor.name):
             encoding.coordinates(fetch([(part, part.box) for part in encoding.parts[:-1]], tensor.name))
 
 
@@ -81,23 +80,24 @@ class _Tensors:
         requires_grad = value.requires_grad and differentiable
         state = self._attributes.of(value)
         call = self._tensor(value, requires_grad and not value.is_parameter)
+        if value.is_parameter and state:
+            return Call("torch._utils._rebuild_parameter_with_state", (call, requires_grad, _NO_HOOKS, state))
         if value.is_parameter:
-            function = "torch._utils._rebuild_parameter" + "_with_state" * bool(state)
-            return Call(function, (call, requires_grad, _NO_HOOKS, *[state] * bool(state)))
+            return Call("torch._utils._rebuild_parameter", (call, requires_grad, _NO_HOOKS))
         if state:
             args = Global(call.callee), Global("torch.Tensor"), call.args, state
             return Call("torch._tensor._rebuild_from_type_v2", args)
         return call
 
     def _tensor(self, tensor: TensorToWrite, requires_grad: bool = False) -> Call:
-        encoding, view, element = tensor.encoding, tensor.view, tensor.dtype.name
+        view, element = tensor.view, tensor.dtype.name
         layout = tensor.shape, c_strides(tensor.shape, 1)
-        if isinstance(encoding, Meta):
+        if view and view.record.is_meta:
             return Call("torch._utils._rebuild_meta_tensor_no_storage", (TorchValue(element), *layout, requires_grad))
-        if view and isinstance(encoding, Sparse) and is_kept(tensor):
-            return self._sparse(tensor, encoding)
-        if view and isinstance(encoding, Quantized) and is_kept(tensor):
-            return self._quantized(tensor, view, encoding)
+        if view and view.record.sparse and tensor.can_stay_encoded:
+            return self._sparse(tensor, view.record.sparse)
+        if view and view.record.quantized and tensor.can_stay_encoded:
+            return self._quantized(tensor, view, view.record.quantized)
         args = self._storage(tensor, element), 0, *layout, requires_grad, _NO_HOOKS
         if element in _STORAGE_OF:
             return Call("torch._utils._rebuild_tensor_v2", args)
@@ -128,8 +128,8 @@ class _Tensors:
             channels = (view.box[encoding.axis],)
             parts = (_part(tensor, record, View.whole(record, tensor.name, channels)) for record in numbers)
             scheme = Global("torch.per_channel_affine"), *map(self._tensor, parts), view.axes.index(encoding.axis)
-        if isinstance(codes.encoding, PackedBits):
-            stored = _part(tensor, codes.encoding.parts[0])
+        if encoding.packed_bits:
+            stored = _part(tensor, encoding.stored()[0])
         else:
             stored = _part(tensor, codes, replace(view, record=codes))
         layout = 0, tensor.shape, c_strides(tensor.shape, 1)
@@ -150,7 +150,7 @@ class _Attributes:
 
     def of(self, tensor: TensorToWrite) -> dict[str, Any]:
         value = tensor.value
-        found = value._record.attributes if isinstance(value, LazyTensor) else is_torch_tensor(value) and vars(value)
+        found = record_of(value).attributes if isinstance(value, LazyTensor) else is_torch_tensor(value) and vars(value)
         if not found:
             return {}
         if id(found) not in self._kept:
@@ -159,7 +159,7 @@ class _Attributes:
                 if self._trial.admits(key) and self._trial.admits(item):
                     kept[key] = item
                 else:
-                    kind = "tensor" if is_tensor(item) or isinstance(item, Record) else type(item).__name__
+                    kind = "tensor" if is_tensor(item) else type(item).__name__
                     where = f"the attribute {brief(key)} of tensor {tensor.name!r}"
                     warnings.warn(f"{where} is a {kind}, and is left out", stacklevel=2)
         return self._kept[id(found)]

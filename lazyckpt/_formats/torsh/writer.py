@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 16  # numbers turned into text
 _LONGEST_NUMBER = 26  # with its separator
 
 
-class _State:
+class _Metadata:
     """Metadata as the reader gives it, in ToRSh's parts: the record, the config, and whatever else there is."""
 
     def __init__(self, metadata: dict[str, Any]) -> None:
@@ -80,7 +80,7 @@ class TorshSafetensors(_Torsh, Safetensors):
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        state = _State(metadata)
+        state = _Metadata(metadata)
         config = {"torsh_config": json.dumps(state.config)} if state.config else {}
         return obj, {**state.others, "torsh_metadata": json.dumps(state.record), **config}
 
@@ -88,8 +88,9 @@ class TorshSafetensors(_Torsh, Safetensors):
 class TorshBinary(_Torsh):
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        state = _State(metadata)
-        _leave_out([*["config"] * bool(state.config), *state.others], "binary")  # ToRSh cannot read a config back
+        state = _Metadata(metadata)
+        # ToRSh cannot read a config back from this form.
+        _leave_out(["config", *state.others] if state.config else state.others, "binary")
         return obj, state.record
 
     def __init__(self, contents: Contents) -> None:
@@ -127,7 +128,7 @@ def _text(text: str) -> bytes:
 class TorshJson(_Torsh):
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        state = _State(metadata)
+        state = _Metadata(metadata)
         _leave_out(state.others, "JSON")
         return obj, {"config": state.config, "metadata": state.record}
 

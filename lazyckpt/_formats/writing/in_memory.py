@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._engine.reading import as_bytes
-from lazyckpt._frameworks.bits import as_bits, dtype_of
-from lazyckpt._frameworks.table import is_torch_tensor
+from lazyckpt._frameworks.bits import dtype_of, record_in_memory
 from lazyckpt._index.dtypes import BYTE, FLOAT32
 from lazyckpt._index.encodings import Meta, PackedBits, Quantized
-from lazyckpt._index.records import Blob, Record
+from lazyckpt._index.records import Record
 from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
-from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.memory import BufferSource
+from lazyckpt._tree.nodes import is_torch_tensor
 
 #: The bits of a code, for the quantized types that pack several into a byte.
 _PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
@@ -39,7 +36,9 @@ def encoded_view(name: str, tensor: Any) -> View | None:
         raise TypeError(f"{name!r} is a {type(tensor).__name__} of a kind that no format holds; make it a plain tensor")
     shape = tuple(tensor.shape)
     if tensor.is_meta:
-        record = Record(dtype_of(tensor), shape, device="meta", encoding=Meta(_record(torch.empty(0, device="cpu"))))
+        record = Record(
+            dtype_of(tensor), shape, device="meta", encoding=Meta(record_in_memory(torch.empty(0, device="cpu")))
+        )
     elif tensor.is_quantized:
         record = Record(FLOAT32, shape, encoding=_quantized(tensor.cpu()))
     elif layout != "strided":
@@ -47,12 +46,6 @@ def encoded_view(name: str, tensor: Any) -> View | None:
     else:
         return None
     return View.whole(record, name)
-
-
-def _record(tensor: Any) -> Record:
-    dtype = dtype_of(tensor)
-    data = as_bytes(np.ascontiguousarray(as_bits(tensor), dtype.stored))
-    return Record(dtype, tuple(tensor.shape), Blob(BufferSource(data, OpenState()), 0, data.nbytes))
 
 
 def _sparse(tensor: Any, layout: str) -> Sparse:
@@ -64,13 +57,13 @@ def _sparse(tensor: Any, layout: str) -> Sparse:
     else:
         parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
     coalesced = layout == "sparse_coo" and tensor.is_coalesced()
-    return Sparse(layout, tuple(tensor.shape), tuple(map(_record, parts)), coalesced)
+    return Sparse(layout, tuple(tensor.shape), tuple(map(record_in_memory, parts)), coalesced)
 
 
 def _quantized(tensor: Any) -> Quantized:
     torch = sys.modules["torch"]
     stored_as, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
-    codes = _record(tensor.int_repr())
+    codes = record_in_memory(tensor.int_repr())
     if stored_as in _PACKED_BITS:
         codes = Record(BYTE, shape, encoding=PackedBits(codes, shape, _PACKED_BITS[stored_as]))
     if tensor.qscheme() == torch.per_tensor_affine:
@@ -79,4 +72,4 @@ def _quantized(tensor: Any) -> Quantized:
     else:
         scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
         axis = tensor.q_per_channel_axis()
-    return Quantized(codes, stored_as, _record(scales), _record(zeros), axis)
+    return Quantized(codes, stored_as, record_in_memory(scales), record_in_memory(zeros), axis)

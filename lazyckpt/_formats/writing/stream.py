@@ -5,10 +5,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyckpt._batching import batched
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.plan import Transfer
 from lazyckpt._engine.reading import as_bytes, fill
@@ -16,7 +18,6 @@ from lazyckpt._errors import blame
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
-from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View, blocks
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background, check_cancelled
@@ -26,6 +27,7 @@ _ACROSS = 48 * MIB  # each chunk of a transposed tensor touches all of its span,
 _AHEAD = 56 * MIB
 _MOST_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
 _CAST_ELEMENTS = 1 << 18
+_ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 
 
@@ -33,19 +35,36 @@ class _Chunk(NamedTuple):
     tensor: TensorToWrite
     block: tuple[slice, ...]
     shape: tuple[int, ...]
-    start: int  # in its batch's buffer
+    in_turn: bool  # whether it must wait until the chunks before it have been read
+
+    @property
+    def size(self) -> int:
+        """The room that it takes in a buffer, where each chunk is aligned."""
+        nbytes = math.prod(self.shape) * self.tensor.dtype.itemsize
+        return nbytes + -nbytes % _ALIGNMENT
+
+    @property
+    def scratch(self) -> int:
+        """The bytes that are read into other memory first, to be cast."""
+        return math.prod(self.shape) * self.tensor.source_dtype.itemsize if self.tensor.is_cast else 0
 
 
 class _Batch:
-    def __init__(self) -> None:
-        self.chunks: list[_Chunk] = []
-        self.size = 0
-        self.scratch = 0  # the bytes that are read into other memory first, to be cast
-        self.in_turn = False  # whether it must wait until the batches before it have been read
+    """Chunks that are read in one plan, into one buffer."""
+
+    def __init__(self, chunks: list[_Chunk]) -> None:
+        self.chunks = chunks
+        *self._starts, self.size = accumulate((chunk.size for chunk in chunks), initial=0)
+        self.scratch = sum(chunk.scratch for chunk in chunks)
+        self.in_turn = any(chunk.in_turn for chunk in chunks)
+
+    def within(self, buffer: np.ndarray) -> Iterator[tuple[_Chunk, np.ndarray]]:
+        for chunk, start in zip(self.chunks, self._starts):
+            yield chunk, np.ndarray(chunk.shape, chunk.tensor.dtype.carrier.newbyteorder("<"), buffer, start)
 
 
 class TensorStream:
-    """`chunk_source(tensors)` gives each tensor with an iterator of its bytes. One feed serves one file."""
+    """`chunk_source(tensors)` gives each tensor with an iterator of its bytes. One stream serves one file."""
 
     def __init__(self, advance: Callable[[int], None] | None = None, hashing: bool = False) -> None:
         #: With `hashing`, the SHA-256 of each tensor that has been fed, by its identity.
@@ -102,7 +121,8 @@ class TensorStream:
             self.digests[tensor.identity] = digest.hexdigest()
 
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
-        batches = _batches(tensors)
+        groups = batched(_cut(tensors), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
+        batches = map(_Batch, groups)
         following = next(batches, None)
         reading: deque[tuple[_Batch, np.ndarray, Background[None]]] = deque()
         spare: list[np.ndarray] = []
@@ -127,8 +147,8 @@ class TensorStream:
                 reading[0][2].result()
                 batch, buffer, _ = reading.popleft()
                 read_ahead(len(buffer))
-                for chunk in batch.chunks:
-                    data = as_bytes(_place(chunk, buffer)).data
+                for chunk, values in batch.within(buffer):
+                    data = as_bytes(values).data
                     step = _BATCH - _BATCH % chunk.tensor.dtype.itemsize or len(data)
                     yield from (data[start : start + step] for start in range(0, len(data), step))
                 if len(buffer) == _BATCH:
@@ -139,8 +159,8 @@ class TensorStream:
 
     def _read(self, batch: _Batch, buffer: np.ndarray) -> None:
         transfers = []
-        for chunk in batch.chunks:
-            tensor, out = chunk.tensor, _place(chunk, buffer)
+        for chunk, out in batch.within(buffer):
+            tensor = chunk.tensor
             convert = partial(self._cast, tensor) if tensor.is_cast else None
             if tensor.view is not None:
                 view = tensor.view if chunk.shape == tensor.shape else tensor.view.index(chunk.block)
@@ -163,41 +183,24 @@ class TensorStream:
             self.spoiled[tensor.name] = tensor.dtype.name
 
 
-def _place(chunk: _Chunk, buffer: np.ndarray) -> np.ndarray:
-    return np.ndarray(chunk.shape, chunk.tensor.dtype.carrier.newbyteorder("<"), buffer, chunk.start)
-
-
-def _batches(tensors: list[TensorToWrite]) -> Iterator[_Batch]:
-    batch = _Batch()
+def _cut(tensors: list[TensorToWrite]) -> Iterator[_Chunk]:
     for tensor in tensors:
-        if not tensor.nbytes:
-            continue
-        most, in_turn = _pace(tensor)
-        for block in blocks(tensor.shape, max(1, most)):
-            shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
-            size = math.prod(shape) * tensor.dtype.itemsize
-            scratch = math.prod(shape) * tensor.source_dtype.itemsize if tensor.is_cast else 0
-            is_full = max(batch.size + size, batch.scratch + scratch) > _BATCH or len(batch.chunks) == _MOST_CHUNKS
-            if batch.chunks and is_full:
-                yield batch
-                batch = _Batch()
-            batch.chunks.append(_Chunk(tensor, block, shape, batch.size))
-            batch.size += size + -size % 64
-            batch.scratch += scratch
-            batch.in_turn |= in_turn
-    if batch.chunks:
-        yield batch
+        if tensor.nbytes:
+            most, in_turn = _pace(tensor)
+            for block in blocks(tensor.shape, max(1, most)):
+                shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
+                yield _Chunk(tensor, block, shape, in_turn)
 
 
 def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
     """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
-    view, encoding = tensor.view, tensor.encoding
+    view = tensor.view
     width = max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
     if view is None:
         return _BATCH // width, False
-    if encoding is not None:
+    if encoding := view.record.encoding:
         # Cutting up what is not divisible repeats the work. That is worth it only where little is stored.
-        is_cut = encoding.divisible or isinstance(encoding, Sparse)
+        is_cut = encoding.divisible or view.record.sparse
         return (encoding.portion(_BATCH // width) if is_cut else view.size), True
     if view.size * width > _BATCH and _runs_across(view):
         return _ACROSS // width, True

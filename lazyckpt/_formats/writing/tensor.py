@@ -6,25 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._api.tensor import LazyTensor, view_of
 from lazyckpt._formats.writing import in_memory
 from lazyckpt._frameworks.bits import dtype_of
-from lazyckpt._frameworks.table import is_torch_tensor
 from lazyckpt._index.casts import check_castable
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Encoding
+from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
+from lazyckpt._tree.nodes import TensorLeaf, is_torch_tensor
 
 
-def is_tensor(value: Any) -> bool:
-    if isinstance(value, LazyTensor | np.ndarray | np.generic) or is_torch_tensor(value):
-        return True
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
-
-
-class TensorToWrite:
-    """A tensor on its way out. `shape`, `dtype` and `nbytes` are as it will be written; a `TensorStream` gives its bytes."""
+class TensorToWrite(TensorLeaf):
+    """`shape`, `dtype` and `nbytes` are as it will be written. A `TensorStream` gives its bytes."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
@@ -36,8 +29,8 @@ class TensorToWrite:
         self.is_parameter = False
         self.requires_grad = bool(getattr(value, "requires_grad", False))
         if isinstance(value, LazyTensor):
-            self.view = value._view
-            self.is_parameter = value._record.kind == "parameter"
+            self.view = view_of(value)
+            self.is_parameter = self.view.record.kind == "parameter"
         elif is_torch_tensor(value):
             self.view = in_memory.encoded_view(name, value)
             self.is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
@@ -63,14 +56,24 @@ class TensorToWrite:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def encoding(self) -> Encoding | None:
-        return None if self.view is None else self.view.record.encoding
+    def record(self) -> Record | None:
+        return None if self.view is None else self.view.record
+
+    @property
+    def can_stay_encoded(self) -> bool:
+        """Whether a writer that keeps encodings can write it as the sparse or quantized tensor that it is."""
+        if self.view is None:
+            return False
+        if quantized := self.view.record.quantized:
+            has_its_axis = quantized.axis is None or quantized.axis in self.view.axes
+            return not self.is_cast and has_its_axis and (self.view.is_whole or not quantized.packed_bits)
+        return bool(self.view.record.sparse) and self.view.is_whole
 
     @property
     def identity(self) -> Any:
         """Equal for tied tensors: the same elements in the same arrangement, written as the same type."""
         if isinstance(self.value, LazyTensor):
-            return self.value._view.identity(), self.dtype.name
+            return view_of(self.value).identity(), self.dtype.name
         if self.view is not None or not self.nbytes:
             return id(self.value), self.dtype.name
         return in_memory.identity(self.value), self.dtype.name

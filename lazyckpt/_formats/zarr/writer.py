@@ -20,7 +20,8 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Shape
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
-from lazyckpt._tree.names import children
+from lazyckpt._tree.nodes import children
+from lazyckpt._tree.walk import walk
 
 _CHUNK = MIB  # what the smallest slice costs
 _CHUNK_ELEMENTS = 1 << 19
@@ -45,7 +46,7 @@ class Zarr(FolderWriter):
         """Names alone do not tell which of their dots part groups, so that is noted here."""
         require("zarr", "zarr")
         is_flat = isinstance(obj, Checkpoint) and obj.format != "zarr"
-        groups = set() if is_flat else set(_containers(obj.tree if isinstance(obj, Checkpoint) else obj, "", ()))
+        groups = set() if is_flat else _groups(obj.tree if isinstance(obj, Checkpoint) else obj)
         return obj, {"attributes": metadata, "groups": groups}
 
     def __init__(self, contents: Contents) -> None:
@@ -112,11 +113,10 @@ def _run(tasks: Iterator[Callable[[], None]]) -> None:
             each.cancel()
 
 
-def _containers(node: Any, name: str, above: tuple[int, ...]) -> Iterator[str]:
-    if id(node) not in above and (items := children(node)) is not None:
-        yield name
-        for label, item in () if isinstance(node, Checkpoint) else items:
-            yield from _containers(item, f"{name}{label}.", (*above, id(node)))
+def _groups(tree: Any) -> set[str]:
+    """The prefixes of names that stand for containers."""
+    nodes = walk(tree, lambda path, node: True, every_path=True)
+    return {f"{path}." for path, node in nodes if children(node) is not None}
 
 
 def _path(name: str, groups: set[str]) -> str:

@@ -7,13 +7,14 @@ import pickle
 import struct
 import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyckpt._tree.names import children, path_below
-from lazyckpt._tree.values import NAMESPACES, Opaque, TorchDevice, TorchSize, TorchValue
+from lazyckpt._tree.nodes import children, keyed_items
+from lazyckpt._tree.values import Opaque, TorchDevice, TorchSize, TorchValue
+from lazyckpt._tree.walk import path_below
 
 _TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
@@ -105,7 +106,8 @@ class Pickler:
         self._put(None if value is None else id(value), value)
 
     def _tuple(self, items: tuple[Any, ...], name: str, value: Any = None) -> None:
-        self._out += pickle.MARK * (len(items) > 3)
+        if len(items) > 3:
+            self._out += pickle.MARK
         for position, item in enumerate(items):
             self._save(item, name if value is None or type(item) is int else _below(name, position, item))
         self._out += pickle.TUPLE if len(items) > 3 else _TUPLES[len(items)]
@@ -113,7 +115,7 @@ class Pickler:
             self._put(None if value is None else id(value), value)
 
     def _object(self, value: Any, name: str) -> None:
-        if type(value) is not list and isinstance(value, (Mapping, *NAMESPACES)) and not isinstance(value, Counter):
+        if type(value) is not list and keyed_items(value) is not None and not isinstance(value, Counter):
             self._mapping(value, name)
             return
         if isinstance(value, list | deque):
@@ -139,7 +141,7 @@ class Pickler:
         else:
             self._out += pickle.EMPTY_DICT
             self._put(id(value), value)
-        keys = value if isinstance(value, Mapping) else vars(value)
+        keys = keyed_items(value) or {}
         if any(isinstance(key, frozenset) for key in keys):
             raise TypeError(f"{name!r} has a frozenset for a key, which torch cannot load safely")
         pairs = ((key, item, _below(name, label, item)) for key, (label, item) in zip(keys, children(value) or ()))

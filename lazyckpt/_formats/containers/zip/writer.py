@@ -57,7 +57,8 @@ class ZipWriter:
             raise ValueError(f"the member {name!r} was to have {size:,} bytes, and got {output.position - start:,}")
         if crc is None:
             output.write(struct.pack("<4sIQQ" if large or far else "<4sIII", b"PK\7\10", running, size, size))
-        extra = _zip64_field([size, size] * large + [offset] * far)
+        wide = [size, size] if large else []
+        extra = _zip64_field([*wide, offset] if far else wide)
         described = (version, flags, 0, 0, _DATE, running, short_size, short_size, len(encoded), len(extra))
         self._directory += _CENTRAL.pack(b"PK\1\2", version, *described, 0, 0, 0, 0, _FULL if far else offset)
         self._directory += encoded + extra

@@ -1,0 +1,39 @@
+"""What the stages above may know of a `Checkpoint` or a `LazyTensor`, beyond what its users may."""
+
+from lazyckpt._api.checkpoint import Checkpoint, Provenance
+from lazyckpt._api.tensor import record_of, view_of
+from lazyckpt._display.overview import Overview, foreign_names_in
+from lazyckpt._index.records import Deferred, Index
+
+__all__ = ["foreign_names", "index_of", "is_whole", "overview", "provenance_of", "record_of", "shards_of", "view_of"]
+
+
+def provenance_of(checkpoint: Checkpoint) -> Provenance:
+    """Its name, limits and open state, which it shares with all its views."""
+    return checkpoint._provenance
+
+
+def index_of(checkpoint: Checkpoint) -> Index:
+    """What opening found, without the records. `tree` has records for leaves, and is `UNSET` for a flat checkpoint.
+
+    A view has only its own part of the tree, and none of the checksums and remarks that are about whole files.
+    """
+    return checkpoint._index
+
+
+def shards_of(checkpoint: Checkpoint) -> list[Deferred]:
+    """The files that hold its tensors, and whose own indexes are read on demand."""
+    return checkpoint._shards()
+
+
+def is_whole(checkpoint: Checkpoint) -> bool:
+    """Whether it is what `open` returned, and not a view of that."""
+    return checkpoint._is_root
+
+
+def overview(checkpoint: Checkpoint) -> Overview:
+    return checkpoint._overview()
+
+
+def foreign_names(checkpoint: Checkpoint) -> list[str]:
+    return foreign_names_in(checkpoint._indexes())
