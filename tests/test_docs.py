@@ -18,6 +18,12 @@ def examples(page):
     return [(language, code) for excused, language, code in BLOCK.findall(page.read_text()) if not excused]
 
 
+def run_shell(code):
+    """Every command must succeed. An example in which `diff` or `verify` finds something handles that with `||`."""
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    subprocess.run(["bash", "-e", "-o", "pipefail", "-c", code], check=True, env=os.environ | {"PATH": path})
+
+
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples(page, s3, tmp_path, monkeypatch):
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(8))})
@@ -30,15 +36,19 @@ def test_examples(page, s3, tmp_path, monkeypatch):
     s3.fs.put(str(tmp_path / "last.ckpt"), "models/last.ckpt")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     namespace = {"__name__": "__example__"}
     for language, code in examples(page):
         if language == "python":
             exec(compile(code, str(page), "exec"), namespace)
         else:
-            # Status 1 only says that `diff` or `verify` found something.
-            script = 'set -o pipefail; lazyckpt() { command lazyckpt "$@" || [ $? = 1 ]; }\n' + code
-            subprocess.run(["bash", "-ec", script], check=True)
+            run_shell(code)
+
+
+def test_an_example_fails_on_any_status_but_0(saved, monkeypatch):
+    monkeypatch.chdir(saved({"w": torch.zeros(2)}).parent)
+    saved({"w": torch.ones(2)})
+    with pytest.raises(subprocess.CalledProcessError, match="exit status 1"):
+        run_shell("lazyckpt diff model0.pt model1.pt | cat\ntrue")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
