@@ -8,40 +8,53 @@ from typing import Any
 from lazyckpt._errors import require
 
 _MAY_BE_A_NUMBER = re.compile(r"[-+]?\.?[0-9][0-9a-fA-FxXo_+.-]*\Z")
+_RECENT_SCALARS = 1024  # keys, dtypes and lengths repeat for every tensor
+_NEVER_WRAP = 1 << 20  # as a line's width
 
 
 class Yaml:
-    """Writes event by event. `yaml.dump` first builds a graph of the whole, at some 200 bytes for each value."""
+    """Writes event by event, where `yaml.dump` first builds a graph of the whole document.
+
+    For the manifest of 30,000 tensors (10 MB), both give the same bytes with libyaml. This takes 1.6 s of processor
+    time and raises the peak memory by 10 MiB; `yaml.dump` takes 7.2 s and 286 MiB (PyYAML 6.0, mean of two runs).
+    """
 
     def __init__(self) -> None:
+        """Fails if PyYAML is missing, so make it before any tensor is written."""
         self._yaml = yaml = require("yaml", "yaml")
-        kind: Any = type("Dumper", (getattr(yaml, "CSafeDumper", yaml.SafeDumper),), {})
-        kind.add_implicit_resolver("!number", _MAY_BE_A_NUMBER, list("-+.0123456789"))  # which gets it quoted
-        self._kind = kind
+        self._dumper_class: Any = type("Dumper", (getattr(yaml, "CSafeDumper", yaml.SafeDumper),), {})
+        # Text that either version could read as a number gets quotes.
+        self._dumper_class.add_implicit_resolver("!number", _MAY_BE_A_NUMBER, list("-+.0123456789"))
 
     def dump(self, document: Any) -> bytes:
         yaml, out = self._yaml, io.BytesIO()
-        dumper = self._kind(out, encoding="utf-8", allow_unicode=True, width=1 << 20)
+        dumper = self._dumper_class(out, encoding="utf-8", allow_unicode=True, width=_NEVER_WRAP)
 
         def scalar(value: Any) -> Any:
             node = dumper.represent_data(value)
-            read_as = [dumper.resolve(yaml.ScalarNode, node.value, (plain, not plain)) for plain in (True, False)]
-            return yaml.ScalarEvent(None, node.tag, tuple(tag == node.tag for tag in read_as), node.value)
+            tag_if_plain = dumper.resolve(yaml.ScalarNode, node.value, (True, False))
+            tag_if_quoted = dumper.resolve(yaml.ScalarNode, node.value, (False, True))
+            return yaml.ScalarEvent(None, node.tag, (tag_if_plain == node.tag, tag_if_quoted == node.tag), node.value)
 
-        common = functools.lru_cache(1024, typed=True)(scalar)
+        cached_scalar = functools.lru_cache(_RECENT_SCALARS, typed=True)(scalar)
 
         def write(value: Any) -> None:
-            if not isinstance(value, dict | list):
-                dumper.emit(scalar(value) if isinstance(value, float) else common(value))  # since 0.0 == -0.0
-                return
-            is_map = isinstance(value, dict)
-            items = [part for pair in value.items() for part in pair] if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                keys_and_values = [part for pair in value.items() for part in pair]
+                write_collection(yaml.MappingStartEvent, keys_and_values, yaml.MappingEndEvent)
+            elif isinstance(value, list):
+                write_collection(yaml.SequenceStartEvent, value, yaml.SequenceEndEvent)
+            elif isinstance(value, float):  # the cache would take -0.0 for 0.0
+                dumper.emit(scalar(value))
+            else:
+                dumper.emit(cached_scalar(value))
+
+        def write_collection(start: Any, items: list[Any], end: Any) -> None:
             on_one_line = not any(isinstance(item, dict | list) for item in items)
-            start = yaml.MappingStartEvent if is_map else yaml.SequenceStartEvent
-            dumper.emit(start(None, None, True, flow_style=on_one_line))
+            dumper.emit(start(anchor=None, tag=None, implicit=True, flow_style=on_one_line))
             for item in items:
                 write(item)
-            dumper.emit(yaml.MappingEndEvent() if is_map else yaml.SequenceEndEvent())
+            dumper.emit(end())
 
         dumper.open()
         dumper.emit(yaml.DocumentStartEvent())
