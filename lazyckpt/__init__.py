@@ -23,6 +23,7 @@ __all__ = [
     "Opaque",
     "SourceChangedError",
     "__version__",
+    "convert",
     "defer",
     "diff",
     "materialize",
@@ -48,6 +49,7 @@ for _class in (
 
 # Imported on first use, so that listing a checkpoint starts quickly.
 _FUNCTIONS = {
+    "convert": "_saving.convert",
     "defer": "_api.defer",
     "diff": "_checks.diff",
     "safe_open": "_standins.safe_open",
@@ -59,6 +61,7 @@ if _typing.TYPE_CHECKING:
     from lazyckpt._api.defer import defer
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify
+    from lazyckpt._saving.convert import convert
     from lazyckpt._saving.save import save
     from lazyckpt._standins.safe_open import safe_open
 else:

@@ -8,15 +8,18 @@ examples:
 import argparse
 import dataclasses
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
-from lazyckpt._cli.options import add_source_options, open_source
-from lazyckpt._cli.output import print_json, print_lines
+from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
+from lazyckpt._cli.output import column_width, print_json, print_lines
 from lazyckpt._display.text import format_shape, printable
+
+if TYPE_CHECKING:
+    from lazyckpt._checks.diff import Change, Difference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="a file, a folder, a shard index or a URL")
+    parser.add_argument("a", metavar="A", help=SOURCE_HELP)
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument("--rtol", type=float, default=0, help="values agree within ATOL + RTOL * |b|")
     parser.add_argument("--atol", type=float, default=0)
@@ -28,25 +31,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from lazyckpt._checks.diff import diff
 
-    with open_source(arguments.a, arguments) as first, open_source(arguments.b, arguments) as second:
-        a, b = first.under(arguments.under_a), second.under(arguments.under_b)
-        found = diff(a, b, rtol=arguments.rtol, atol=arguments.atol, progress=sys.stderr.isatty())
+    with open_source(arguments.a, arguments) as root_a, open_source(arguments.b, arguments) as root_b:
+        first, second = root_a.under(arguments.under_a), root_b.under(arguments.under_b)
+        found = diff(first, second, rtol=arguments.rtol, atol=arguments.atol, progress=sys.stderr.isatty())
     if arguments.json:
         print_json(dataclasses.asdict(found))
-        return int(bool(found))
-    width = min(72, max(map(len, found.changed), default=0))
-    same = len(a) - len(found.removed) - len(found.changed)
-    lines = [
+    else:
+        print_lines(map(printable, _lines(found, len(first))))
+    return 1 if found else 0
+
+
+def _lines(found: "Difference", tensors_in_first: int) -> list[str]:
+    width = column_width(found.changed)
+    same = tensors_in_first - len(found.removed) - len(found.changed)
+    return [
         *(f"- {name}" for name in found.removed),
         *(f"+ {name}" for name in found.added),
         *(f"~ {name:{width}}  {_describe(change)}" for name, change in found.changed.items()),
         f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {same} the same",
     ]
-    print_lines(map(printable, lines))
-    return int(bool(found))
 
 
-def _describe(change: Any) -> str:
+def _describe(change: "Change") -> str:
     pairs = (list(map(format_shape, change.shapes)), change.dtypes)
     parts = [f"{old} -> {new}" for old, new in pairs if old != new]
     if change.max_abs is not None:

@@ -9,18 +9,18 @@ examples:
 
 import argparse
 import sys
-from typing import Any
 
+from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._cli.options import add_source_options, open_source
-from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._display.overview import foreign_names, overview
+from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
+from lazyckpt._cli.output import column_width, print_json, print_lines
 from lazyckpt._display.text import format_shape, plural, printable
+from lazyckpt._index.records import Record
 from lazyckpt._sizes import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a file, a folder, a shard index or a URL")
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("patterns", metavar="PATTERN", nargs="*", default=[], help="list only the names that match")
     layout = parser.add_mutually_exclusive_group()
     layout.add_argument("--all", action="store_true", help="a line for each tensor; the default in a pipe")
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif arguments.tree or (sys.stdout.isatty() and not arguments.all):
             from lazyckpt._display.terminal import print_overview
 
-            print_overview(overview(checkpoint))
+            print_overview(internals.overview(checkpoint))
         else:
             _print_lines(checkpoint)
     return 0
@@ -48,20 +48,27 @@ def _print_json(checkpoint: Checkpoint) -> None:
         for name, tensor in checkpoint.items()
     ]
     about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "globals": checkpoint.globals}
-    print_json({**about, "foreign": foreign_names(checkpoint), "nbytes": checkpoint.nbytes, "tensors": tensors})
+    foreign = internals.foreign_names(checkpoint)
+    print_json({**about, "foreign": foreign, "nbytes": checkpoint.nbytes, "tensors": tensors})
 
 
 def _print_lines(checkpoint: Checkpoint) -> None:
-    cells: dict[Any, tuple[str, str, str, int]] = {}  # a pickle can give one tensor a name for every two bytes
+    # A pickle can give one tensor a name for every two bytes, so each tensor is measured and formatted only once.
+    sizes: dict[Record, int] = {}
+    cells: dict[Record, tuple[str, str, str]] = {}
     rows, total = [], 0
     for name, tensor in checkpoint.items():
-        if tensor._record not in cells:
-            size = tensor.stored_nbytes
-            cells[tensor._record] = format_shape(tensor.shape), printable(tensor.stored_as), format_size(size), size
-        total += cells[tensor._record][3]
-        rows.append((printable(name) or '""', *cells[tensor._record][:3]))
-    a, b, c, d = (min(72, max((len(row[column]) for row in rows), default=0)) for column in range(4))
-    print_lines(f"{name:{a}}  {shape:{b}}  {dtype:{c}}  {size:>{d}}" for name, shape, dtype, size in rows)
+        record = internals.record_of(tensor)
+        if record not in cells:
+            sizes[record] = tensor.stored_nbytes
+            cells[record] = format_shape(tensor.shape), printable(tensor.stored_as), format_size(sizes[record])
+        total += sizes[record]
+        rows.append((printable(name) or '""', *cells[record]))
+    name_width, shape_width, dtype_width, size_width = (column_width(row[at] for row in rows) for at in range(4))
+    print_lines(
+        f"{name:{name_width}}  {shape:{shape_width}}  {dtype:{dtype_width}}  {size:>{size_width}}"
+        for name, shape, dtype, size in rows
+    )
     print(f"{plural(len(rows), 'tensor')}, {format_size(total)}, {checkpoint.format}")
-    if foreign := foreign_names(checkpoint):
+    if foreign := internals.foreign_names(checkpoint):
         print(printable(f"Named by the pickle, and not run: {', '.join(foreign)}"))

@@ -12,6 +12,10 @@ from lazyckpt._errors import CheckpointError
 from lazyckpt._version import __version__
 
 COMMANDS = ("ls", "show", "convert", "verify", "diff")
+_COULD_NOT_RUN = 2
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
+#: What bad input or a missing extra raises. The message says enough, without a traceback.
+_EXPECTED_ERRORS = (CheckpointError, OSError, LookupError, ValueError, TypeError, ImportError, MemoryError)
 _EXAMPLES = """examples:
   lazyckpt ls hf://openai-community/gpt2
   lazyckpt convert last.ckpt model.safetensors --under state_dict
@@ -27,7 +31,8 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"lazyckpt {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:  # import no more than will run
+    names = argv[:1] if argv and argv[0] in COMMANDS else COMMANDS  # import no more than will run
+    for name in names:
         module = importlib.import_module(f"lazyckpt._cli.{name}")
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(
@@ -45,20 +50,34 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    arguments = _parser(argv).parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        status = arguments.run(arguments)
-        sys.stdout.flush()
-        return status
+        return _run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:
-        return 130
-    except (CheckpointError, OSError, LookupError, ValueError, TypeError, ImportError, MemoryError) as error:
-        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
-        print(f"lazyckpt: {printable(named or str(error) or type(error).__name__)}", file=sys.stderr)
-        return 2
+        return _INTERRUPTED
+    except _EXPECTED_ERRORS as error:
+        print(f"lazyckpt: {printable(_message(error))}", file=sys.stderr)
+        return _COULD_NOT_RUN
+    except Exception:  # a bug. Left to Python it would exit with 1, which means differences or damage
+        import traceback
+
+        for line in traceback.format_exc().splitlines():
+            print(printable(line), file=sys.stderr)
+        return _COULD_NOT_RUN
+
+
+def _run(argv: Sequence[str]) -> int:
+    arguments = _parser(argv).parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    status = arguments.run(arguments)
+    sys.stdout.flush()
+    return status
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__

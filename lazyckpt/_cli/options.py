@@ -9,6 +9,8 @@ from lazyckpt._api.opening import CACHE_SIZE, open
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 
+SOURCE_HELP = "a file, a folder, a shard index or a URL"
+
 #: Endings of options whose values are text even when they look like numbers.
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "name", "profile", "revision", "_id", "Id", "Owner")
 
@@ -37,20 +39,27 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """As the keyword arguments that `open` and `convert` take."""
+    pairs = arguments.storage_option
+    if arguments.anon:
+        pairs = [("anon", True), *pairs]
+    return {
+        "storage_options": nested(pairs),
+        "limits": Limits(**dict(arguments.limit)),
+        "cache": arguments.cache,
+        "cache_size": arguments.cache_size,
+    }
+
+
 def open_source(source: str, arguments: argparse.Namespace) -> Checkpoint:
-    return open(
-        source,
-        storage_options=storage_options(arguments),
-        limits=Limits(**dict(arguments.limit)),
-        cache=arguments.cache,
-        cache_size=arguments.cache_size,
-    )
+    return open(source, **source_options(arguments))
 
 
-def storage_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What `--anon` and `--storage-option` say. Dots in a key nest."""
-    options: dict[str, Any] = {"anon": True} if arguments.anon else {}
-    for key, value in arguments.storage_option:
+def nested(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Storage options as a dict. Dots in a key nest."""
+    options: dict[str, Any] = {}
+    for key, value in pairs:
         *parents, last = key.split(".")
         level = options
         for parent in parents:
@@ -80,7 +89,11 @@ def _limit(text: str) -> tuple[str, Any]:
     field = field.replace("-", "_")
     if field not in Limits.__struct_fields__:
         raise argparse.ArgumentTypeError(f"{field!r} is not one of {', '.join(Limits.__struct_fields__)}")
+    if value.lower() == "none":
+        return field, None
+    if value == "0":  # a limit, though not a size
+        return field, 0
     try:
-        return field, None if value.lower() == "none" else 0 if value == "0" else parse_size(value)
+        return field, parse_size(value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

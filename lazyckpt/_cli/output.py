@@ -9,32 +9,61 @@ from typing import Any
 
 from lazyckpt._display.text import brief
 
+_LINES_PER_WRITE = 1000
+_WIDEST_COLUMN = 72  # so that one very long name does not push every row aside
+
+# Metadata comes from the file, and a hostile one must not make the output endless. Beyond these, a value is summarised.
+_MAX_DEPTH = 100
+_MAX_INT_BITS = 256
+_MAX_AXES = 64  # numpy's limit
+
+
+def column_width(cells: Iterable[str]) -> int:
+    return min(_WIDEST_COLUMN, max(map(len, cells), default=0))
+
 
 def print_lines(lines: Iterable[str]) -> None:
     remaining = iter(lines)
-    while batch := list(islice(remaining, 1000)):
+    while batch := list(islice(remaining, _LINES_PER_WRITE)):
         sys.stdout.write("\n".join(batch) + "\n")
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(_strict(value, 0, {}), allow_nan=False))
+    print(json.dumps(_as_json(value, 0, {}), allow_nan=False))
 
 
-def _strict(value: Any, depth: int, seen: dict[int, Any]) -> Any:
+def _as_json(value: Any, depth: int, seen: dict[int, Any]) -> Any:
     """JSON has no NaN, infinity or complex number: they become "nan", "inf", "-inf" and [real, imag]."""
-    if value is None or isinstance(value, str) or (isinstance(value, int) and value.bit_length() <= 256):
+    if value is None or isinstance(value, str):
         return value
+    if isinstance(value, int):
+        return value if value.bit_length() <= _MAX_INT_BITS else brief(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, complex):
-        return [_strict(value.real, depth, seen), _strict(value.imag, depth, seen)]
-    if isinstance(value, tuple) and len(value) <= 64 and all(type(item) is int for item in value):
-        return [_strict(item, depth, seen) for item in value]  # a shape, which many tensors may share
-    if isinstance(value, dict | list | tuple) and depth < 100 and not (value and id(value) in seen):
-        seen[id(value)] = value  # spelling out a shared container each time could take for ever
-        if isinstance(value, dict):
-            return {k if isinstance(k, str) else brief(k): _strict(v, depth + 1, seen) for k, v in value.items()}
-        return [_strict(item, depth + 1, seen) for item in value]
-    if hasattr(value, "tolist") and depth < 100:
-        return _strict(value.tolist(), depth + 1, seen)
-    return brief(value) if isinstance(value, dict | list | tuple | int | set | frozenset) else str(value)
+        return [_as_json(part, depth, seen) for part in (value.real, value.imag)]
+    if _is_shape(value):  # written out each time, though many tensors may share one
+        return [_as_json(length, depth, seen) for length in value]
+    if isinstance(value, dict | list | tuple):
+        return _container_as_json(value, depth, seen)
+    if isinstance(value, set | frozenset):
+        return brief(value)
+    if hasattr(value, "tolist") and depth < _MAX_DEPTH:
+        return _as_json(value.tolist(), depth + 1, seen)
+    return str(value)
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) <= _MAX_AXES and all(type(item) is int for item in value)
+
+
+def _container_as_json(container: dict | list | tuple, depth: int, seen: dict[int, Any]) -> Any:
+    """A container is written out only the first time it is met, since shared ones can multiply without end."""
+    if depth >= _MAX_DEPTH or (container and id(container) in seen):
+        return brief(container)
+    seen[id(container)] = container  # kept alive, so that no other object gets its id
+    if not isinstance(container, dict):
+        return [_as_json(item, depth + 1, seen) for item in container]
+    return {
+        key if isinstance(key, str) else brief(key): _as_json(item, depth + 1, seen) for key, item in container.items()
+    }

@@ -9,15 +9,19 @@ examples:
 import argparse
 import dataclasses
 import sys
+from typing import TYPE_CHECKING
 
-from lazyckpt._cli.options import add_source_options, open_source
+from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._display.text import plural, printable
 from lazyckpt._errors import FormatError, IntegrityError
 
+if TYPE_CHECKING:
+    from lazyckpt._checks.verify import Verification
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a file, a folder, a shard index or a URL")
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--finite", action="store_true", help="also look for NaN and infinity")
     parser.add_argument("--manifest", metavar="FILE", help="also check against this YAML file of digests")
     add_source_options(parser)
@@ -37,19 +41,23 @@ def run(arguments: argparse.Namespace) -> int:
             )
     if arguments.json:
         print_json({"ok": result.ok, **dataclasses.asdict(result)})
-        return 0 if result.ok else 1
-    lines = [*result.problems, *(f"{name}: {cause}" for name, cause in result.damaged.items())]
-    verdict = (
-        "No damage found"
-        if result.ok
-        else f"{plural(len(result.damaged), 'tensor')} damaged"
-        if result.damaged
-        else "The file is damaged"
-    )
+    else:
+        damage = [f"{name}: {cause}" for name, cause in result.damaged.items()]
+        print_lines(map(printable, [*result.problems, *damage, _verdict(result)]))
+    return 0 if result.ok else 1
+
+
+def _verdict(result: "Verification") -> str:
+    if result.ok:
+        verdict = "No damage found"
+    elif result.damaged:
+        verdict = f"{plural(len(result.damaged), 'tensor')} damaged"
+    else:
+        verdict = "The file is damaged"
     if result.checked:
-        others = f", and {result.unchecked:,} had no checksum" if result.unchecked else ""
-        verdict += f". {plural(result.checked, 'tensor')} had a checksum checked{others}"
+        verdict += f". {plural(result.checked, 'tensor')} had a checksum checked"
+        if result.unchecked:
+            verdict += f", and {result.unchecked:,} had no checksum"
     elif result.unchecked:
         verdict += ". There was no checksum to check, so changed values would go unnoticed"
-    print_lines(map(printable, [*lines, verdict + "."]))
-    return 0 if result.ok else 1
+    return verdict + "."

@@ -110,3 +110,15 @@ def test_the_tree_keeps_its_guides_and_columns_at_any_width(saved, capsys, monke
     assert f"├ {parts[0]}" in tree[1]
     assert all(line[0] in "├│└ " and len(line) <= columns for line in tree[1:])
     assert len({line.index("kB") for line in tree if "kB" in line}) == 1
+
+
+def test_an_unexpected_exception_gives_a_traceback_and_status_2(capsys, path, monkeypatch):
+    def broken(arguments):
+        raise RuntimeError("a bug in \x1b[31m")
+
+    monkeypatch.setattr("lazyckpt._cli.diff.run", broken)
+    assert main(["diff", path, path]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert printed.err.startswith("Traceback")
+    assert printed.err.endswith("RuntimeError: a bug in \\x1b[31m\n")

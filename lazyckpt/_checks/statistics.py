@@ -1,0 +1,118 @@
+"""A tensor's statistics, in bounded memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._api import internals
+from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._errors import LimitError, blame
+from lazyckpt._index.dtypes import from_numpy
+from lazyckpt._index.view import blocks
+
+_BLOCK_ELEMENTS = 1 << 21  # read at a time
+_BINS = 12
+
+# Through zero strides or a sparse shape, a small file can hold a tensor that would take years to pass over.
+_ELEMENTS_ALWAYS_ALLOWED = 1 << 27
+_ELEMENTS_PER_STORED_BYTE = 1000  # about the most that deflate expands
+
+
+@dataclass(frozen=True)
+class Bin:
+    low: float
+    high: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """`min`, `max` and `mean` leave NaNs out. A figure is `None` where it has no meaning."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | complex | None = None
+    nan_count: int | None = None
+    inf_count: int | None = None
+    histogram: list[Bin] = field(default_factory=list)  # of the finite values
+
+
+def statistics(tensor: LazyTensor) -> Statistics:
+    """Reads the tensor twice, since the histogram needs its range."""
+    dtype = internals.record_of(tensor).dtype
+    if dtype.is_packed or dtype.carrier.kind not in "biufc":
+        return Statistics()
+    _check_expansion(tensor)
+    extremes: list[float] = []
+    finite_extremes: list[float] = []
+    total: Any = 0.0
+    count = nans = infinities = 0
+    for values in _parts(tensor):
+        finite = values
+        if values.dtype.kind in "fc" and not np.isfinite(values).all():
+            nans += int(np.isnan(values).sum())
+            values = values[~np.isnan(values)]
+            finite = values[np.isfinite(values)]
+            infinities += values.size - finite.size
+        extremes += _extremes(values)
+        finite_extremes += _extremes(finite)
+        with np.errstate(all="ignore"):
+            total += values.sum(dtype=complex if values.dtype.kind == "c" else float).item()
+        count += values.size
+    return Statistics(
+        min=min(extremes, default=None),
+        max=max(extremes, default=None),
+        mean=total / count if count else None,
+        nan_count=nans,
+        inf_count=infinities,
+        histogram=_histogram(tensor, min(finite_extremes), max(finite_extremes)) if finite_extremes else [],
+    )
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """The same values in a type that numpy can print and reduce."""
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float32) if from_numpy(array.dtype).in_ml_dtypes else array
+
+
+def _check_expansion(tensor: LazyTensor) -> None:
+    view = internals.view_of(tensor)
+    stored_bytes = sum(source.size for source in set(view.record.sources()))
+    if tensor.numel() > _ELEMENTS_ALWAYS_ALLOWED + _ELEMENTS_PER_STORED_BYTE * stored_bytes:
+        view.check_readable()  # that a tensor has no values at all is the better thing to say
+        with blame(view.record.file, view.name):
+            raise LimitError(f"its {tensor.numel():,} elements are far more than the file holds; show a slice of it")
+
+
+def _parts(tensor: LazyTensor) -> Iterator[np.ndarray]:
+    for block in blocks(tensor.shape, _BLOCK_ELEMENTS):
+        yield widened(tensor[block].numpy(copy=True)).reshape(-1)
+
+
+def _extremes(values: np.ndarray) -> list[float]:
+    """The least and the greatest, if there are any. Integers stay exact."""
+    if not values.size or values.dtype.kind == "c":
+        return []
+    number = float if values.dtype.kind == "f" else int
+    return [number(values.min()), number(values.max())]
+
+
+def _histogram(tensor: LazyTensor, low: float, high: float) -> list[Bin]:
+    """Counts of the finite values in even bins. A few distinct integers get a bin each."""
+    if low == high or (isinstance(low, int) and high - low < _BINS):
+        bounds = [(low + step, low + step) for step in range(int(high - low) + 1)]
+    else:  # dividing first, since `high - low` may overflow
+        bounds = list(pairwise(low / _BINS * (_BINS - step) + high / _BINS * step for step in range(_BINS + 1)))
+    at_least = np.zeros(len(bounds) + 1, np.int64)  # how many values reach the start of each bin
+    for values in _parts(tensor):
+        is_float = values.dtype.kind == "f"
+        if is_float:
+            values = values[np.isfinite(values)]
+        at_least[0] += values.size
+        for position, (start, _) in enumerate(bounds[1:], 1):
+            # numpy would round a Python float to the type of the values.
+            at_least[position] += np.count_nonzero(values >= (np.float64(start) if is_float else start))
+    return [Bin(start, stop, int(count)) for (start, stop), count in zip(bounds, -np.diff(at_least))]
