@@ -22,9 +22,10 @@ class Yaml:
     def __init__(self) -> None:
         """Fails if PyYAML is missing, so make it before any tensor is written."""
         self._yaml = yaml = require("yaml", "yaml")
-        self._dumper_class: Any = type("Dumper", (getattr(yaml, "CSafeDumper", yaml.SafeDumper),), {})
+        dumper_class: Any = type("Dumper", (getattr(yaml, "CSafeDumper", yaml.SafeDumper),), {})
         # Text that either version could read as a number gets quotes.
-        self._dumper_class.add_implicit_resolver("!number", _MAY_BE_A_NUMBER, list("-+.0123456789"))
+        dumper_class.add_implicit_resolver("!number", _MAY_BE_A_NUMBER, list("-+.0123456789"))
+        self._dumper_class = dumper_class
 
     def dump(self, document: Any) -> bytes:
         yaml, out = self._yaml, io.BytesIO()
