@@ -97,5 +97,5 @@ def rig(request, monkeypatch):
         link.pool = rig.pool
         return link
 
-    monkeypatch.setattr(table, "link_to", copier_for)
+    monkeypatch.setattr(table, "copier_for", copier_for)
     return rig

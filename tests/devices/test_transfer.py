@@ -40,7 +40,7 @@ def test_load_stream_materialize_and_torch_agree_with_the_file(rig, saved, tenso
 
 def test_the_late_copier_catches_a_buffer_that_is_reused_too_early(saved, tensors, monkeypatch):
     late = Rig("cpu", "cpu")
-    monkeypatch.setattr(table, "link_to", lambda device: LateDeviceCopier(device, late))
+    monkeypatch.setattr(table, "copier_for", lambda device: LateDeviceCopier(device, late))
     monkeypatch.setattr(Buffer, "copy", property(lambda self: None, lambda self, copy: None), raising=False)
     assert not torch.equal(lazyckpt.open(saved(tensors)).load("torch")["rows"], tensors["rows"])
 
