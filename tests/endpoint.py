@@ -44,9 +44,23 @@ class Exchange(BaseHTTPRequestHandler):
         time.sleep(self.server.latency)
         self.server.intercept(self)
         if not self.answered:
-            self.list() if self.is_listing else self.serve()
+            reading = self.list if self.is_listing else self.serve
+            {"PUT": self.store, "DELETE": self.delete}.get(self.command, reading)()
 
-    do_HEAD = do_GET
+    do_HEAD = do_DELETE = do_GET
+
+    def do_PUT(self):
+        self.body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+
+    def store(self):
+        (path := self.server.root / self.key).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(self.body)
+        self.reply(200, "", {"ETag": etag(path)})
+
+    def delete(self):
+        (self.server.root / self.key).unlink(missing_ok=True)
+        self.reply(204)
 
     def do_CONNECT(self):
         """As a proxy, for other endpoints on loopback."""
@@ -67,7 +81,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     def reply(self, status, body="", headers=None):
         self.start(status, {"Content-Length": len(body.encode()), **(headers or {})})
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body.encode())
 
     def fail(self, status, code, headers=None):

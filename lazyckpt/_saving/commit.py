@@ -5,7 +5,6 @@ import posixpath
 import shutil
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
@@ -15,8 +14,10 @@ from lazyckpt._formats.pt_loader import weight_files
 from lazyckpt._limits import Limits
 from lazyckpt._saving.destination import INDEX_SUFFIX
 from lazyckpt._sizes import MIB
-from lazyckpt._storage.stores.base import Store, temporary_name
-from lazyckpt._storage.stores.local import LocalStore
+from lazyckpt._storage.base import Location
+from lazyckpt._storage.local import writing as local
+from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.output import temporary_name
 from lazyckpt._threads import run_parallel
 
 _SIDE_BY_SIDE = 8
@@ -46,44 +47,51 @@ class Replacement:
     Each file is written as `staged[name]`. Then either `commit` or `abandon` is called.
     """
 
-    def __init__(self, store: Store, name: str, files: list[str], manifest: bool, overwrite: bool) -> None:
-        self._store = store
+    def __init__(self, folder: Location, name: str, files: list[str], manifest: bool, overwrite: bool) -> None:
+        self._folder = folder
         self._name = name
         self._files = files
         self._index = name + INDEX_SUFFIX
         self._manifest = posixpath.splitext(name)[0] + ".yaml"
         self._is_sharded = files != [name]
         self.entry = self._index if self._is_sharded else name
-        self._existing = existing = store.listing()
-        touched = dict.fromkeys([name, self._index, *files, *[self._manifest] * manifest])
-        for each in filter(existing.__contains__, touched):
-            self._check_replaceable(each, overwrite)
+        self._existing = existing = folder.scan()
+        touched = [name, self._index, *files]
+        if manifest:
+            touched.append(self._manifest)
+        for file in touched:
+            if file in existing:
+                self._check_replaceable(file, overwrite)
         self._old_shards = self._shards_of(self._index) if self._index in existing else set()
         self._has_old_manifest = self._is_own_manifest()
         if manifest and self._manifest in existing and not self._has_old_manifest:
-            raise FileExistsError(f"{store.url(self._manifest)} is not this checkpoint's manifest; move it away")
+            url = folder.child(self._manifest).name
+            raise FileExistsError(f"{url} is not this checkpoint's manifest; move it away")
         self._needs_detour = not self._old_shards.isdisjoint(files)
         self.staged = {file: temporary_name(file) if self._must_wait(file) else file for file in files}
         self._ours = set(self.staged.values()) - {name, *existing}  # what a failure is to remove
 
     def _check_replaceable(self, name: str, overwrite: bool) -> None:
-        url = self._store.url(name)
+        url = self._folder.child(name).name
         if not overwrite:
             raise DestinationExists(url)
         if self._existing[name]:
             raise IsADirectoryError(f"{url} is a folder, and a file was to take its name")
-        if not self._store.replaces_atomically:
+        if not self._folder.replaces_atomically:
             raise cannot_replace(url)
 
     def _must_wait(self, file: str) -> bool:
         """Whether a file may not take its name as soon as it is complete."""
         if file in self._old_shards:
             return True
-        return self._is_sharded and (self._store.renames or file in self._existing)
+        return self._is_sharded and (self._folder.moves_freely or file in self._existing)
+
+    def _read(self, name: str) -> bytes:
+        return self._folder.child(name).read_start(_LARGEST_INDEX)
 
     def _shards_of(self, index: str) -> set[str]:
         try:
-            files = text.decode_json(self._store.read(index, _LARGEST_INDEX), _Index, "shard index").weight_map.values()
+            files = text.decode_json(self._read(index), _Index, "shard index").weight_map.values()
         except (FormatError, FileNotFoundError):
             return set()  # nothing opens through it
         return {posixpath.normpath(file) for file in set(files)}
@@ -93,50 +101,55 @@ class Replacement:
         if self._existing.get(self._manifest, True):
             return False
         try:
-            named = weight_files(self._store.read(self._manifest, _LARGEST_INDEX), Limits())
+            named = weight_files(self._read(self._manifest), Limits())
         except (OSError, CheckpointError, ModuleNotFoundError):  # what cannot be parsed is not proved to be ours
             return False
         return bool(named) and named <= {self._name, self._index, *self._old_shards}
 
     def commit(self, index: Callable[[dict[str, str]], bytes], manifest: bytes | None) -> list[str]:
         """`index` gives the shard index, from the name that each file has for now. Returns the names written."""
-        store = self._store
+        folder, child = self._folder, self._folder.child
         waiting = {file: staged for file, staged in self.staged.items() if staged != file}
         if self._needs_detour:
             # The old shards are in the way. They are free once the index names the new ones where they wait.
             self._publish(index(self.staged))
-            run_parallel(lambda file: store.duplicate(waiting[file], file), list(waiting), _SIDE_BY_SIDE)
+            run_parallel(lambda file: child(waiting[file]).copy_to(child(file)), list(waiting), _SIDE_BY_SIDE)
         else:
             for file, staged in waiting.items():
                 self._ours |= {file} - self._existing.keys()
-                store.move(staged, file)
+                child(staged).move_to(child(file))
         if self._is_sharded:
             self._publish(index({file: file for file in self._files}))
         self._ours.clear()
-        # What was opened before goes first: a file of the plain name hides an index from a folder's reader.
+        # One file may be replacing shards, or shards one file. The old entry must go, or a reader could choose it.
         other = self._name if self._is_sharded else self._index
         if other in self._existing:
-            store.remove(other)
+            child(other).remove()
+        written = [*self._files, self._index] if self._is_sharded else [self._name]
         if manifest is not None:
-            store.put(self._manifest, manifest)
+            folder.put(self._manifest, manifest)
+            written.append(self._manifest)
         elif self._has_old_manifest:
-            store.remove(self._manifest)
-        self._remove([*(waiting.values() if self._needs_detour else ()), *self._stale_shards()])
-        return [*self._files, *[self._index] * self._is_sharded, *[self._manifest] * (manifest is not None)]
+            child(self._manifest).remove()
+        if self._needs_detour:
+            self._remove(waiting.values())
+        self._remove(self._stale_shards())
+        return written
 
     def _publish(self, index: bytes) -> None:
         """Write the index. If that fails it may have been written all the same, and then its shards must stay."""
         ours, self._ours = self._ours, set()
         try:
-            self._store.put(self._index, index)
+            self._folder.put(self._index, index)
         except BaseException:
             with suppress(Exception):
-                if self._index not in self._store.listing() or self._shards_of(self._index).isdisjoint(ours):
+                if self._index not in self._folder.scan() or self._shards_of(self._index).isdisjoint(ours):
                     self._ours = ours
             raise
 
     def _stale_shards(self) -> list[str]:
-        """An index may name anything. Its own are the files beside it, of its format, that no other index needs."""
+        """The old shards to remove. An index may name any file, so only those count that are beside it, of its
+        format, and needed by no other index."""
         extension = posixpath.splitext(self._name)[1].lower()
         beside = {file for file in self._old_shards if self._existing.get(file) is False}
         stale = {file for file in beside if file.lower().endswith(extension)}
@@ -147,7 +160,7 @@ class Replacement:
         return sorted(stale)
 
     def _remove(self, names: Iterable[str]) -> None:
-        run_parallel(self._store.remove, list(names), _SIDE_BY_SIDE)
+        run_parallel(lambda name: self._folder.child(name).remove(), list(names), _SIDE_BY_SIDE)
 
     def abandon(self) -> None:
         with suppress(Exception):  # the first error is the one to report
@@ -155,47 +168,47 @@ class Replacement:
 
 
 class FolderReplacement:
-    """The same for a checkpoint that is a folder. Locally, a complete new folder swaps names with the old one."""
+    """The same for a checkpoint that is a folder, which is written at `staged`.
 
-    def __init__(self, store: Store, name: str, own_files: OwnFiles, overwrite: bool) -> None:
-        self._store = store
-        self.entry = name
-        self._strangers: list[str] = []
-        existing = store.listing()
-        self._swaps = name in existing
-        self.staged = {name: temporary_name() if isinstance(store, LocalStore) else name}
+    On a local disk, a complete new folder swaps names with the old one. Elsewhere it is written in place, and so
+    cannot replace anything.
+    """
+
+    def __init__(self, parent: Location, name: str, own_files: OwnFiles, overwrite: bool) -> None:
+        self._target = target = parent.child(name)
+        self.staged = parent.child(temporary_name()) if isinstance(parent, LocalLocation) else target
+        self._foreign_files: list[str] = []  # in the old folder, but no part of its checkpoint
+        existing = parent.scan()
+        is_empty_folder = isinstance(target, LocalLocation) and existing.get(name) and not target.scan()
+        self._swaps = name in existing and not is_empty_folder  # a rename replaces an empty folder
         if not self._swaps:
             return
-        url = store.url(name)
-        if isinstance(store, LocalStore) and existing[name] and not os.listdir(store.path(name)):
-            self._swaps = False  # a rename replaces an empty folder
-            return
         if not overwrite:
-            raise DestinationExists(url)
-        if not isinstance(store, LocalStore) or not store.can_exchange():
-            raise cannot_replace(url)
-        files = store.files_within(name)
-        owned = own_files(files, lambda file: store.read(f"{name}/{file}", _LARGEST_INDEX))
+            raise DestinationExists(target.name)
+        if not isinstance(target, LocalLocation) or not local.can_exchange(target.parent().path):
+            raise cannot_replace(target.name)
+        files = local.files_within(target.path)
+        owned = own_files(files, lambda file: target.child(file).read_start(_LARGEST_INDEX))
         if not owned:
-            raise FileExistsError(f"{url} exists and is not a checkpoint of this format; choose another name")
-        self._strangers = [file for file in files if file not in owned]
+            raise FileExistsError(f"{target.name} exists and is not a checkpoint of this format; choose another name")
+        self._foreign_files = [file for file in files if file not in owned]
 
-    def commit(self, index: Any, manifest: None) -> list[str]:
-        store, name, staged = self._store, self.entry, self.staged[self.entry]
-        if isinstance(store, LocalStore):
-            for file in self._strangers:
-                _carry_over(store.path(f"{name}/{file}"), store.path(f"{staged}/{file}"))
-            store.sync_folders(staged)
-            if self._swaps:
-                store.exchange(staged, name)
-                store.remove_folder(staged)
-            else:
-                store.move(staged, name)
-        return [name]
+    def commit(self) -> None:
+        staged, target = self.staged, self._target
+        if not isinstance(staged, LocalLocation) or not isinstance(target, LocalLocation):
+            return
+        for file in self._foreign_files:
+            _carry_over(target.child(file).path, staged.child(file).path)
+        local.sync_folders(staged.path)
+        if self._swaps:
+            local.exchange(staged.path, target.path)
+            staged.remove_folder()
+        else:
+            staged.move_to(target)
 
     def abandon(self) -> None:
-        with suppress(Exception):
-            self._store.remove_folder(self.staged[self.entry])
+        with suppress(Exception):  # the first error is the one to report
+            self.staged.remove_folder()
 
 
 def _carry_over(source: str, target: str) -> None:

@@ -5,27 +5,30 @@ import os
 import posixpath
 import stat
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._formats import table
-from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, ManifestWriter, Origin
+from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, ManifestWriter, Origin, Writer
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._index.dtypes import parse_dtype
 from lazyckpt._progress import progress_bar
 from lazyckpt._saving.commit import FolderReplacement, Replacement
 from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.gather import expansions, gather, split
-from lazyckpt._saving.tasks import Task, run_all
+from lazyckpt._saving.tasks import Outcome, Task, run_all
 from lazyckpt._sizes import parse_size
-from lazyckpt._storage.stores.stream import StreamOutput
+from lazyckpt._storage.output import TEMPORARY_PREFIX, StreamOutput
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+Run = Callable[[Sequence[Task]], list[Outcome]]
 
 
 class Derived(NamedTuple):
@@ -63,14 +66,15 @@ def save(
         raise ValueError(f"tied is 'copy' or 'drop', not {tied!r}")
     if dtype is not None and (isinstance(dtype, type) or not callable(dtype)):
         parse_dtype(dtype)
-    most = None if max_shard_size is None else parse_size(max_shard_size)
-    is_path = isinstance(dest, str | os.PathLike)
-    destination = None if not is_path or _is_device(dest) else locate(dest, format, storage_options)  # type: ignore[arg-type]
+    shard_size = 0 if max_shard_size is None else parse_size(max_shard_size)
+    destination = None
+    if isinstance(dest, str | os.PathLike) and not _is_device(dest):
+        destination = locate(dest, format, storage_options)
     flavour = destination.flavour if destination else _stream_format(dest, format)
-    if destination is None and (most or manifest or executor or flavour.is_folder):
+    if destination is None and (shard_size or manifest or executor or flavour.is_folder):
         raise ValueError("an open file takes one file alone: shards, a manifest, a folder or an executor need a path")
     writer = flavour.writer
-    if most and not writer.shardable:
+    if shard_size and not writer.shardable:
         raise ValueError(f"{flavour.name} cannot be sharded")
     if manifest and flavour.is_folder:
         raise ValueError(f"{flavour.name} cannot have a manifest")
@@ -79,60 +83,81 @@ def save(
 
     obj, described = obj if isinstance(obj, Derived) else (obj, obj)
     prepared, metadata = writer.prepare(obj, dict(metadata or {}))
-    whole = gather(prepared, writer, flavour.name, writer.nested and not most, dtype, tied)
+    whole = gather(prepared, writer, flavour.name, writer.nested and not shard_size, dtype, tied)
     whole.metadata = metadata
     _warn(expansions(whole, writer))
     if destination is None:
         _warn(_spoiled(_save_stream(writer(whole), dest, progress)))
         return []
-    described = described if manifest else None
-    paths, spoiled = _save_files(whole, destination, most, described, overwrite, executor, progress)
-    _warn(_spoiled(spoiled))
-    return paths
+    run = partial(_run, executor=executor, progress=progress)
+    if issubclass(writer, FolderWriter):
+        written, outcomes = _save_folder(writer(whole), destination, run, overwrite)
+    else:
+        description = _manifest(described, flavour.name, whole) if manifest else None
+        written, outcomes = _save_files(whole, destination, run, overwrite, shard_size=shard_size, manifest=description)
+    for outcome in outcomes:
+        _warn(_spoiled(outcome.spoiled))
+    return [destination.folder.child(name).name for name in written]
+
+
+def _run(tasks: Sequence[Task], executor: "Executor | None", progress: bool) -> list[Outcome]:
+    with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
+        return run_all(tasks, executor, advance)
+
+
+def _save_folder(
+    writer: FolderWriter, destination: Destination, run: Run, overwrite: bool
+) -> tuple[list[str], list[Outcome]]:
+    replacement = FolderReplacement(destination.folder, destination.name, writer.own_files, overwrite)
+    with _abandoned_on_error(replacement, destination):
+        outcomes = run([Task(writer, replacement.staged, hashing=False)])
+        replacement.commit()
+    return [destination.name], outcomes
 
 
 def _save_files(
     whole: Contents,
     destination: Destination,
-    most: int | None,
-    described: Any,
+    run: Run,
     overwrite: bool,
-    executor: Any,
-    progress: bool,
-) -> tuple[list[str], dict[str, str]]:
-    store, name, flavour, _ = destination
-    writer = flavour.writer
-    shards = split(whole, most) if most else [whole]
+    *,
+    shard_size: int,
+    manifest: ManifestWriter | None,
+) -> tuple[list[str], list[Outcome]]:
+    folder, name, writer = destination.folder, destination.name, destination.flavour.writer
+    shards = split(whole, shard_size) if shard_size else [whole]
     stem, extension = posixpath.splitext(name)
     numbered = [f"{stem}-{n:05}-of-{len(shards):05}{extension}" for n in range(1, len(shards) + 1)]
     files = dict(zip(numbered if len(shards) > 1 else [name], shards))
     weight_map = {tensor: file for file, shard in files.items() for tensor in shard.tensors}
-    replacement: Replacement | FolderReplacement
-    if issubclass(writer, FolderWriter):
-        replacement = FolderReplacement(store, name, writer.own_files, overwrite)
-    else:
-        replacement = Replacement(store, name, list(files), described is not None, overwrite)
-    manifest = None if described is None else _manifest(described, flavour.name, whole)
+    replacement = Replacement(folder, name, list(files), bool(manifest), overwrite)
     if manifest and writer.takes_metadata:
         whole.metadata.update(manifest.metadata() | whole.metadata)  # the shards share this dict
-    tasks = [Task(writer(shard), store, replacement.staged[file], bool(manifest)) for file, shard in files.items()]
+    tasks = [
+        Task(writer(shard), folder.child(replacement.staged[file]), bool(manifest)) for file, shard in files.items()
+    ]
 
     def index(names: dict[str, str]) -> bytes:
-        content = writer.index(whole, {tensor: names[file] for tensor, file in weight_map.items()}, stem, most or 0)
+        content = writer.index(whole, {tensor: names[file] for tensor, file in weight_map.items()}, stem, shard_size)
         return msgspec.json.format(msgspec.json.encode(content), indent=2) + b"\n"
 
-    try:
-        with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
-            outcomes = run_all(tasks, executor, advance)
+    with _abandoned_on_error(replacement, destination):
+        outcomes = run(tasks)
         digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
-        rendered: Any = manifest and manifest.render(replacement.entry, weight_map, digests)
-        written = replacement.commit(index, rendered)
+        rendered = manifest.render(replacement.entry, weight_map, digests) if manifest else None
+        return replacement.commit(index, rendered), outcomes
+
+
+@contextmanager
+def _abandoned_on_error(replacement: Replacement | FolderReplacement, destination: Destination) -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
         replacement.abandon()
-        if isinstance(error, OSError) and error.errno and (error.filename is None or ".lazyckpt-" in str(error)):
-            error.filename = store.url(name)  # and not none, as for a full disk, or a temporary one
+        # The system's error may name no file, as for a full disk, or a temporary one that the user never saw.
+        if isinstance(error, OSError) and error.errno and (error.filename is None or TEMPORARY_PREFIX in str(error)):
+            error.filename = destination.folder.child(destination.name).name
         raise
-    return list(map(store.url, written)), {key: to for outcome in outcomes for key, to in outcome.spoiled.items()}
 
 
 def _manifest(obj: Any, format: str, whole: Contents) -> ManifestWriter:
@@ -147,7 +172,7 @@ def _manifest(obj: Any, format: str, whole: Contents) -> ManifestWriter:
     return Manifest(origin)
 
 
-def _is_device(path: Any) -> bool:
+def _is_device(path: str | os.PathLike[str]) -> bool:
     """A pipe or a device, such as /dev/stdout, is written into and must never be replaced."""
     with suppress(OSError, ValueError):
         mode = os.stat(path).st_mode
@@ -155,7 +180,7 @@ def _is_device(path: Any) -> bool:
     return False
 
 
-def _stream_format(dest: Any, format: str | None) -> table.Flavour:
+def _stream_format(dest: object, format: str | None) -> table.Flavour:
     if isinstance(dest, str | os.PathLike):
         return table.choose_flavour(format, os.fsdecode(dest))
     if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
@@ -164,7 +189,7 @@ def _stream_format(dest: Any, format: str | None) -> table.Flavour:
     return table.choose_flavour(format, name if isinstance(name, str) else f"<{type(dest).__name__}>")
 
 
-def _save_stream(writer: Any, dest: Any, progress: bool) -> dict[str, str]:
+def _save_stream(writer: Writer, dest: str | os.PathLike[str] | BinaryIO, progress: bool) -> dict[str, str]:
     assert isinstance(writer, FileWriter)
     if isinstance(dest, str | os.PathLike):
         with open(dest, "wb") as file:

@@ -3,39 +3,29 @@
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lazyckpt._formats.writing import FileWriter, FolderWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._storage.output import Bytes
-from lazyckpt._storage.stores.base import Store
+from lazyckpt._storage.base import Location
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 Advance = Callable[[int], None]
 
 
 class Outcome(NamedTuple):
-    digests: dict[str, str]
-    spoiled: dict[str, str]
-
-
-class _Folder:
-    def __init__(self, store: Store, name: str) -> None:
-        self._store = store
-        self._name = name
-
-    def put(self, path: str, data: Bytes) -> None:
-        if not {"", ".", ".."}.isdisjoint(path.replace("\\", "/").split("/")):
-            raise ValueError(f"{path!r} is not a path within the destination")
-        self._store.put(f"{self._name}/{path}", data)
+    digests: dict[str, str]  # by tensor
+    spoiled: dict[str, str]  # the tensors that lost values in a cast, each with its new type
 
 
 class Task:
     """One file or folder. It holds references to its lazy tensors, and reads them where it runs."""
 
-    def __init__(self, writer: Writer, store: Store, name: str, hashing: bool) -> None:
+    def __init__(self, writer: Writer, location: Location, hashing: bool) -> None:
         self.writer = writer
-        self._store = store
-        self._name = name
+        self._location = location
         self._hashing = hashing
         self._token = secrets.token_hex(8)  # an executor that caches by content must not take it for an earlier one
 
@@ -49,9 +39,9 @@ class Task:
         writer, digests = self.writer, {}
         with closing(TensorStream(advance, self._hashing)) as stream:
             if isinstance(writer, FolderWriter):
-                writer.write(_Folder(self._store, self._name), stream)
+                writer.write(self._location, stream)
             elif isinstance(writer, FileWriter):
-                with self._store.create(self._name, writer.expected_size()) as output:
+                with self._location.create(writer.expected_size()) as output:
                     writer.write(output, stream)
                     digests = self._digests(stream)  # now, while a source that is being replaced is still there
         return Outcome(digests, stream.spoiled)
@@ -61,11 +51,11 @@ class Task:
             return {}
         tensors = self.writer.contents.tensors
         for _ in stream(tensor for tensor in tensors.values() if tensor.identity not in stream.digests):
-            pass  # such as a sparse tensor, which was written in parts
+            pass  # reading hashes those that were written in parts, such as a sparse tensor
         return {name: stream.digests[tensor.identity] for name, tensor in tensors.items()}
 
 
-def run_all(tasks: Sequence[Task], executor: Any, advance: Advance) -> list[Outcome]:
+def run_all(tasks: Sequence[Task], executor: "Executor | None", advance: Advance) -> list[Outcome]:
     """When this returns or raises an error, no task is still writing."""
     if executor is None:
         return [task.run(advance) for task in tasks]
@@ -74,18 +64,14 @@ def run_all(tasks: Sequence[Task], executor: Any, advance: Advance) -> list[Outc
     started: dict[futures.Future[Outcome], Task] = {}
     try:
         for task in tasks:
-            started[executor.submit(_write_shard, task)] = task
+            started[executor.submit(Task.run, task)] = task
         for future in futures.as_completed(started):
             future.result()
             advance(started[future].nbytes)
     except BaseException as error:
         # Dask, for one, calls a running task cancelled and lets it write on, after the cleaning up.
-        truthful = isinstance(executor, futures.ThreadPoolExecutor | futures.ProcessPoolExecutor)
-        may_cancel = truthful or not isinstance(error, Exception)
+        cancels_reliably = isinstance(executor, futures.ThreadPoolExecutor | futures.ProcessPoolExecutor)
+        may_cancel = cancels_reliably or not isinstance(error, Exception)
         futures.wait([future for future in started if not (may_cancel and future.cancel())])
         raise
     return [future.result() for future in started]
-
-
-def _write_shard(task: Task) -> Outcome:
-    return task.run()

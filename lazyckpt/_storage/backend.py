@@ -1,18 +1,21 @@
-"""What a kind of remote storage has to offer. `remote.py` builds places and sources on it."""
+"""What a kind of remote storage has to offer. `remote.py` builds locations and sources on it."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import msgspec
 
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import Costs, OpenState
-from lazyckpt._storage.faults import RemoteError
+from lazyckpt._storage.faults import RemoteError, Unsupported
+from lazyckpt._storage.output import OutputFile
 
 #: A request costs tens of milliseconds and a connection gives under 100 MB/s, so many run at once.
 NETWORK = Costs(gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB, longest=64 * MIB)
+_READ_ONLY = "this storage can only be read"
 
 
 class Version(msgspec.Struct, frozen=True):
@@ -22,12 +25,12 @@ class Version(msgspec.Struct, frozen=True):
 
 class Body(Protocol):
     def readinto(self, buffer: memoryview, /) -> int:
-        """The count may be short. Raises `Transient`, or gives 0, if the body was cut."""
+        """The count may be short. Raises `TransientError`, or gives 0, if the body was cut."""
 
     def close(self) -> None: ...
 
 
-class Reply(msgspec.Struct):
+class RangeReply(msgspec.Struct):
     """The bytes from `start` to `stop` of a version, which need not be those asked for."""
 
     version: Version
@@ -37,12 +40,15 @@ class Reply(msgspec.Struct):
 
 
 class Backend(ABC):
-    """A way to reach files by path. Each method makes one attempt, and counts its requests in the context.
+    """A way to reach files by path. It counts its requests in the `OpenState`, and pickles without connections.
 
-    A failure that may pass is raised as `Transient`. A pickled store keeps only what the user gave it.
+    `get` and `entries` make one attempt, and raise `TransientError` for a failure that may pass; their caller tries
+    again. The methods that write are those of `Location`. Each may take many requests, so it retries them itself.
     """
 
     costs = NETWORK
+    #: Whether a file that is being replaced stays whole until the new one is.
+    replaces_atomically = False
     #: The attributes that a pickle leaves out, and `_start` makes anew.
     _unpickled: tuple[str, ...] = ()
 
@@ -54,7 +60,7 @@ class Backend(ABC):
         pass
 
     @abstractmethod
-    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         """Ask for a range, which is not empty. The caller compares the reply's version with the pinned one."""
 
     @abstractmethod
@@ -69,6 +75,18 @@ class Backend(ABC):
         """What tells a file from those of other servers, for the cache."""
         return self.name(path)
 
+    def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
+        raise Unsupported(_READ_ONLY)
+
+    def copy(self, source: str, target: str) -> None:
+        raise Unsupported(_READ_ONLY)
+
+    def remove(self, path: str) -> None:
+        raise Unsupported(_READ_ONLY)
+
+    def remove_folder(self, path: str) -> None:
+        raise Unsupported(_READ_ONLY)
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in self._unpickled}
 
@@ -77,17 +95,17 @@ class Backend(ABC):
         self._start()
 
 
-def ranged(status: int, headers: Any, tag: str, body: Body) -> Reply:
+def ranged(status: int, headers: Any, tag: str, body: Body) -> RangeReply:
     """Interpret an HTTP reply of status 200, 206 or 416 to a request for a range."""
     extent, length = headers.get("content-range") or "", headers.get("content-length") or ""
     if status == 416:  # The range starts at or past the end. At 0, that means an empty file.
         whole = re.fullmatch(r"bytes \*/(\d{1,19})", extent)
-        return Reply(Version(int(whole[1]) if whole else 0, tag), 0, 0, body)
+        return RangeReply(Version(int(whole[1]) if whole else 0, tag), 0, 0, body)
     if status == 200 and not extent and length.isdecimal():
-        return Reply(Version(int(length), tag), 0, int(length), body)
+        return RangeReply(Version(int(length), tag), 0, int(length), body)
     if match := re.fullmatch(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19})", extent.strip()):
         start, last, size = map(int, match.groups())
         if start <= last < size and length in ("", str(last + 1 - start)):
-            return Reply(Version(size, tag), start, last + 1, body)
+            return RangeReply(Version(size, tag), start, last + 1, body)
     body.close()
     raise RemoteError("the server does not say which bytes of how large a file it sends; download the file first")

@@ -1,14 +1,16 @@
-"""What every source of bytes offers."""
+"""What all storage offers: a `Location` to list, open and write, and a `Source` of bytes to read."""
 
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
+from lazyckpt._storage.output import Bytes, OutputFile
 from lazyckpt._threads import Lock
 
 if TYPE_CHECKING:
@@ -36,11 +38,16 @@ class Costs(msgspec.Struct, frozen=True):
 
 
 class OpenState:
-    """What the sources of one `open` share: its options, its counters and its lifetime."""
+    """What the locations and sources of one `open`, or of one `save`, share: options, counters and a lifetime."""
 
     def __init__(
-        self, mmap: bool = True, storage_options: Mapping[str, Any] | None = None, cache: "Cache | None" = None
+        self,
+        mmap: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: "Cache | None" = None,
+        is_saving: bool = False,
     ) -> None:
+        self.is_saving = is_saving
         self.mmap = mmap
         self.storage_options = dict(storage_options or {})
         self.cache = cache
@@ -65,14 +72,26 @@ class OpenState:
             source.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenState, (self.mmap, self.storage_options, self.cache)
+        return OpenState, (self.mmap, self.storage_options, self.cache, self.is_saving)
 
 
 class Location(ABC):
-    """Where a file or folder is. Once opened or listed, a file's place is pinned to that version."""
+    """Where a file or folder is, or is to be. It pickles, and any thread may use it.
+
+    `open` and `listing` give locations that are pinned to the version of the file that they found.
+    """
 
     name: str  # fit to show in a message
     open_state: OpenState
+    #: Whether a file that is being replaced stays whole until the new one is.
+    replaces_atomically = True
+    #: Whether `move_to` costs nothing, as against a copy.
+    moves_freely = False
+
+    @property
+    @abstractmethod
+    def basename(self) -> str:
+        """The last part of the path. Empty for a root, such as a bucket."""
 
     @abstractmethod
     def open(self) -> "Source":
@@ -83,7 +102,7 @@ class Location(ABC):
         """This folder's entries by name, pinned; `None` where the filesystem cannot list."""
 
     def as_shard(self) -> "Location":
-        """This place as one of many, whose files need not all stay open."""
+        """This location as one of many files, which may be closed and reopened to save descriptors."""
         return self
 
     @abstractmethod
@@ -92,6 +111,45 @@ class Location(ABC):
     @abstractmethod
     def child(self, name: str) -> "Location":
         """The entry at a relative path, which the caller has checked."""
+
+    @abstractmethod
+    def scan(self) -> dict[str, bool]:
+        """The names in this folder, each with whether it is a folder. Empty if this folder does not exist.
+
+        Unlike `listing`, it asks anew each time and pins nothing, so it suits a folder that is being written.
+        """
+
+    @abstractmethod
+    def create(self, expected_size: int) -> AbstractContextManager[OutputFile]:
+        """A file that is complete and durable when the block ends, and leaves no trace if the block raises."""
+
+    @abstractmethod
+    def copy_to(self, target: Any) -> None:
+        """Give a location of the same storage this file's content, in one step."""
+
+    def move_to(self, target: Any) -> None:
+        self.copy_to(target)
+        self.remove()
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove this file, if it exists."""
+
+    @abstractmethod
+    def remove_folder(self) -> None:
+        """Remove this folder and all within it, if it exists."""
+
+    def read_start(self, most: int) -> bytes:
+        """The first bytes of this file."""
+        source = self.open()
+        return bytes(source.read(0, min(most, source.size)))
+
+    def put(self, path: str, data: Bytes) -> None:
+        """Make or replace a small file within this folder, in one step."""
+        if not {"", ".", ".."}.isdisjoint(path.replace("\\", "/").split("/")):
+            raise ValueError(f"{path!r} is not a path within the destination")
+        with self.child(path).create(len(data)) as output:
+            output.write(data)
 
 
 class Source(ABC):

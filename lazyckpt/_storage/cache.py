@@ -24,6 +24,7 @@ from lazyckpt._threads import Lock, check_cancelled
 LAYOUT = "lazyckpt-v1"
 _ZONE = 256 * MIB
 _BLOCK = 256 * KIB
+_CRC_SIZE = 4
 _ABANDONED = 3600  # seconds after which an unfinished entry has no writer
 
 Fetch = Callable[[ScatterBuffer, int], None]
@@ -43,14 +44,14 @@ class Cache:
         self._lock = Lock()
 
     def fill(self, key: str, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> None:
-        """Bring a sink up to `stop`. `fetch` does the same for the parts that are not here, which are then kept."""
+        """Fill the buffers up to `stop`. `fetch` does the same for the parts that are not here, which are then kept."""
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:40]
         while scatter.position < stop:
             zone = scatter.position // _ZONE
             folder = os.path.join(self.root, f"{digest}-{zone}")
             end = min(stop, (zone + 1) * _ZONE)
             for first, last in sorted(_ranges(folder), key=lambda entry: (entry[0], -entry[1])):
-                if last > scatter.position < end > first:
+                if scatter.position < min(last, end) and first < end:
                     self._fetch_and_keep(folder, scatter, first, fetch)
                     _read(os.path.join(folder, f"{first}-{last}"), first, last, scatter, min(last, end))
             self._fetch_and_keep(folder, scatter, end, fetch)
@@ -60,10 +61,11 @@ class Cache:
         if start >= stop:
             return
         path = os.path.join(folder, f"{start}-{stop}")
-        file = self._create(f"{path}.{uuid.uuid4().hex}.part", stop - start + 4 * -((start - stop) // _BLOCK))
+        blocks = len(range(start, stop, _BLOCK))
+        file = self._create(f"{path}.{uuid.uuid4().hex}.part", stop - start + blocks * _CRC_SIZE)
         if file is None:
             return fetch(scatter, stop)
-        writer = _Writer(file, start, stop)
+        writer = _EntryWriter(file, start, stop)
         try:
             scatter.tap = writer.write
             fetch(scatter, stop)
@@ -119,7 +121,7 @@ class Cache:
         return cache_at, (self._folder, self._bound)
 
 
-class _Writer:
+class _EntryWriter:
     def __init__(self, file: BinaryIO, start: int, stop: int) -> None:
         self.failed = False
         self._file = file
@@ -138,22 +140,22 @@ class _Writer:
                 self._crc = zlib.crc32(part, self._crc)
                 self._position += len(part)
                 if self._position == self._block_end:
-                    self._file.write(self._crc.to_bytes(4, "little"))
+                    self._file.write(self._crc.to_bytes(_CRC_SIZE, "little"))
                     self._begin_block()
         except OSError:
             self.failed = True
 
 
 def _read(path: str, first: int, last: int, scatter: ScatterBuffer, stop: int) -> None:
-    """Give the sink what an entry holds up to `stop`. A damaged one gives its sound blocks, and is removed."""
+    """Fill the buffers with what an entry holds up to `stop`. A damaged one gives its sound blocks, and is removed."""
     with suppress(OSError), open(path, "rb", buffering=0) as file:
         skipped = (scatter.position - first) // _BLOCK
-        file.seek(skipped * (_BLOCK + 4))
+        file.seek(skipped * (_BLOCK + _CRC_SIZE))
         for start in range(first + skipped * _BLOCK, stop, _BLOCK):
             check_cancelled()
             size = min(_BLOCK, last - start)
-            block = memoryview(file.read(size + 4))
-            if block[size:] != zlib.crc32(block[:size], _seed(start)).to_bytes(4, "little"):
+            block = memoryview(file.read(size + _CRC_SIZE))
+            if block[size:] != zlib.crc32(block[:size], _seed(start)).to_bytes(_CRC_SIZE, "little"):
                 log.debug("removing the damaged cache entry %s", path)
                 return _remove(path)
             scatter.write(block[scatter.position - start : min(size, stop - start)])

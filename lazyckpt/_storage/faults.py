@@ -1,14 +1,15 @@
-"""Which failures of a remote read pass, how long they are waited out, and what the rest become."""
+"""Which failures of a remote request may pass, how long they are waited out, and what the rest become."""
 
 import errno
 import logging
+import os
 import random
 import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazyckpt._errors import CheckpointError, SourceChangedError
+from lazyckpt._errors import CheckpointError, SourceChangedError, blame
 from lazyckpt._threads import pause
 
 R = TypeVar("R")
@@ -31,7 +32,7 @@ class Unsupported(RemoteError):
     """A server does not take the request, and never will."""
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """A failure that another attempt may not meet. It never reaches the user."""
 
     def __init__(self, cause: str, wait: float = 0) -> None:
@@ -50,7 +51,7 @@ class Backoff:
         self._failures = 0
         self._since = time.monotonic()
 
-    def wait(self, fault: Transient) -> None:
+    def wait(self, fault: TransientError) -> None:
         """Pause before the next attempt, or raise if there is to be none."""
         self._failures += 1
         left = PATIENCE - (time.monotonic() - self._since)
@@ -62,12 +63,14 @@ class Backoff:
 
 
 def retried(name: str, attempt: Callable[[], R]) -> R:
+    """The result of the first attempt that does not raise `TransientError`. Errors name the file."""
     backoff = Backoff(name)
-    while True:
-        try:
-            return attempt()
-        except Transient as fault:
-            backoff.wait(fault)
+    with blame(name):
+        while True:
+            try:
+                return attempt()
+            except TransientError as fault:
+                backoff.wait(fault)
 
 
 def refusal(status: int, name: str, advice: str, code: str = "", retry_after: str | None = None) -> Exception:
@@ -75,7 +78,7 @@ def refusal(status: int, name: str, advice: str, code: str = "", retry_after: st
     but its error code, since a reply may quote the request's signature."""
     answer, wait = f"HTTP {status} {code}".rstrip(), (retry_after or "")[:6]
     if status in (408, 425, 429) or (status >= 500 and status != 501) or code in ("RequestTimeout", "SlowDown"):
-        return Transient(f"the server answered {answer}", int(wait) if wait.isdecimal() else 0)
+        return TransientError(f"the server answered {answer}", int(wait) if wait.isdecimal() else 0)
     if status in (404, 410):
         return missing(name, "No such bucket" if code == "NoSuchBucket" else "")
     if status in (401, 403, 407) or "Token" in code:
@@ -87,6 +90,10 @@ def refusal(status: int, name: str, advice: str, code: str = "", retry_after: st
 
 def missing(name: str, cause: str = "") -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, cause or "No such file or directory", name)
+
+
+def is_a_folder(name: str) -> IsADirectoryError:
+    return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
 
 
 def denied(name: str, cause: str, advice: str) -> PermissionError:

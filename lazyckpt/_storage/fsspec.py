@@ -1,22 +1,22 @@
-"""Any other fsspec filesystem, through its own range reads."""
+"""Any other fsspec filesystem, through its own range reads and files."""
 
 import contextlib
 import datetime
-import errno
 import os
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import fsspec
 from msgspec.structs import replace
 
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import NETWORK, Backend, Reply, Version
+from lazyckpt._storage.backend import NETWORK, Backend, RangeReply, Version
 from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.faults import RemoteError, Transient
+from lazyckpt._storage.faults import RemoteError, TransientError
+from lazyckpt._storage.output import OutputFile, StreamOutput, temporary_name
 from lazyckpt._storage.remote import RemoteLocation
-from lazyckpt._storage.scatter import Held
+from lazyckpt._storage.scatter import BytesBody
 from lazyckpt._threads import Lock, interruptible
 
 R = TypeVar("R")
@@ -24,6 +24,7 @@ R = TypeVar("R")
 #: What filesystems call the things that change with a file's content, the most telling first.
 _MARKS = ("generation", "ETag", "etag", "xet_hash", "md5", "CRC", "sha", "hex")
 _TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "modificationTime", "updated", "created")
+_ATOMIC = ("memory",)  # the protocols where a copy is known to replace a file in one step
 _ADVICE = "pass its credentials in storage_options, or with --storage-option"
 
 _one_at_a_time = Lock()  # Blocking filesystems are shared by fsspec, and many keep one connection or file position.
@@ -45,6 +46,7 @@ class FsspecBackend(Backend):
         fs, path = self._open()
         self.given: str = path.rstrip("/") or path
         self.costs = replace(NETWORK, workers=16 if fs.async_impl else 2)
+        self.replaces_atomically = fs.protocol in _ATOMIC
         faults.log.debug("%s: reading through fsspec's %s", self.name(self.given), type(fs).__name__)
 
     def _start(self) -> None:
@@ -66,11 +68,11 @@ class FsspecBackend(Backend):
     def identity(self, path: str) -> str:
         return f"{self._url} {path} {self.open_state.storage_options!r}"
 
-    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         before = pinned or self._version(path, None)
         stop = min(stop, before.size)
         if stop <= start:
-            return Reply(before, 0, 0, Held(b""))
+            return RangeReply(before, 0, 0, BytesBody(b""))
         try:
             data = self._call(path, lambda fs: fs.cat_file(path, start=start, end=stop))
         except RemoteError:
@@ -80,16 +82,18 @@ class FsspecBackend(Backend):
         if self._version(path, before) != before:
             raise faults.changed()
         if len(data) == before.size:  # all of it, whatever was asked
-            return Reply(before, 0, len(data), Held(data))
+            return RangeReply(before, 0, len(data), BytesBody(data))
         if len(data) != stop - start:
-            raise Transient(f"{len(data):,} bytes came where {stop - start:,} were asked for")
-        return Reply(before, start, stop, Held(data))
+            raise TransientError(f"{len(data):,} bytes came where {stop - start:,} were asked for")
+        return RangeReply(before, start, stop, BytesBody(data))
 
     def entries(self, path: str) -> dict[str, Version | None] | None:
         if "http" in self._open()[0].protocol:  # its listings are the links of a page
             return None
         try:
-            items = self._call(path, lambda fs: (fs.invalidate_cache(path), fs.ls(path, detail=True))[1])
+            items = self._call(path, lambda fs: _uncached(fs, fs.ls, path, detail=True))
+        except FileNotFoundError:
+            return {}
         except NotImplementedError:
             return None
         return {
@@ -98,10 +102,39 @@ class FsspecBackend(Backend):
             if item["name"].strip("/") != path.strip("/")
         }
 
+    @contextlib.contextmanager
+    def create(self, path: str, expected_size: int) -> Iterator[OutputFile]:
+        folder = posixpath.dirname(path)
+        staged = posixpath.join(folder, temporary_name()) if self.replaces_atomically else path
+        self._retried(path, lambda fs: fs.makedirs(folder, exist_ok=True))
+        try:
+            with self._open()[0].open(staged, "wb") as file:
+                yield StreamOutput(file)
+            if staged != path:
+                self.copy(staged, path)
+                self.remove(staged)
+        except BaseException:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                self.remove(staged)
+            raise
+
+    def copy(self, source: str, target: str) -> None:
+        self._retried(target, lambda fs: fs.cp_file(source, target))
+
+    def remove(self, path: str) -> None:
+        self._retried(path, lambda fs: fs.rm_file(path))
+
+    def remove_folder(self, path: str) -> None:
+        for file in self._retried(path, lambda fs: _uncached(fs, fs.find, path)):
+            self.remove(file)  # one by one, since `rm` takes brackets for a pattern
+
+    def _retried(self, path: str, work: Callable[[Any], R]) -> R:
+        return faults.retried(self.name(path), lambda: self._call(path, work))
+
     def _version(self, path: str, like: Version | None) -> Version:
-        details = self._call(path, lambda fs: (fs.invalidate_cache(path), fs.info(path))[1])
+        details = self._call(path, lambda fs: _uncached(fs, fs.info, path))
         if details["type"] == "directory":
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name(path))
+            raise faults.is_a_folder(self.name(path))
         if details.get("size") is None:
             raise RemoteError("the filesystem does not tell the file's size; download the file first")
         return _version_in(details, like)
@@ -122,13 +155,22 @@ class FsspecBackend(Backend):
             raise _translated(error, self.name(path)) from None
 
 
+def _uncached(fs: Any, look_up: Callable[..., Any], path: str, **options: Any) -> Any:
+    """Neither use fsspec's memory of a path, nor leave one for the others who share the filesystem."""
+    fs.invalidate_cache(path)
+    try:
+        return look_up(path, **options)
+    finally:
+        fs.invalidate_cache(path)
+
+
 def _translated(error: Exception, name: str) -> Exception:
     status = getattr(error.__cause__ or error, "status", None) or getattr(error, "code", None)
     if isinstance(status, int) and 400 <= status < 600:
         return faults.refusal(status, name, _ADVICE)
     kinds = [kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__]
     if any(word in kind for kind in kinds for word in ("Timeout", "Connection", "Payload")):
-        return Transient(faults.described(error.__cause__ or error))
+        return TransientError(faults.described(error.__cause__ or error))
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return faults.missing(name)
     if isinstance(error, PermissionError):

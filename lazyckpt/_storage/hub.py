@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from lazyckpt._errors import blame, require
+from lazyckpt._errors import require
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import Reply, Version
+from lazyckpt._storage.backend import RangeReply, Version
 from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.faults import RemoteError, Transient
+from lazyckpt._storage.faults import RemoteError, TransientError
 from lazyckpt._storage.http.backend import HttpBackend
 from lazyckpt._storage.remote import RemoteLocation
 from lazyckpt._threads import interruptible
@@ -56,8 +56,7 @@ class HubBackend(HttpBackend):
                 "", lambda: api.repo_info(repo, revision=revision, repo_type=kind, timeout=faults.TIMEOUT).sha
             )
 
-        with blame(self.name("")):
-            self._commit = faults.retried(self.name(""), find_commit)
+        self._commit = faults.retried(self.name(""), find_commit)
 
     def _start(self) -> None:
         super()._start()
@@ -76,7 +75,7 @@ class HubBackend(HttpBackend):
     def identity(self, path: str) -> str:
         return f"{self._endpoint} {self._kind} {self._repo} {path}"
 
-    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         hub = require("huggingface_hub", "hf")
         if self._headers is None:
             self._headers = require("huggingface_hub.utils", "hf").build_hf_headers(token=self._api().token)
@@ -98,14 +97,14 @@ class HubBackend(HttpBackend):
         except Exception as error:
             if (response := getattr(error, "response", None)) is not None:
                 status, headers = response.status_code, response.headers
-                # To a caller without a token, the Hub answers 401 for a repository that is not there.
-                code = headers.get("x-error-code") or (
-                    "RepoNotFound" * (type(error).__name__ == "RepositoryNotFoundError")
-                )
+                code = headers.get("x-error-code")
+                if not code and type(error).__name__ == "RepositoryNotFoundError":
+                    code = "RepoNotFound"  # to a caller without a token, the Hub answers only 401
                 if code in _MISSING:
                     raise faults.missing(self.name(path), _MISSING[code]) from None
                 raise faults.refusal(status, self.name(path), _ADVICE, retry_after=headers.get("retry-after")) from None
             if isinstance(error, ValueError | TypeError):
                 raise
-            is_final = type(error).__name__ == "OfflineModeIsEnabled"
-            raise (RemoteError if is_final else Transient)(faults.described(error)) from None
+            if type(error).__name__ == "OfflineModeIsEnabled":
+                raise RemoteError(faults.described(error)) from None
+            raise TransientError(faults.described(error)) from None

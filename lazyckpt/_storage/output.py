@@ -1,8 +1,19 @@
 """A file that is being written."""
 
+import errno
+import io
+import posixpath
+import secrets
 from abc import ABC, abstractmethod
+from typing import Any
 
 Bytes = bytes | bytearray | memoryview
+TEMPORARY_PREFIX = ".lazyckpt-"
+
+
+def temporary_name(final: str = "") -> str:
+    """A hidden name. It keeps the extension, by which some readers of a shard index tell a shard's format."""
+    return f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}{posixpath.splitext(final)[1][:16]}"
 
 
 class OutputFile(ABC):
@@ -25,3 +36,27 @@ class OutputFile(ABC):
 
     @abstractmethod
     def _append(self, data: memoryview) -> None: ...
+
+
+class StreamOutput(OutputFile):
+    """Writes to a file object from its current position, and leaves it open."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        # Only plain files are patched: others, such as gzip's, claim to seek but cannot go back.
+        self._is_plain = type(file) in (io.BytesIO, io.FileIO, io.BufferedWriter, io.BufferedRandom)
+        self.can_patch = self._is_plain and file.seekable() and "a" not in getattr(file, "mode", "")
+        self._start = file.tell() if self.can_patch else 0
+
+    def _append(self, data: memoryview) -> None:
+        while data:
+            # A file of another kind may keep what it is given, and the memory is about to be reused.
+            count = self._file.write(data if self._is_plain else bytes(data))
+            if count == 0 or (count is None and isinstance(self._file, io.FileIO)):
+                raise BlockingIOError(errno.EAGAIN, "the destination takes no more bytes")
+            data = data[len(data) if count is None else count :]
+
+    def patch(self, offset: int, data: Bytes) -> None:
+        self._file.seek(self._start + offset)
+        self._append(memoryview(data))
+        self._file.seek(self._start + self.position)

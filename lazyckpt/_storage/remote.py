@@ -1,19 +1,18 @@
 """Files and folders of any `Backend`: pinned to a version, resumed after faults, and cached."""
 
-import errno
-import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from typing import Any
 
 from lazyckpt._errors import blame
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import Backend, Reply, Version
+from lazyckpt._storage.backend import Backend, RangeReply, Version
 from lazyckpt._storage.base import Location, Source
-from lazyckpt._storage.faults import Backoff, RemoteError, Transient, Unsupported
+from lazyckpt._storage.faults import Backoff, RemoteError, TransientError, Unsupported
+from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.scatter import ScatterBuffer
 
 _MOST_SKIPPED = 32 * MIB  # of a reply that starts before the range that was asked for
@@ -23,6 +22,7 @@ class RemoteLocation(Location):
     def __init__(self, backend: Backend, path: str, version: Version | None = None, is_folder: bool = False) -> None:
         self.name = backend.name(path)
         self.open_state = backend.open_state
+        self.replaces_atomically = backend.replaces_atomically
         self.backend = backend
         self.path = path
         self.version = version
@@ -30,16 +30,19 @@ class RemoteLocation(Location):
         self._listing: Mapping[str, Location] | None = None
         self._parent: RemoteLocation | None = None
 
+    @property
+    def basename(self) -> str:
+        return posixpath.basename(self.path)
+
     def open(self) -> "RemoteFile":
         if self.version is not None:
             file = RemoteFile(self)
-            if self.open_state.cache:  # which may answer every read, so that no server would tell of a change
+            if self.open_state.cache:  # it may answer every read, and then a change would go unseen
                 file.confirm()
             return file
         if not self._is_folder:
             try:
-                with blame(self.name):
-                    version, head = faults.retried(self.name, self._first_bytes)
+                version, head = faults.retried(self.name, self._first_bytes)
             except FileNotFoundError:
                 if not self._has_entries():
                     raise
@@ -47,7 +50,7 @@ class RemoteLocation(Location):
                 pinned = RemoteLocation(self.backend, self.path, version)
                 pinned._parent = self._parent
                 return RemoteFile(pinned, head)
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
+        raise faults.is_a_folder(self.name)
 
     def _first_bytes(self) -> tuple[Version, bytearray]:
         """One request tells the size and the version, and brings what the formats look at first."""
@@ -55,7 +58,7 @@ class RemoteLocation(Location):
         reply = self.backend.get(self.path, 0, wanted, None)
         head = bytearray(0 if reply.start else min(wanted, reply.stop))
         scatter = ScatterBuffer(0, [memoryview(head)])
-        with closing(reply.body), suppress(Transient):  # what is missing is fetched when it is read
+        with closing(reply.body), suppress(TransientError):  # what is missing is fetched when it is read
             scatter.pull(reply.body.readinto, len(head))
         self.open_state.count(scatter.position, requests=0)
         return reply.version, head[: scatter.position]
@@ -74,8 +77,7 @@ class RemoteLocation(Location):
     def listing(self) -> Mapping[str, Location] | None:
         """Taken once, so that an index and its shards are pinned at the same moment."""
         if self._listing is None:
-            with blame(self.name):
-                entries = faults.retried(self.name, partial(self.backend.entries, self.path))
+            entries = self._entries()
             if entries is None:
                 return None
             self._listing = {name: self._entry(name, entries[name], entries[name] is None) for name in sorted(entries)}
@@ -83,8 +85,31 @@ class RemoteLocation(Location):
             raise faults.missing(self.name)
         return self._listing
 
+    def _entries(self) -> Mapping[str, Version | None] | None:
+        return faults.retried(self.name, partial(self.backend.entries, self.path))
+
+    def scan(self) -> dict[str, bool]:
+        entries = self._entries()
+        if entries is None:
+            raise Unsupported(f"{self.name} cannot be listed, so there is no telling what a save would replace")
+        return {name: version is None for name, version in entries.items()}
+
+    def create(self, expected_size: int) -> AbstractContextManager[OutputFile]:
+        return self.backend.create(self.path, expected_size)
+
+    def copy_to(self, target: "RemoteLocation") -> None:
+        self.backend.copy(self.path, target.path)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.backend.remove(self.path)
+
+    def remove_folder(self) -> None:
+        self.backend.remove_folder(self.path)
+
     def parent(self) -> "RemoteLocation":
-        return self._parent or RemoteLocation(self.backend, posixpath.dirname(self.path), is_folder=True)
+        folder, slash, _ = self.path.rpartition("/")  # not `dirname`: in an object store, `a//b` is not `a/b`
+        return self._parent or RemoteLocation(self.backend, folder or slash, is_folder=True)
 
     def child(self, name: str) -> Location:
         first, _, rest = name.partition("/")
@@ -93,7 +118,8 @@ class RemoteLocation(Location):
         return self._entry(name)
 
     def _entry(self, name: str, version: Version | None = None, is_folder: bool = False) -> "RemoteLocation":
-        location = RemoteLocation(self.backend, posixpath.join(self.path, name), version, is_folder)
+        prefix = self.path if self.path in ("", "/") else self.path + "/"
+        location = RemoteLocation(self.backend, prefix + name, version, is_folder)
         location._parent = None if "/" in name else self
         return location
 
@@ -136,7 +162,7 @@ class RemoteFile(Source):
                 self._receive(self._backend.get(self._path, start, stop, self._version), scatter, stop)
             except FileNotFoundError:
                 raise faults.changed("removed") from None
-            except Transient as error:
+            except TransientError as error:
                 fault = error
             # A trickle does not count, or a server could keep a read going without end.
             if scatter.position - start > min(64 * KIB, (stop - start) // 64):
@@ -144,7 +170,7 @@ class RemoteFile(Source):
             if fault and scatter.position < stop:
                 backoff.wait(fault)
 
-    def _receive(self, reply: Reply, scatter: ScatterBuffer, stop: int) -> None:
+    def _receive(self, reply: RangeReply, scatter: ScatterBuffer, stop: int) -> None:
         start, stop = scatter.position, min(stop, reply.stop)
         unwanted = ScatterBuffer(reply.start, [])
         try:
@@ -159,7 +185,7 @@ class RemoteFile(Source):
             if unwanted.position == start:
                 scatter.pull(reply.body.readinto, stop)
             if scatter.position < stop:
-                raise Transient("the connection was cut during the reply")
+                raise TransientError("the connection was cut during the reply")
         finally:
             reply.body.close()
             self.open_state.count(unwanted.position - reply.start + scatter.position - start, requests=0)

@@ -11,7 +11,7 @@ class ScatterBuffer:
     def __init__(self, offset: int, buffers: Sequence[memoryview]) -> None:
         #: The offset in the file of the next byte.
         self.position = offset
-        #: Is shown the bytes as they arrive.
+        #: Called with the bytes as they arrive, so that the cache can keep them.
         self.tap: Callable[[memoryview], None] | None = None
         self._buffers = iter(buffers)
         self._room = memoryview(b"")
@@ -30,10 +30,10 @@ class ScatterBuffer:
             self.position += count
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        self.pull(Held(data).readinto, self.position + len(data))
+        self.pull(BytesBody(data).readinto, self.position + len(data))
 
 
-class Held:
+class BytesBody:
     """Bytes at hand, read like the body of a reply."""
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:

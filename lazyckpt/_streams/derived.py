@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from lazyckpt._batching import batched
 from lazyckpt._errors import IntegrityError, blame
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.base import Source
@@ -23,6 +24,7 @@ class Derived(Source):
     def __init__(self, outer: Source, size: int, **costs: Any) -> None:
         super().__init__(outer.name, size, outer.open_state)
         self.costs = replace(outer.costs, longest=0, **costs)
+        self.file = underlying(outer)
         self._outer = outer
         self._state: Any = None
 
@@ -35,9 +37,7 @@ class Derived(Source):
 
 def underlying(source: Source) -> Source:
     """The file from which a source's bytes come in the end."""
-    while outer := getattr(source, "_outer", None):
-        source = outer
-    return source
+    return source.file if isinstance(source, Derived) else source
 
 
 class SubRange(Derived):
@@ -156,10 +156,10 @@ class Unshuffled(Derived):
         return copies
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
-        width = self._width
+        width, most = self._width, self._outer.costs.piece
         for byte, source in enumerate(self._sources(length)):
             at = byte * (self.size // width) + (offset - byte + width - 1) // width
-            for batch in _batches(_lanes(offset, buffers, byte, width), self._outer.costs.piece):
+            for batch in batched(_lanes(offset, buffers, byte, width, most), len, most):
                 check_cancelled()
                 data = np.frombuffer(source.read(at, sum(map(len, batch))), np.uint8)
                 at += len(data)
@@ -167,22 +167,10 @@ class Unshuffled(Derived):
                     lane[:], data = data[: len(lane)], data[len(lane) :]
 
 
-def _lanes(offset: int, buffers: Sequence[memoryview], byte: int, width: int) -> Iterator[np.ndarray]:
-    """Where one plane's bytes go in each buffer."""
+def _lanes(offset: int, buffers: Sequence[memoryview], byte: int, width: int, most: int) -> Iterator[np.ndarray]:
+    """Where one plane's bytes go in the buffers, as strided views of at most `most` bytes."""
     for buffer in buffers:
-        yield np.frombuffer(buffer, np.uint8)[(byte - offset) % width :: width]
+        lane = np.frombuffer(buffer, np.uint8)[(byte - offset) % width :: width]
+        for start in range(0, len(lane), most):
+            yield lane[start : start + most]
         offset += len(buffer)
-
-
-def _batches(lanes: Iterator[np.ndarray], most: int) -> Iterator[list[np.ndarray]]:
-    batch: list[np.ndarray] = []
-    room = most
-    for lane in lanes:
-        while len(lane):
-            batch.append(lane[:room])
-            lane, room = lane[room:], room - len(batch[-1])
-            if not room:
-                yield batch
-                batch, room = [], most
-    if batch:
-        yield batch

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._storage.stores import s3 as store
+from lazyckpt._storage.s3 import uploads as uploading
+from lazyckpt._storage.s3.backend import S3Backend
 from tests.reference import assert_all_same
 from tests.servers import aws_environment
 from tests.writers.interrupt import state, weights
@@ -26,9 +27,9 @@ def uploads(s3):
 
 
 def intercept(monkeypatch, around):
-    real = store.S3Store.call
+    real = S3Backend.call
     monkeypatch.setattr(
-        store.S3Store, "call", lambda *args, **options: around(args[1], options, lambda: real(*args, **options))
+        S3Backend, "call", lambda *args, **options: around(args[2], options, lambda: real(*args, **options))
     )
 
 
@@ -50,7 +51,7 @@ def test_parts_go_up_side_by_side(s3, monkeypatch):
     ("expected", "actual"), [(0, 10**11), (14 * 10**10,) * 2, (5 * 2**40,) * 2, (10**12, 4 * 10**12)]
 )
 def test_any_object_fits_in_ten_thousand_parts(expected, actual):
-    sizes = [store.part_size(expected, number) for number in range(1, 10_001)]
+    sizes = [uploading.part_size(expected, number) for number in range(1, 10_001)]
     assert sum(sizes) >= actual
     assert 5 * 2**20 <= min(sizes) <= max(sizes) <= 5 * 2**30
 
@@ -98,7 +99,7 @@ def test_replacing_shards_can_stop_at_any_request(s3, monkeypatch, how):
 
 
 def test_large_shards_replace_their_own_source(s3, monkeypatch):
-    monkeypatch.setattr(store, "_COPIED_PART", 1)  # so that the server copies them in parts
+    monkeypatch.setattr(uploading, "_COPIED_PART", 1)  # so that the server copies them in parts
     tensors = {name: torch.randn(2_500_000) for name in "ab"}
     lazyckpt.save(tensors, s3.url, max_shard_size="10MB")
     swapped = lazyckpt.open(s3.url).rename({"a": "b", "b": "a"}.get)

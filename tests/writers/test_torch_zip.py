@@ -134,7 +134,7 @@ def test_members_are_aligned_with_and_without_zip64(tmp_path, monkeypatch, zip64
 
 
 def test_more_members_than_a_plain_zip_counts():
-    from lazyckpt._storage.stores.stream import StreamOutput
+    from lazyckpt._storage.output import StreamOutput
 
     buffer = io.BytesIO()
     archive = zip_writer.ZipWriter(StreamOutput(buffer))

@@ -1,6 +1,5 @@
 """Files on a web server."""
 
-import errno
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import Backend, Reply, Version, ranged
+from lazyckpt._storage.backend import Backend, RangeReply, Version, ranged
 from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.faults import RemoteError
 from lazyckpt._storage.http.connections import Client, Response, basic_authorization, origin
@@ -34,9 +33,9 @@ def _understands(options: Mapping[str, Any]) -> bool:
 
 def location(url: str, open_state: OpenState) -> RemoteLocation:
     if not _understands(open_state.storage_options):
-        from lazyckpt._storage import fsspec as filesystems
+        from lazyckpt._storage import fsspec  # slow to import
 
-        return filesystems.location(url, open_state)
+        return fsspec.location(url, open_state)
     path = urlsplit(url).path.removeprefix("/")
     return RemoteLocation(WebBackend(url, open_state), unquote(path).rstrip("/"), is_folder=path.endswith("/"))
 
@@ -70,7 +69,7 @@ class HttpBackend(Backend):
             self._redirects[url] = response.url
         return response
 
-    def _reply(self, path: str, response: Response, tag: str, advice: str) -> Reply:
+    def _reply(self, path: str, response: Response, tag: str, advice: str) -> RangeReply:
         status, headers = response.status, response.headers
         if status not in (200, 206, 416):
             response.text()
@@ -99,7 +98,7 @@ class WebBackend(HttpBackend):
             fields = [field for field in fields if not _SIGNATURE.match(field) and not _SIGNED_TERMS.match(field)]
         return f"{self.name(path)}?{'&'.join(fields)}"
 
-    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         given, options = self._given, self.open_state.storage_options
         # A signature covers the path as it was spelled.
         spelled = given.path if unquote(given.path) == f"/{path}" else f"/{quote(path)}"
@@ -111,7 +110,7 @@ class WebBackend(HttpBackend):
         response = self._request(f"{self._server}{spelled}?{given.query}".removesuffix("?"), wanted, private)
         if pinned is None and urlsplit(response.url).path == f"{spelled}/":
             response.close()
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name(path))
+            raise faults.is_a_folder(self.name(path))
         tag = response.headers.get("etag") or response.headers.get("last-modified") or ""
         return self._reply(path, response, tag, _ADVICE)
 

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from lazyckpt._sizes import KIB
-from lazyckpt._storage.faults import RemoteError, Transient, described
-from lazyckpt._storage.http.receiving import Stream
+from lazyckpt._storage.faults import RemoteError, TransientError, described
+from lazyckpt._storage.http.receiving import SocketStream
 from lazyckpt._threads import POLL, Lock, interruptible
 from lazyckpt._version import __version__
 
@@ -47,7 +47,7 @@ class Response:
         self.url = url
         self._route = route
         self._sock: socket.socket | None = sock
-        self._stream = Stream(sock, timeout)
+        self._stream = SocketStream(sock, timeout)
         self._message = http.client.HTTPResponse(self._stream, method="GET")  # type: ignore[arg-type]
         try:
             self._message.begin()
@@ -55,10 +55,10 @@ class Response:
             self._message.close()
             if not self._stream.failure and isinstance(error, ConnectionError):
                 raise ConnectionError("the server hung up") from None
-            raise Transient(self._stream.failure or "the server's reply is not HTTP") from None
+            raise TransientError(self._stream.failure or "the server's reply is not HTTP") from None
         if self._stream.failure:
             self._message.close()
-            raise Transient(self._stream.failure)
+            raise TransientError(self._stream.failure)
         self.status, self.headers = self._message.status, self._message.headers
         self._reusable = not self._message.will_close
 
@@ -70,7 +70,7 @@ class Response:
         if not count:
             self._reusable = False
             if self._stream.failure:
-                raise Transient(self._stream.failure)
+                raise TransientError(self._stream.failure)
         return count
 
     def text(self) -> str:
@@ -169,7 +169,7 @@ class Client:
                     continue  # it had been closed while it was idle
                 self._count()
                 if isinstance(error, OSError):
-                    raise Transient(described(error)) from None
+                    raise TransientError(described(error)) from None
                 raise
             self._count()
             return response
@@ -191,7 +191,7 @@ class Client:
             cause = error.verify_message.rstrip(".")
             raise RemoteError(f"the certificate of {route.host} is not trusted ({cause}); {self._advice}") from None
         except (OSError, http.client.HTTPException) as error:
-            raise Transient(f"cannot connect to {route.host}:{route.port} ({described(error)})") from None
+            raise TransientError(f"cannot connect to {route.host}:{route.port} ({described(error)})") from None
 
 
 def origin(url: str) -> tuple[str, str, int]:

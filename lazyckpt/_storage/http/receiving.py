@@ -13,7 +13,9 @@ from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.faults import described
 from lazyckpt._threads import POLL, check_cancelled
 
-_BULK_FROM, _WORTH_WAKING, _TURN = 64 * KIB, 256 * KIB, 4 * MIB
+_BULK_FROM = 64 * KIB  # smaller reads, such as of headers, do not take turns
+_WORTH_WAKING = 256 * KIB  # bytes that the kernel gathers before it wakes a thread
+_TURN = 4 * MIB  # the most that a thread decrypts before it lets another
 
 
 def _make_turns() -> None:
@@ -27,7 +29,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_make_turns)
 
 
-class Stream(io.RawIOBase):
+class SocketStream(io.RawIOBase):
     """A socket whose waits end when the work is cancelled. After a failure it reads as ended, and keeps the
     cause, so that the buffered reader above it gives up the bytes that did arrive."""
 

@@ -4,10 +4,11 @@ import collections
 import errno
 import os
 import random
+import shutil
 import stat
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,19 @@ from lazyckpt._errors import FormatError, SourceChangedError, blame
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage import pages
 from lazyckpt._storage.base import Costs, Location, OpenState, Source
+from lazyckpt._storage.local import writing
+from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Lock
 
 _BLOCK = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
 _DIRECT_FROM = MIB  # smaller reads gain more from the kernel's read-ahead
 _LEND_FROM = MIB  # smaller ranges are copied sooner than they are mapped
+_SEPARATORS = "/" + os.sep
+_IN_PLACE_FROM = 16 * _BLOCK  # a shorter buffer is not worth its own entry in a direct read
 _MAX_BUFFERS = 1024  # IOV_MAX
 _MAX_HELD = 48  # files of listed folders kept open, at two descriptors each: fits a limit of 256
 
-Version = tuple[int, int, int]
+Stamp = tuple[int, int, int]  # the version of a file: its inode, size and time
 
 _bounce = pages.Scratch()
 _sampler = random.Random()  # of our own, to leave the program's seeded sequence alone
@@ -32,18 +37,24 @@ _held: "collections.deque[weakref.ref[LocalFile]]" = collections.deque()
 _held_lock = Lock()
 
 
-def _version(status: os.stat_result) -> Version:
+def _version(status: os.stat_result) -> Stamp:
     # The device number is left out: it differs between machines that mount the same share.
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class LocalLocation(Location):
-    def __init__(self, name: str, open_state: OpenState, path: str = "", version: Version | None = None) -> None:
+    moves_freely = True
+
+    def __init__(self, name: str, open_state: OpenState, path: str = "", version: Stamp | None = None) -> None:
         self.name = name
         self.open_state = open_state
         # Not normalised: `link/..` is not the folder that holds the link.
         self.path = path or (name if os.path.isabs(name) else os.path.join(os.getcwd(), name))
         self.version = version
+
+    @property
+    def basename(self) -> str:
+        return os.path.basename(self.name.rstrip(_SEPARATORS))
 
     def open(self) -> "LocalFile":
         handle = self.open_handle()
@@ -72,10 +83,37 @@ class LocalLocation(Location):
         return self
 
     def parent(self) -> "LocalLocation":
-        return LocalLocation(os.path.dirname(self.name), self.open_state, os.path.dirname(self.path))
+        name, path = (os.path.dirname(each.rstrip(_SEPARATORS) or each) for each in (self.name, self.path))
+        return LocalLocation(name, self.open_state, path)
 
     def child(self, name: str) -> "LocalLocation":
         return LocalLocation(os.path.join(self.name, name), self.open_state, os.path.join(self.path, name))
+
+    def scan(self) -> dict[str, bool]:
+        try:
+            with os.scandir(self.path) as entries:
+                return {entry.name: entry.is_dir() for entry in entries}
+        except FileNotFoundError:
+            return {}
+
+    def create(self, expected_size: int) -> AbstractContextManager[OutputFile]:
+        return writing.create(self.path, expected_size)
+
+    def copy_to(self, target: "LocalLocation") -> None:
+        writing.copy(self.path, target.path)
+
+    def move_to(self, target: "LocalLocation") -> None:
+        writing.rename(self.path, target.path)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(self.path)
+
+    def remove_folder(self) -> None:
+        if os.path.islink(self.path):
+            self.remove()
+        elif os.path.lexists(self.path):
+            shutil.rmtree(self.path)
 
 
 class Handle:
@@ -251,7 +289,8 @@ def _read_blocks(fd: int, offset: int, length: int, buffers: Sequence[memoryview
         lead = -offset % _BLOCK
         body = (len(buffer) - lead) // _BLOCK * _BLOCK
         copy_from = used + offset - covered
-        if body >= 16 * _BLOCK and (pages.address(buffer) + lead) % _BLOCK == 0 and len(vector) < 1000:
+        has_room = len(vector) + 3 <= _MAX_BUFFERS  # for these two entries and the last
+        if body >= _IN_PLACE_FROM and (pages.address(buffer) + lead) % _BLOCK == 0 and has_room:
             vector += (bounce[used : copy_from + lead], buffer[lead : lead + body])
             covered, used = offset + lead + body, copy_from + lead
             copies += ((buffer[:lead], copy_from), (buffer[lead + body :], used))

@@ -1,36 +1,41 @@
-"""S3 and its likes. s3fs signs a URL and the bytes come over our own connections, or else through s3fs."""
+"""S3 and its likes. s3fs makes the calls, except that reads use a signed URL and our own connections where they can."""
 
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
 from lazyckpt._errors import require
 from lazyckpt._sizes import MIB
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import Backend, Reply, Version, ranged
+from lazyckpt._storage.backend import Backend, RangeReply, Version, ranged
 from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.faults import Transient, log
+from lazyckpt._storage.faults import TransientError, log
 from lazyckpt._storage.http.connections import Client
+from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.remote import RemoteLocation
 from lazyckpt._storage.s3 import session as s3_session
+from lazyckpt._storage.s3 import uploads
 from lazyckpt._storage.s3.session import REGION_HEADER, Session
-from lazyckpt._storage.scatter import Held
-from lazyckpt._threads import Lock
+from lazyckpt._storage.scatter import BytesBody
+from lazyckpt._threads import Lock, run_parallel
 
 R = TypeVar("R")
 
 _MOST_SIGNED = 1024  # URLs kept
+_SAVE_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
+_DELETES_AT_ONCE = 16
 _MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
 _ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]+"
 
 
 def location(url: str, open_state: OpenState) -> RemoteLocation:
     require("s3fs", "s3")
-    location, _, version_id = url.partition("://")[2].partition("?versionId=")
-    match = re.fullmatch(f"({_ACCESS_POINT}|[^/]+)/?(.*)", location, re.DOTALL)
+    address, _, version_id = url.partition("://")[2].partition("?versionId=")
+    match = re.fullmatch(f"({_ACCESS_POINT}|[^/]+)/?(.*)", address, re.DOTALL)
     if not match:
         raise ValueError(f"{url!r} names no bucket; write it like s3://bucket/key")
     bucket, key = match.groups()
@@ -44,6 +49,7 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 class S3Backend(Backend):
     """The keys of one bucket."""
 
+    replaces_atomically = True
     _unpickled = ("_session", "_client", "_signed", "_lock")
 
     def __init__(self, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
@@ -64,7 +70,7 @@ class S3Backend(Backend):
     def identity(self, path: str) -> str:
         return f"{self._with_session(path, lambda session: session.client.meta.endpoint_url)} {self.name(path)}"
 
-    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> Reply:
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         wanted = {"Range": f"bytes={start}-{stop - 1}"}
         if pinned and pinned.tag:
             wanted["If-Match"] = f'"{pinned.tag}"'
@@ -73,17 +79,45 @@ class S3Backend(Backend):
     def entries(self, path: str) -> dict[str, Version | None]:
         prefix = f"{path}/" if path else ""
         found: dict[str, Version | None] = {}
-        query = {"Prefix": prefix, "Delimiter": "/"}
-        while True:
-            page = self._with_session(path, lambda session: self._call(session, "list_objects_v2", **query))
+        for page in self._pages(path, Prefix=prefix, Delimiter="/"):
             for item in page.get("Contents", ()):
                 found[item["Key"][len(prefix) :]] = Version(item["Size"], _tag(item.get("ETag")))
             for item in page.get("CommonPrefixes", ()):
                 name = item["Prefix"][len(prefix) : -1]
                 if not ((twin := found.get(name)) and twin.size):  # some tools mark a folder with an empty object
                     found[name] = None
+        return {name: version for name, version in found.items() if name}
+
+    def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
+        return self._upload(path, expected_size).writing()
+
+    def copy(self, source: str, target: str) -> None:
+        size = self.call(source, "head_object")["ContentLength"]
+        self._upload(target, size).copy_from({"Bucket": self._bucket, "Key": source})
+
+    def remove(self, path: str) -> None:
+        self.call(path, "delete_object")
+
+    def remove_folder(self, path: str) -> None:
+        pages = faults.retried(self.name(path), lambda: list(self._pages(path, Prefix=f"{path}/")))
+        keys = [item["Key"] for page in pages for item in page.get("Contents", ())]
+        run_parallel(self.remove, keys, _DELETES_AT_ONCE)
+
+    def call(self, path: str, method: str, **parameters: Any) -> Any:
+        """A call about one object, repeated while it fails in a way that may pass."""
+        work = partial(self._call, method=method, Key=path, **parameters)
+        return faults.retried(self.name(path), partial(self._with_session, path, work))
+
+    def _upload(self, path: str, size: int) -> uploads.Upload:
+        extras = self.open_state.storage_options.get("s3_additional_kwargs") or {}
+        return uploads.Upload(partial(self.call, path), size, extras.get("ChecksumAlgorithm"))
+
+    def _pages(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self._with_session(path, partial(self._call, method="list_objects_v2", **query))
+            yield page
             if not page.get("IsTruncated") or not page.get("NextContinuationToken"):
-                return {name: version for name, version in found.items() if name}
+                return
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def _with_session(self, path: str, work: Callable[[Session], R]) -> R:
@@ -113,6 +147,8 @@ class S3Backend(Backend):
             session = self._session
             if session is None or session is stale or session.pid != os.getpid():
                 options = {key: value for key, value in self.open_state.storage_options.items() if key != "version_id"}
+                if self.open_state.is_saving:
+                    options["config_kwargs"] = {"read_timeout": _SAVE_TIMEOUT, **(options.get("config_kwargs") or {})}
                 session = s3_session.session_for(options, self._region, stale)
                 self._signed = {}
                 if reason := session.obstacle():
@@ -128,7 +164,7 @@ class S3Backend(Backend):
         log.debug("%s: reading through s3fs, because of %s", self.name(""), reason)
         self._client = None
 
-    def _get(self, path: str, wanted: Mapping[str, str], session: Session) -> Reply:
+    def _get(self, path: str, wanted: Mapping[str, str], session: Session) -> RangeReply:
         for attempt in range(2):
             if (client := self._client) is None:
                 return self._get_through_s3fs(session, path, wanted)
@@ -139,7 +175,7 @@ class S3Backend(Backend):
             body = response.text()
             code, region = _element(body, "Code"), headers.get(REGION_HEADER) or _element(body, "Region")
             failure = faults.refusal(status, self.name(path), s3_session.ADVICE, code, headers.get("retry-after"))
-            if status not in _MISDIRECTED or isinstance(failure, Transient):
+            if status not in _MISDIRECTED or isinstance(failure, TransientError):
                 raise failure
             if self._follow(session, status, region):
                 session = self._connected()
@@ -167,13 +203,13 @@ class S3Backend(Backend):
         self.open_state.count(0)
         return session.call(method, Bucket=self._bucket, **parameters)
 
-    def _get_through_s3fs(self, session: Session, path: str, wanted: Mapping[str, str]) -> Reply:
+    def _get_through_s3fs(self, session: Session, path: str, wanted: Mapping[str, str]) -> RangeReply:
         parameters = {name.replace("-", ""): value for name, value in wanted.items()}
         try:
             result = self._call(session, "get_object", **self._object(path), **parameters)
         except Exception as error:
             if (answer := s3_session.answer_in(error)) and answer[0] == 416:
-                return ranged(416, answer[2], "", Held(b""))
+                return ranged(416, answer[2], "", BytesBody(b""))
             raise
         about = result["ResponseMetadata"]
         body = _StreamedBody(session, result["Body"])
@@ -186,15 +222,15 @@ class _StreamedBody:
     def __init__(self, session: Session, stream: Any) -> None:
         self._session = session
         self._stream = stream
-        self._held = Held(b"")
+        self._held = BytesBody(b"")
         self._failure: str | None = None
 
     def readinto(self, buffer: memoryview) -> int:
         if not (count := self._held.readinto(buffer)) and not self._failure:
-            self._held = Held(self._session.run(self._next()))
+            self._held = BytesBody(self._session.run(self._next()))
             count = self._held.readinto(buffer)
         if not count and self._failure:
-            raise Transient(self._failure)
+            raise TransientError(self._failure)
         return count
 
     async def _next(self) -> bytearray:

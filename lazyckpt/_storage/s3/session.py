@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from lazyckpt._errors import require
 from lazyckpt._storage import faults
 from lazyckpt._storage.backend import NETWORK
-from lazyckpt._storage.faults import RemoteError, Transient
+from lazyckpt._storage.faults import RemoteError, TransientError
 from lazyckpt._threads import Lock, wait_for
 
 R = TypeVar("R")
 
 ADVICE = (
-    "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, to credentials that may read it; "
+    "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, to credentials that may read it "
+    "(a save must also list, write and delete); "
     "for a public bucket pass storage_options={'anon': True} or --anon"
 )
 TRUST_ADVICE = "set AWS_CA_BUNDLE to the bundle that vouches for it"
@@ -29,12 +30,12 @@ _MOST_SESSIONS = 16
 _sessions: dict[str, "Session"] = {}
 _inherited: list["Session"] = []  # Collecting one in a forked child would disturb the parent's event loop.
 _lock = Lock()
-_ours = contextvars.ContextVar("_ours", default=False)
+_in_our_call = contextvars.ContextVar("_in_our_call", default=False)
 
-# At debug level these print signatures and session tokens, so they say nothing of our calls.
-_TALKERS = ("auth", "endpoint", "httpsession", "parsers")
-for _logger in ("s3fs", *(f"{package}.{part}" for package in ("botocore", "aiobotocore") for part in _TALKERS)):
-    logging.getLogger(_logger).addFilter(lambda record: not _ours.get())
+# At debug level these loggers print signatures and session tokens, so they are muted during our calls.
+_MUTED = ("auth", "endpoint", "httpsession", "parsers")
+for _logger in ("s3fs", *(f"{package}.{part}" for package in ("botocore", "aiobotocore") for part in _MUTED)):
+    logging.getLogger(_logger).addFilter(lambda record: not _in_our_call.get())
 
 
 def _after_fork() -> None:
@@ -46,7 +47,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def session_for(options: Mapping[str, Any], region: str | None, stale: "Session | None" = None) -> "Session":
+def session_for(options: Mapping[str, Any], region: str | None, stale: "Session | None") -> "Session":
     """Making one takes a good part of a second, so checkpoints that are opened or unpickled alike share it."""
     settings = [item for item in sorted(os.environ.items()) if item[0].startswith("AWS_") or "PROXY" in item[0].upper()]
     key = repr((options, region, settings))
@@ -78,7 +79,7 @@ class Session:
 
     def run(self, work: Coroutine[Any, Any, R]) -> R:
         async def quietly() -> R:
-            _ours.set(True)
+            _in_our_call.set(True)
             return await work
 
         return wait_for(asyncio.run_coroutine_threadsafe(quietly(), self.fs.loop))
@@ -166,7 +167,7 @@ def translated(error: Exception, name: str) -> Exception:
         return RemoteError(f"the server's certificate is not trusted; {TRUST_ADVICE}")
     network = (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError)
     if isinstance(error, (*network, parsers.ResponseParserError, aiohttp.ClientError, TimeoutError, ConnectionError)):
-        return Transient(faults.described(error))
+        return TransientError(faults.described(error))
     if isinstance(error, exceptions.BotoCoreError):
         return ValueError(f"{name}: {faults.described(error)}")
     return error

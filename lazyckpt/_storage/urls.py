@@ -1,0 +1,48 @@
+"""The one parser of paths and URLs, and the table of schemes."""
+
+import importlib
+import os
+import re
+from urllib.parse import unquote
+
+from lazyckpt._storage.base import Location, OpenState
+from lazyckpt._storage.local.files import LocalLocation
+
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_CHAIN = re.compile(r"::\w+://")  # fsspec's way to put one filesystem within another
+
+#: How a URL starts, with the module that reads it and the one that writes it. The first match counts, and fsspec
+#: serves all other URLs. Each module has `location(url, open_state)`, and is imported when it is first needed.
+_SCHEMES: dict[str, tuple[str, str | None]] = {
+    "s3://": ("s3.backend", "s3.backend"),
+    "s3a://": ("s3.backend", "s3.backend"),
+    "http://": ("http.backend", None),
+    "https://": ("http.backend", None),
+    "hf://buckets/": ("fsspec", "fsspec"),
+    "hf://": ("hub", "fsspec"),
+}
+
+
+def location_of(name: str, open_state: OpenState) -> Location:
+    """Where a path or URL points. A local file of exactly that name wins over any other reading of it."""
+    if not name:
+        raise FileNotFoundError("the path is empty")
+    if _URL.match(name) and not os.path.lexists(name):
+        scheme, _, rest = name.partition("://")
+        if scheme.lower() not in ("file", "local"):
+            module = _module_for(f"{scheme.lower()}://{rest}", open_state.is_saving)
+            return importlib.import_module(f"lazyckpt._storage.{module}").location(name, open_state)
+        name = rest if os.path.lexists(rest) else unquote(rest)  # as fsspec spells it, or as `Path.as_uri` does
+    return LocalLocation(name if os.path.lexists(name) else os.path.expanduser(name), open_state)
+
+
+def _module_for(url: str, is_saving: bool) -> str:
+    start = next((start for start in _SCHEMES if url.startswith(start)), None)
+    if start is None or _CHAIN.search(url):
+        return "fsspec"
+    reader, writer = _SCHEMES[start]
+    if not is_saving:
+        return reader
+    if writer is None:
+        raise ValueError(f"an {start} address can only be read; save to a path or to a store such as s3://")
+    return writer
