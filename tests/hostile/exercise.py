@@ -57,7 +57,7 @@ def convert(obj, format):
             lazyckpt.save(obj, buffer := io.BytesIO(), format=format)
     except (TypeError, ValueError) as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
-        if "_writers" not in last.filename or not last.line.startswith("raise"):
+        if not {"_formats", "_saving"} & set(Path(last.filename).parts) or not last.line.startswith("raise"):
             raise
         return
     try:

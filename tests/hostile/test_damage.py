@@ -4,13 +4,14 @@ import importlib.util
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
 import lazyckpt
-from tests.hostile.exercise import assemble, exercise, parts
+from tests.hostile.exercise import REFUSALS, assemble, exercise, parts
 from tests.hostile.fuzz import write_seeds
 from tests.reference import assert_same
 from tests.samples.everything import samples
@@ -18,13 +19,35 @@ from tests.samples.everything import samples
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def values_of(checkpoint):
+    """The type, shape and bytes of each tensor, or `None` for one that is refused."""
+    values = dict.fromkeys(checkpoint)
+    for name in values:
+        with suppress(*REFUSALS):
+            array = checkpoint[name].numpy()
+            values[name] = array.dtype, array.shape, array.tobytes()
+    return values
+
+
 @pytest.mark.parametrize("name", samples())
-def test_cut_at_every_length(name, tmp_path):
+def test_a_cut_file_gives_the_right_values_or_an_error(name, tmp_path):
     original = parts(samples()[name])
-    part, data = next(iter(original.items()))
-    assert exercise(assemble(original, part, data, tmp_path))
-    opened = [exercise(assemble(original, part, data[:length], tmp_path), False) for length in range(len(data))]
-    assert not all(opened)
+    first = next(iter(original))
+    with lazyckpt.open(assemble(original, first, original[first], tmp_path)) as checkpoint:
+        expected = values_of(checkpoint)
+    assert any(expected.values())
+    # A single file is cut as a whole. Each file of a folder is cut in turn.
+    for part in [None] if None in original else original:
+        data = original[part]
+        for length in range(0, len(data), 1 if part == first else 7):
+            source = assemble(original, part, data[:length], tmp_path)
+            if not exercise(source, thorough=False):
+                continue
+            with lazyckpt.open(source) as checkpoint:
+                found = values_of(checkpoint)
+            assert found.keys() == expected.keys(), (part, length)
+            for key, value in found.items():
+                assert value in (None, expected[key]), (part, length, key)
 
 
 @pytest.mark.parametrize("name", samples())
