@@ -1,22 +1,27 @@
 """Reading a binary index field by field, when its length is not known beforehand."""
 
 import struct
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from lazyckpt._errors import FormatError
+from lazyckpt._errors import FormatError, LimitError
 from lazyckpt._formats.probe import Probe
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import KIB
 from lazyckpt._storage.base import cut_short
 
+# The fewest bytes that each can take. A count is checked against them before anything is made.
+_LEAST_PAIR, _LEAST_ARRAY = 13, 12
+
 
 class Fields:
     """A position in a file. It reads ahead by more and more, until a long skip shows that this does not pay."""
 
-    def __init__(self, probe: Probe, position: int = 0) -> None:
+    def __init__(self, probe: Probe, position: int = 0, big_endian: bool = False) -> None:
         self.probe = probe
         self.position = position
-        self._start, self._window = 0, probe.head
+        self._order = ">" if big_endian else "<"
+        self._start, self._held = 0, probe.head
         self._ahead = self._least_ahead = max(4 * KIB, probe.source.costs.peek)
         self._skipped = position
 
@@ -29,16 +34,39 @@ class Fields:
 
     def take(self, length: int) -> bytes:
         at = self.position - self._start
-        if at < 0 or at + length > len(self._window):
+        if at < 0 or at + length > len(self._held):
             self._refill(length)
             at = 0
         self.position += length
-        return self._window[at : at + length]
+        return self._held[at : at + length]
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(self.take(layout.size))
 
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        """Of the type that `struct` calls `code`, in the file's byte order."""
+        data = self.take(count * struct.calcsize(self._order + code))
+        return struct.unpack(f"{self._order}{count}{code}", data)
+
+    def strings(self, count: int) -> list[bytes]:
+        """Each follows its length, which has 8 bytes."""
+        self.expect(8 * count)
+        unpack = struct.Struct(self._order + "Q").unpack_from
+        found: list[bytes] = []
+        while len(found) < count:
+            found.append(self.take(*self.numbers("Q")))
+            # A vocabulary has hundreds of thousands, so those at hand are taken without a call each.
+            data, at = self._held, self.position - self._start
+            for _ in range(count - len(found)):
+                if at + 8 > len(data) or (end := at + 8 + unpack(data, at)[0]) > len(data):
+                    break
+                found.append(data[at + 8 : end])
+                at = end
+            self.position = self._start + at
+        return found
+
     def unsigned(self, width: int) -> int:
+        """A little-endian number of so many bytes."""
         return int.from_bytes(self.take(width), "little")
 
     def text(self, length: int) -> str:
@@ -59,9 +87,45 @@ class Fields:
     def _refill(self, length: int) -> None:
         self.expect(length)
         source, bound = self.probe.source, self.probe.limits.max_index_bytes
-        kept = self._window[self.position - self._start :] if self.position >= self._start else b""
+        kept = self._held[self.position - self._start :] if self.position >= self._start else b""
         start = self.position + len(kept)
         ahead = min(self._ahead, source.size - start, self._ahead if bound is None else bound)
-        self._window = kept + self.probe.read(start, max(length - len(kept), ahead))
+        self._held = kept + self.probe.read(start, max(length - len(kept), ahead))
         self._start = self.position
         self._ahead = min(2 * self._ahead, max(source.costs.piece, self._least_ahead))
+
+
+def read_metadata(
+    fields: Fields, count: int, types: Mapping[int, str], decode: Callable[[bytes], Any]
+) -> dict[str, Any]:
+    """Pairs of a key and a typed value, as GGUF and MEGA both lay them out.
+
+    `types` gives for each type's number "text", "array" or a code of `struct`. `decode` is applied to each text.
+    """
+
+    def values(number: int, count: int, depth: int) -> list[Any]:
+        if number not in types:
+            raise FormatError(f"a metadata value has the unknown type {number}")
+        if types[number] == "text":
+            return list(map(decode, fields.strings(count)))
+        if types[number] != "array":
+            return list(fields.numbers(types[number], count))
+        enforce(fields.probe.limits, "max_depth", depth + 1, "the depth of nesting")
+        fields.expect(_LEAST_ARRAY * count)
+        return [values(fields.numbers("I")[0], fields.numbers("Q")[0], depth + 1) for _ in range(count)]
+
+    fields.expect(_LEAST_PAIR * count)
+    metadata: dict[str, Any] = {}
+    for _ in range(count):
+        try:
+            key = decode(*fields.strings(1))
+            if isinstance(key, bytes):
+                key = key.decode(errors="backslashreplace")
+            if key in metadata:
+                raise FormatError(f"the metadata has the key {key[:100]!r} twice")
+            (metadata[key],) = values(fields.numbers("I")[0], 1, 1)
+        except UnicodeDecodeError:
+            raise FormatError(f"a text before byte {fields.position:,} is not UTF-8") from None
+        except RecursionError:
+            raise LimitError("the metadata is nested too deeply for Python's recursion limit") from None
+    return metadata

@@ -24,10 +24,10 @@ def matches(probe: Probe) -> bool:
 
 
 def read_index(probe: Probe) -> Index:
-    window, vocabulary = indexing.begin(probe)
+    cursor, vocabulary = indexing.begin(probe)
     try:
-        tree = Machine(window, vocabulary).run()
+        tree = Machine(cursor, vocabulary).run()
     finally:
         if "joblib.numpy_pickle.NumpyArrayWrapper" in vocabulary.globals:
             raise FormatError("it was written by joblib, whose arrays are not part of the pickle; use joblib.load")
-    return indexing.index_of("pickle", tree, vocabulary, remarks=indexing.leftover(window))
+    return indexing.index_of("pickle", tree, vocabulary, remarks=indexing.leftover(cursor))

@@ -1,10 +1,8 @@
 """A file being identified and indexed."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 from lazyckpt._formats.containers.zip import Archive
-from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._storage.base import Source
 
@@ -12,11 +10,11 @@ from lazyckpt._storage.base import Source
 class Probe:
     """Keeps the two ends of a file, so that all the formats asked about it share the same few reads."""
 
-    def __init__(self, source: Source, limits: Limits, read_index: Callable[[Source, Limits], Index]) -> None:
+    def __init__(self, source: Source, limits: Limits, format: str | None = None) -> None:
         self.source = source
         self.limits = limits
-        #: Indexes another file, for formats that refer to some.
-        self.read_index = read_index
+        #: The format that the caller demands of this file, or else of the files that it names.
+        self.format = format
         self.head = bytes(source.read(0, min(source.size, source.costs.peek)))
         self._tail = self.head if len(self.head) == source.size else b""
         self._beyond = 0, b""  # the offset of what came just after the last read, and those bytes

@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._limits import Limits, enforce
+from lazyckpt._formats.files import enforce_file_size, read_index
+from lazyckpt._index.records import Index, Record
+from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._threads import Lock
 
@@ -14,34 +16,49 @@ from lazyckpt._threads import Lock
 class Sibling:
     """Opened once, and only on demand, so that a file which is missing blocks nothing but its own tensors."""
 
-    def __init__(self, location: Location, may_exist: bool, named_by: str, limits: Limits) -> None:
+    def __init__(self, location: Location, limits: Limits, format: str | None, missing_from: str | None) -> None:
         self.location = location
         self.limits = limits
-        self._may_exist = may_exist
-        self._named_by = named_by
+        self._format = format
+        self._missing_from = missing_from  # the index that names it, if a listing has shown that it is not there
         self._source: Source | None = None
+        self._index: Index | None = None
         self._lock = Lock()
 
     def open(self) -> Source:
         with self._lock:
             if self._source is None:
-                if not self._may_exist:
-                    raise FileNotFoundError(
-                        errno.ENOENT, f"{self._named_by} names a file that is missing", self.location.name
-                    )
+                if self._missing_from is not None:
+                    message = f"{self._missing_from} names a file that is missing"
+                    raise FileNotFoundError(errno.ENOENT, message, self.location.name)
                 source = self.location.open()
-                with blame(source.name):
-                    enforce(self.limits, "max_file_bytes", source.size, "the size of the file")
+                enforce_file_size(source, self.limits)
                 self._source = source
             return self._source
 
+    def prepare(self) -> Index:
+        """Its index, for a file that is a checkpoint itself, as a shard is."""
+        source = self.open()
+        with self._lock:
+            if self._index is None:
+                self._index = read_index(source, self.limits, self._format)
+            return self._index
+
+    def record(self, name: str) -> Record:
+        record = (self._index or self.prepare()).records.get(name)
+        if not isinstance(record, Record):
+            with blame(self.location.name, name):
+                raise FormatError("the index places it in this shard, which does not hold it")
+        return record
+
 
 class Siblings:
-    """One listing of a folder pins all its files."""
+    """One listing of a folder pins all its files. Those that are indexed must be of `format`, if there is one."""
 
-    def __init__(self, index: Location, limits: Limits) -> None:
+    def __init__(self, index: Location, limits: Limits, format: str | None = None) -> None:
         self._name = index.name
         self._limits = limits
+        self._format = format
         self._folder = index.parent()
         self._listings: dict[str, Mapping[str, Location] | None] = {}
 
@@ -62,5 +79,6 @@ class Siblings:
                 self._listings[folder] = {}
         listing = self._listings[folder]
         if listing and name in listing:
-            return Sibling(listing[name], True, self._name, self._limits)
-        return Sibling(self._folder.child(path), listing is None, self._name, self._limits)
+            return Sibling(listing[name], self._limits, self._format, None)
+        missing_from = None if listing is None else self._name
+        return Sibling(self._folder.child(path), self._limits, self._format, missing_from)

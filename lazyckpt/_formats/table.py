@@ -33,9 +33,11 @@ class Format(NamedTuple):
     #: Whether it is a folder. It then also has `matches_folder(folder, listing)` and
     #: `read_folder(folder, listing, limits)`.
     is_folder: bool = False
-    #: Whether a file may name its own continuations. It then also has `join_parts(source, index, limits, read_all)`
+    #: Whether a file may name its own continuations. It then also has `join_parts(source, index, limits)`
     #: and `is_later_part(source)`.
     is_split: bool = False
+    #: Whether its tensors are in other files, of any format. It must hold those to `probe.format`.
+    names_files: bool = False
 
     @property
     def reader(self) -> Any:
@@ -77,11 +79,21 @@ FORMATS = {
         Format("torch-dcp", is_folder=True),
         Format("pickle"),
         Format("torsh", _TORSH),
-        Format("pt-loader"),
-        Format("sharded"),
+        Format("pt-loader", names_files=True),
+        Format("sharded", names_files=True),
     )
 }
 FLAVOURS = [flavour for format in FORMATS.values() for flavour in format.flavours]
+
+
+def format_named(name: str) -> str:
+    """The format that `open` is to insist on, from its own name or any that `save` takes for it."""
+    if name in FORMATS:
+        return name
+    for flavour in FLAVOURS:
+        if name == flavour.name or name in flavour.aliases:
+            return flavour.format
+    raise ValueError(f"{name!r} is not a format; use one of {', '.join(FORMATS)}")
 
 
 def flavour_by_extension(file: str) -> Flavour | None:

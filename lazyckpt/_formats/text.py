@@ -38,13 +38,13 @@ def decode_json(data: bytes, schema: Any, what: str, python_floats: bool = True)
         return msgspec.json.decode(text, type=schema)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         cause = str(error)
-    if place := re.search(r" \(byte (\d+)\)$", cause):
-        utf8, at = text.encode(errors="replace"), int(place[1])
+    if position := re.search(r" \(byte (\d+)\)$", cause):
+        utf8, at = text.encode(errors="replace"), int(position[1])
         line, near = utf8.count(b"\n", 0, at) + 1, utf8[max(0, at - 12) : at + 12].decode(errors="ignore")
         if python_floats and re.search("NaN|Infinity", near):
             with suppress(ValueError, RecursionError, msgspec.ValidationError):
                 return msgspec.convert(json.loads(text), schema)
-        cause = f"{cause[: place.start()]} in line {line:,}, near {' '.join(near.split())!r}"
+        cause = f"{cause[: position.start()]} in line {line:,}, near {' '.join(near.split())!r}"
     raise FormatError(f"not a valid {what}: {cause}")
 
 

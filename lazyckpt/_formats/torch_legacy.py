@@ -18,7 +18,7 @@ def matches(probe: Probe) -> bool:
 
 
 def read_index(probe: Probe) -> Index:
-    window, vocabulary = indexing.begin(probe)
-    tree, system = legacy.load(window, vocabulary)
+    cursor, vocabulary = indexing.begin(probe)
+    tree, system = legacy.load(cursor, vocabulary)
     metadata = indexing.system_of(system)
-    return indexing.index_of("torch-legacy", tree, vocabulary, metadata=metadata, remarks=indexing.leftover(window))
+    return indexing.index_of("torch-legacy", tree, vocabulary, metadata=metadata, remarks=indexing.leftover(cursor))

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lazyckpt._errors import FormatError
-from lazyckpt._formats.containers.pickle import indexing, tensors
+from lazyckpt._formats.containers.pickle import indexing, prices, tensors
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
@@ -16,6 +16,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, strided
 
 _BLOCK = 512
+_MOST_HEADERS = 64  # torch wrote four members, each with an extended header at most
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
@@ -24,7 +25,7 @@ def _members(cursor: Cursor) -> Iterator[tuple[str, Cursor]]:
     import tarfile
 
     large = None
-    for _ in range(64):
+    for _ in range(_MOST_HEADERS):
         block = cursor.take(_BLOCK)
         if not any(block):
             return
@@ -70,7 +71,7 @@ class _Objects:
             self._by_key[_key(key)] = tensors.storage(kind, blob, count, device)
         views = Machine(cursor, self._vocabulary).run()
         for view in views if type(views) is list else [None]:
-            self._vocabulary.budget.spend(50)
+            self._vocabulary.budget.spend(prices.STORAGE_VIEW)
             match view:
                 case (key, root_key, int(start), int(count)):
                     root, whole = self._storage(root_key)
@@ -100,7 +101,7 @@ class _Objects:
         if type(count) is not int or count < 0:
             raise FormatError("a table of storages or tensors does not start with its length")
         for _ in range(count):
-            self._vocabulary.budget.spend(80)
+            self._vocabulary.budget.spend(prices.TABLE_ROW)
             entry = Machine(cursor, self._vocabulary).run()
             if type(entry) is not tuple or len(entry) != 3:
                 raise FormatError("a table of storages or tensors is damaged")

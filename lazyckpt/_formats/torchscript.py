@@ -1,11 +1,8 @@
 """What `torch.jit.save` writes: a torch zip with the module's attributes, its constants and its code."""
 
-from typing import Any
-
 from lazyckpt._errors import FormatError
 from lazyckpt._formats import torch_zip
-from lazyckpt._formats.containers.pickle import indexing, machine
-from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
+from lazyckpt._formats.containers.pickle import indexing
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._index.records import Index
@@ -13,20 +10,6 @@ from lazyckpt._tree.names import unique
 from lazyckpt._tree.values import Opaque
 
 _CONSTANTS = "CONSTANTS"  # as the saved code calls them
-
-
-class _Vocabulary(Vocabulary):
-    def call(self, callee: Any, args: Any, kwargs: Any = None) -> Any:
-        # An enum is called with its bare value.
-        return super().call(callee, args if isinstance(args, tuple) else (args,), kwargs)
-
-
-class _Machine(machine.Machine):
-    counted = machine.COUNTED | {ord("X"): (4, text_or_bytes)}  # a C++ string may hold any bytes
-
-
-class _Contents(torch_zip.TorchArchive):
-    machine = _Machine
 
 
 def matches(probe: Probe) -> bool:
@@ -38,8 +21,9 @@ def matches(probe: Probe) -> bool:
 
 
 def read_index(probe: Probe) -> Index:
-    vocabulary = _Vocabulary(probe.source, indexing.begin(probe)[1].budget)
-    contents = _Contents(probe, vocabulary)
+    _, vocabulary = indexing.begin(probe)
+    vocabulary.is_torchscript = True
+    contents = torch_zip.TorchArchive(probe, vocabulary)
     module, constants = contents.load(b"data"), contents.load(b"constants")
     if type(module) is not Opaque or type(constants) is not tuple:
         raise FormatError("the pickles are not those of a TorchScript module and its constants")

@@ -69,6 +69,15 @@ def test_a_binary_config_is_not_guessed():
     assert "cut short" in lazyckpt.verify(lazyckpt.open(torsh_binary(TENSORS, config)[:-3])).problems[0]
 
 
+@pytest.mark.parametrize("tensors", [TENSORS, {}], ids=["tensors", "none"])
+@pytest.mark.parametrize("created_at", ["last Tuesday", "2025-01-02T03:04:05.123456789+00:00"])
+def test_metadata_is_found_by_its_layout_and_not_by_a_date(tensors, created_at):
+    config = b"\x01\x05start\x142020-01-01T00:00:00Z"
+    metadata = {**TORSH_METADATA, "created_at": created_at, "tags": ["", "t" * 300, "2021-01-01T00:00:00Z"]}
+    assert lazyckpt.open(torsh_binary(tensors, config, metadata)).metadata == {**metadata, "config_hex": config.hex()}
+    assert lazyckpt.open(torsh_binary(tensors, metadata=metadata)).metadata == {**metadata, "config": {}}
+
+
 def test_a_row_of_a_large_tensor_costs_little(tmp_path):
     array = np.arange(1 << 24, dtype="f4").reshape(4096, 4096)
     (tmp_path / "state").write_bytes(torsh_binary({"w": array, "b": array[0]}))

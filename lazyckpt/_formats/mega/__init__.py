@@ -16,13 +16,12 @@ def matches(probe: Probe) -> bool:
 
 
 def read_index(probe: Probe) -> Index:
-    header = read_header(probe)
-    metadata, payload = header.metadata, header.payload
+    metadata, entries, payload = read_header(probe)
     big_endian = tensorplay.is_big_endian(metadata)
     devices = tensorplay.devices(metadata)
-    tensorplay.take_checksums(metadata, header.entries)
+    tensorplay.take_checksums(metadata, entries)
     records: dict[str, Record] = {}
-    for entry in header.entries:
+    for entry in entries:
         with blame(None, entry.name):
             if entry.name in records:
                 raise FormatError("the directory has it twice")

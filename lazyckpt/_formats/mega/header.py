@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from lazyckpt._errors import FormatError, LimitError, blame
-from lazyckpt._formats.fields import Fields
+from lazyckpt._errors import FormatError, blame
+from lazyckpt._formats.fields import Fields, read_metadata
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.safetensors import measure
 from lazyckpt._index.records import MAX_RANK, Blob, Shape
@@ -19,6 +19,8 @@ START = struct.Struct("<4sIQQ")
 #: Metadata types by code, as `struct` spells them.
 SCALARS = dict(enumerate("BbHhIiQqfd?"))
 TEXT, ARRAY = 11, 12
+_VALUE_TYPES = {**SCALARS, TEXT: "text", ARRAY: "array"}
+_LEAST_ENTRY = 24  # bytes that a tensor takes in the directory
 #: The bits of a directory entry's mask.
 HAS_STORAGE, HAS_SIZE, HAS_FLAGS, HAS_CODEC, HAS_WIDTH, HAS_CHECKSUM = (1 << n for n in range(6))
 CRC32, SHA256 = 1, 2
@@ -51,30 +53,25 @@ class Extent(msgspec.Struct, gc=False):
     digest: Digest | None = None
 
 
-class Entry(msgspec.Struct, gc=False):
+class DirectoryEntry(msgspec.Struct, gc=False):
     name: str
     code: str
     shape: Shape
     extent: Extent
     width: int = 0  # of the shuffle
     storage: str = "raw_dense"
-    chunks: list[tuple[int, Extent]] | None = None  # each with its place in the tensor
+    chunks: list[tuple[int, Extent]] | None = None  # each with its offset in the tensor
     attributes: dict[str, Any] | None = None
 
 
-class Header(msgspec.Struct):
-    metadata: dict[str, Any]
-    entries: list[Entry]
-    payload: Blob
-
-
-def read_header(probe: Probe) -> Header:
+def read_header(probe: Probe) -> tuple[dict[str, Any], list[DirectoryEntry], Blob]:
+    """The metadata, the directory, and the payload, from which the directory counts its offsets."""
     fields = Fields(probe)
     magic, version, count, pairs = fields.unpack(START)
     if version != 1:
         raise FormatError(f"it is MEGA version {version}, and only 1 is known")
-    metadata = _metadata(fields, pairs)
-    fields.expect(24 * count)
+    metadata = read_metadata(fields, pairs, _VALUE_TYPES, bytes.decode)
+    fields.expect(_LEAST_ENTRY * count)
     enforce(probe.limits, "max_tensors", count, "the number of tensors")
     entries = []
     for _ in range(count):
@@ -91,33 +88,7 @@ def read_header(probe: Probe) -> Header:
         raise cut_short(used, end)
     if magic == MAGIC and end - used >= _FOOTER.size:  # else what looks like a footer is a tensor's data
         end = _apply_footer(probe, metadata, used)
-    return Header(metadata, entries, Blob(probe.source, start, end - start))
-
-
-def _metadata(fields: Fields, count: int) -> dict[str, Any]:
-    fields.expect(13 * count)
-    metadata: dict[str, Any] = {}
-    for _ in range(count):
-        key = fields.text(fields.unsigned(8))
-        if key in metadata:
-            raise FormatError(f"the metadata has the key {key[:80]!r} twice")
-        try:
-            (metadata[key],) = _values(fields, fields.unsigned(4), 1, 1)
-        except RecursionError:
-            raise LimitError("the metadata is nested too deeply for Python's recursion limit") from None
-    return metadata
-
-
-def _values(fields: Fields, code: int, count: int, depth: int) -> list[Any]:
-    enforce(fields.probe.limits, "max_depth", depth, "the depth of nesting")
-    fields.expect(count)
-    if code in SCALARS:
-        return list(fields.unpack(struct.Struct(f"<{count}{SCALARS[code]}")))
-    if code == TEXT:
-        return [fields.text(fields.unsigned(8)) for _ in range(count)]
-    if code == ARRAY:
-        return [_values(fields, fields.unsigned(4), fields.unsigned(8), depth + 1) for _ in range(count)]
-    raise FormatError(f"the metadata has a value of the unknown type {code}")
+    return metadata, entries, Blob(probe.source, start, end - start)
 
 
 def _number(metadata: dict[str, Any], key: str, default: int, least: int = 0) -> int:
@@ -130,10 +101,10 @@ def _number(metadata: dict[str, Any], key: str, default: int, least: int = 0) ->
 def _dimensions(fields: Fields, rank: int) -> Shape:
     if rank > MAX_RANK:
         raise FormatError(f"it has {rank:,} axes, and an array can have {MAX_RANK}")
-    return struct.unpack(f"<{rank}Q", fields.take(8 * rank))
+    return fields.numbers("Q", rank)
 
 
-def _entry(fields: Fields, name: str) -> Entry:
+def _entry(fields: Fields, name: str) -> DirectoryEntry:
     mask, rank = fields.unpack(_PAIR)
     if mask >= 2 * HAS_CHECKSUM:
         raise FormatError(f"its directory entry has unknown fields (mask {mask:#x})")
@@ -146,10 +117,11 @@ def _entry(fields: Fields, name: str) -> Entry:
     stored_size = fields.unsigned(8) if mask & HAS_SIZE else size
     flags, codec, width = [fields.unsigned(4) if mask & bit else 0 for bit in (HAS_FLAGS, HAS_CODEC, HAS_WIDTH)]
     checksum = fields.unpack(_CHECKSUM) if mask & HAS_CHECKSUM else (0, b"")
-    return Entry(name, code, shape, _extent(offset, stored_size, size, flags, codec, *checksum), width, storage)
+    extent = _extent(offset, stored_size, size, flags, codec, *checksum)
+    return DirectoryEntry(name, code, shape, extent, width, storage)
 
 
-def _kv_entry(fields: Fields, name: str) -> Entry:
+def _kv_entry(fields: Fields, name: str) -> DirectoryEntry:
     layer, role, sequence, first_token, tokens, rank = fields.unpack(_KV_BEFORE)
     dimensions = _dimensions(fields, rank)
     code = fields.text(fields.unsigned(8))
@@ -165,7 +137,7 @@ def _kv_entry(fields: Fields, name: str) -> Entry:
         "token_count": tokens,
     }
     extent = _extent(offset, stored_size, size, flags, codec, kind, digest)
-    return Entry(name, code, shape, extent, width, attributes=attributes)
+    return DirectoryEntry(name, code, shape, extent, width, attributes=attributes)
 
 
 def _extent(offset: int, stored_size: int, size: int, flags: int, codec: int, kind: int, digest: bytes) -> Extent:
@@ -179,7 +151,7 @@ def _extent(offset: int, stored_size: int, size: int, flags: int, codec: int, ki
     return extent
 
 
-def _tables(fields: Fields, metadata: dict[str, Any], entries: list[Entry]) -> None:
+def _tables(fields: Fields, metadata: dict[str, Any], entries: list[DirectoryEntry]) -> None:
     for table, record_size in TABLES.items():
         if f"{table}.count" not in metadata:
             continue
@@ -189,16 +161,17 @@ def _tables(fields: Fields, metadata: dict[str, Any], entries: list[Entry]) -> N
         if table != "mega.chunk_directory":
             fields.skip(size)
             continue
-        for n, place, length, offset, stored_size, codec, flags, kind, digest in _CHUNK.iter_unpack(fields.take(size)):
-            if n >= len(entries) or entries[n].storage != "chunked_raw_dense":
-                raise FormatError(f"a chunk belongs to tensor number {n}, and that is not a chunked tensor")
-            entry = entries[n]
+        for chunk in _CHUNK.iter_unpack(fields.take(size)):
+            number, start, length, offset, stored_size, codec, flags, kind, digest = chunk
+            if number >= len(entries) or entries[number].storage != "chunked_raw_dense":
+                raise FormatError(f"a chunk belongs to tensor number {number}, and that is not a chunked tensor")
+            entry = entries[number]
             entry.chunks = entry.chunks or []
             with blame(None, entry.name):
-                entry.chunks.append((place, _extent(offset, stored_size, length, flags, codec, kind, digest)))
+                entry.chunks.append((start, _extent(offset, stored_size, length, flags, codec, kind, digest)))
 
 
-def _payload_used(entries: list[Entry]) -> int:
+def _payload_used(entries: list[DirectoryEntry]) -> int:
     """Where the tensors' bytes end. They may have gaps between them, and may not overlap."""
     ranges = sorted(
         (extent.offset, extent.stored_size, entry.name)
@@ -227,7 +200,9 @@ def _apply_footer(probe: Probe, metadata: dict[str, Any], used: int) -> int:
     if hashlib.sha256(fields.take(size)).digest() != digest:
         raise FormatError("the footer's metadata does not match its checksum; the file is damaged")
     fields.position = offset
-    overlay = _metadata(fields, fields.unsigned(8)) if fields.take(4) == _FOOTER_MAGIC else None
+    overlay = None
+    if fields.take(4) == _FOOTER_MAGIC:
+        overlay = read_metadata(fields, fields.unsigned(8), _VALUE_TYPES, bytes.decode)
     if overlay is None or fields.position > offset + size:
         raise FormatError("the footer does not point to metadata")
     if fixed := sorted(_FIXED_KEYS & overlay.keys()):

@@ -3,7 +3,7 @@
 from operator import itemgetter
 
 from lazyckpt._errors import FormatError
-from lazyckpt._formats.mega.header import Entry, Extent
+from lazyckpt._formats.mega.header import DirectoryEntry, Extent
 from lazyckpt._formats.safetensors import array_form, coded_record
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.encodings import Unreadable
@@ -15,7 +15,7 @@ from lazyckpt._streams.derived import Checked, Joined, SubRange, Unshuffled
 _MAX_WIDTH = 16  # that of the widest element, and each byte of it may need a decoder
 
 
-def make_record(entry: Entry, payload: Blob, big_endian: bool) -> Record:
+def make_record(entry: DirectoryEntry, payload: Blob, big_endian: bool) -> Record:
     extent = entry.extent
     if entry.storage == "raw_dense":
         extents = [extent]
@@ -44,11 +44,11 @@ def make_record(entry: Entry, payload: Blob, big_endian: bool) -> Record:
     return record
 
 
-def _chunks(entry: Entry) -> list[Extent]:
+def _chunks(entry: DirectoryEntry) -> list[Extent]:
     chunks = sorted(entry.chunks or (), key=itemgetter(0))
     end = 0
-    for place, chunk in chunks:
-        if place != end or not chunk.size:
+    for start, chunk in chunks:
+        if start != end or not chunk.size:
             raise FormatError(f"its chunks do not follow one another at byte {end:,}")
         end += chunk.size
     if end != entry.extent.size:

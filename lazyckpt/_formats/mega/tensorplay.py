@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from lazyckpt._errors import FormatError, LimitError, blame
-from lazyckpt._formats.mega.header import Entry
+from lazyckpt._formats.mega.header import DirectoryEntry
 from lazyckpt._formats.text import decode_json
 from lazyckpt._index.records import Record
 from lazyckpt._limits import Limits, enforce
@@ -28,7 +28,7 @@ def devices(metadata: dict[str, Any]) -> dict[str, str]:
     return _by_name(metadata, "tensorplay.tensor_devices")
 
 
-def take_checksums(metadata: dict[str, Any], entries: list[Entry]) -> None:
+def take_checksums(metadata: dict[str, Any], entries: list[DirectoryEntry]) -> None:
     """Prefer these digests to the directory's, in which tensorplay sometimes writes a CRC backwards."""
     digests = _by_name(metadata, "tensorplay.tensor_checksums")
     for entry in entries:

@@ -22,7 +22,7 @@ def are_labels(dtype: np.dtype, shape: Shape) -> bool:
     return len(shape) == 1 and names is not None and dtype == np.dtype([(name, "i4") for name in names])
 
 
-def _has_labels(header: npy.Header) -> bool:
+def _has_labels(header: npy.ArrayHeader) -> bool:
     return header.dtype is not None and are_labels(header.dtype.carrier, header.shape)
 
 

@@ -31,7 +31,7 @@ def _name(member: Member) -> str:
     return member.text.removesuffix(".npy")
 
 
-def read_headers(probe: Probe, members: Sequence[Member]) -> list[npy.Header]:
+def read_headers(probe: Probe, members: Sequence[Member]) -> list[npy.ArrayHeader]:
     """In two rounds of reads at most: the second is for long headers."""
     assert probe.archive is not None
     heads = probe.archive.heads(dict.fromkeys(members, _USUAL_HEADER))

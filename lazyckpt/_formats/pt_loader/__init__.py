@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Siblings
 from lazyckpt._index.dtypes import DTYPES, DType
 from lazyckpt._index.records import (
+    Blob,
     Checksum,
     ChecksummedBlob,
     Deferred,
@@ -43,27 +45,27 @@ class Listed(msgspec.Struct, frozen=True):
     sha256: str  # in lower-case hex, of the little-endian bytes in C order
 
 
-class _Entry(msgspec.Struct):
+class _TensorFields(msgspec.Struct):
     name: str
     dtype: str
     shape: list[int]
     sha256: str
 
 
-class _Security(msgspec.Struct):
+class _SecurityFields(msgspec.Struct):
     objects: list[str] = []
     calls: list[str] = []
 
 
-class _Manifest(msgspec.Struct):
+class _ManifestFields(msgspec.Struct):
     format_version: int
-    tensors: list[_Entry] | dict[str, list[_Entry]]
+    tensors: list[_TensorFields] | dict[str, list[_TensorFields]]
     tensor_count: int
     total_tensor_bytes: int
     safetensors_file: str = ""
     safetensors_files: dict[str, str] = {}
     objects: list[str] = []
-    security: _Security = msgspec.field(default_factory=_Security)
+    security: _SecurityFields = msgspec.field(default_factory=_SecurityFields)
 
 
 def matches(probe: Probe) -> bool:
@@ -91,7 +93,7 @@ def read_index(probe: Probe) -> Index:
     listing = _listing(manifest, probe.limits)
     if probe.source.location is None:
         raise FormatError("a manifest must be opened by its path, so that its weights can be found")
-    siblings = Siblings(probe.source.location, probe.limits)
+    siblings = Siblings(probe.source.location, probe.limits, probe.format)
     files = {file: _weights(probe, siblings, file) for file in dict.fromkeys(file for file, _, _ in listing.values())}
     unlisted = {file: dict.fromkeys(index.records) for file, index in files.items()}
     shards: dict[Deferred, _ListedShard] = {}
@@ -100,7 +102,9 @@ def read_index(probe: Probe) -> Index:
         entry = files[file].records.get(stored_name)
         unlisted[file].pop(stored_name, None)
         if isinstance(entry, Pending):
-            shard = shards.get(entry.group) or shards.setdefault(entry.group, _ListedShard(entry.group))
+            if entry.group not in shards:
+                shards[entry.group] = _ListedShard(entry.group)
+            shard = shards[entry.group]
             shard.listed[entry.name] = listed
             records[name] = Pending(shard, entry.name)
             continue
@@ -115,11 +119,11 @@ def read_index(probe: Probe) -> Index:
     return Index("pt-loader", records, document, globals=tuple(named), remarks=tuple(remarks))
 
 
-def _parse(data: bytes, limits: Limits) -> tuple[dict[str, Any], _Manifest]:
+def _parse(data: bytes, limits: Limits) -> tuple[dict[str, Any], _ManifestFields]:
     enforce(limits, "max_index_bytes", len(data), "the size of the manifest")
     document = decode_yaml(data, limits, "manifest", _AS_TEXT)
     try:
-        manifest = msgspec.convert(document, _Manifest, strict=False)
+        manifest = msgspec.convert(document, _ManifestFields, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise FormatError(f"not a valid manifest: {error}") from None
     if manifest.format_version != 1:
@@ -127,7 +131,7 @@ def _parse(data: bytes, limits: Limits) -> tuple[dict[str, Any], _Manifest]:
     return document, manifest
 
 
-def _entries(manifest: _Manifest) -> Iterator[tuple[str, str, _Entry]]:
+def _entries(manifest: _ManifestFields) -> Iterator[tuple[str, str, _TensorFields]]:
     """The merged name and the file of each."""
     if isinstance(manifest.tensors, list):
         yield from ((entry.name, manifest.safetensors_file, entry) for entry in manifest.tensors)
@@ -141,7 +145,7 @@ def _entries(manifest: _Manifest) -> Iterator[tuple[str, str, _Entry]]:
             yield entry.name if whole else f"{root}.{entry.name}", file, entry
 
 
-def _listing(manifest: _Manifest, limits: Limits) -> dict[str, tuple[str, str, Listed]]:
+def _listing(manifest: _ManifestFields, limits: Limits) -> dict[str, tuple[str, str, Listed]]:
     """By merged name: the file, the name within it, and what is said of the tensor."""
     listing: dict[str, tuple[str, str, Listed]] = {}
     total = 0
@@ -161,7 +165,7 @@ def _listing(manifest: _Manifest, limits: Limits) -> dict[str, tuple[str, str, L
     return listing
 
 
-def _listed(entry: _Entry) -> Listed:
+def _listed(entry: _TensorFields) -> Listed:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", entry.sha256):
         raise FormatError("its sha256 in the manifest is not 64 hex digits")
     if dtype := DTYPES.get(entry.dtype):  # a type that safetensors has no spelling for
@@ -175,13 +179,14 @@ def _listed(entry: _Entry) -> Listed:
 def _weights(probe: Probe, siblings: Siblings, file: str) -> Index:
     if not file:
         raise FormatError("the manifest names no file of weights; check tensors with verify(obj, manifest=...)")
+    weights = siblings.find(file)
     try:
-        source = siblings.find(file).open()
+        source = weights.open()
     except IsADirectoryError:
         raise FormatError(f"{file!r} is a folder; open it, and check it with verify(obj, manifest=...)") from None
-    if matches(Probe(source, probe.limits, probe.read_index)):
+    if matches(Probe(source, probe.limits)):
         raise FormatError(f"it names {file!r} for its weights, which is a manifest itself")
-    return probe.read_index(source, probe.limits)
+    return weights.prepare()
 
 
 def _checked(record: Record, listed: Listed) -> Record:
@@ -196,19 +201,14 @@ def _checked(record: Record, listed: Listed) -> Record:
         raise FormatError(
             f"it is not stored as plain bytes; open {record.file}, and check it with verify(obj, manifest=...)"
         )
-    source = Checked(blob.source, _Start(record), size, "sha256", listed.sha256)
+    source = Checked(blob.source, partial(_start_of, blob, record.offset), size, "sha256", listed.sha256)
     checksum = Checksum("sha256", listed.sha256, byte_record(blob, record.offset, size))
     return replace(record, blob=ChecksummedBlob(source, 0, size, (checksum,)), offset=0)
 
 
-class _Start(msgspec.Struct):
-    """Where a record begins in its source, found when it is first read."""
-
-    record: Record
-
-    def __call__(self) -> int:
-        assert self.record.blob is not None
-        return self.record.blob.locate() + self.record.offset
+def _start_of(blob: Blob, offset: int) -> int:
+    """Where a tensor begins in its source. In a zip that takes a read, so it waits until the tensor is wanted."""
+    return blob.locate() + offset
 
 
 class _ListedShard:

@@ -46,18 +46,18 @@ class _Span(msgspec.Struct, array_like=True, forbid_unknown_fields=True, order=T
     last: _Size
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _TensorEntry(msgspec.Struct, gc=False):
     # The defaults let `__metadata__` pass as an entry, so that one pass decodes the whole header.
     dtype: str = ""
     shape: tuple[_Size, ...] | None = None
     data_offsets: _Span | None = None
 
 
-class _Header(msgspec.Struct):
+class _MetadataOnly(msgspec.Struct):
     metadata: dict[str, Any] | None = msgspec.field(default=None, name="__metadata__")
 
 
-_decode_entries = msgspec.json.Decoder(dict[str, _Entry | None]).decode
+_decode_entries = msgspec.json.Decoder(dict[str, _TensorEntry | None]).decode
 
 
 def matches(probe: Probe) -> bool:
@@ -76,7 +76,8 @@ def read_index(probe: Probe) -> Index:
         raise FormatError(f"the safetensors header is not valid: {error}") from None
     data = Blob(source, start, source.size - start)
     records: dict[str, Any] = entries  # each entry gives way to its record, which spares a second large table
-    # A model has many tensors and few kinds. By shape, the code and size of one that was checked, and its form.
+    # A model has many tensors and few kinds, so each kind is checked once. For a shape in the header, this has the
+    # dtype code and byte count that were checked, and the dtype and shape of the record that they gave.
     kinds: dict[Shape | None, tuple[str, int, DType, Shape]] = {}
     end = 0  # of the tensors that lie end to end from the start
     strays: dict[str, _Span] = {}  # the others
@@ -104,7 +105,7 @@ def read_index(probe: Probe) -> Index:
     return Index("safetensors", records, within_depth(metadata, probe.limits), remarks=remarks)
 
 
-def _decode(header: bytes) -> tuple[dict[str, _Entry | None], dict[str, Any]]:
+def _decode(header: bytes) -> tuple[dict[str, _TensorEntry | None], dict[str, Any]]:
     try:
         entries = _decode_entries(header)
     except msgspec.ValidationError:  # perhaps only because the metadata has a key such as "shape"
@@ -112,15 +113,15 @@ def _decode(header: bytes) -> tuple[dict[str, _Entry | None], dict[str, Any]]:
         for name, text in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
             with blame(None, name):
                 try:
-                    entries[name] = None if name == "__metadata__" else msgspec.json.decode(text, type=_Entry)
+                    entries[name] = None if name == "__metadata__" else msgspec.json.decode(text, type=_TensorEntry)
                 except msgspec.ValidationError as error:
                     raise FormatError(f"its header entry is not valid: {error}") from None
     if entries.pop("__metadata__", 0) == 0:
         return entries, {}
-    return entries, msgspec.json.decode(header, type=_Header).metadata or {}
+    return entries, msgspec.json.decode(header, type=_MetadataOnly).metadata or {}
 
 
-def _record(entry: _Entry, data: Blob, first: int, last: int) -> Record:
+def _record(entry: _TensorEntry, data: Blob, first: int, last: int) -> Record:
     shape, bits = measure(entry.dtype, entry.shape)
     if bits != (last - first) * 8:
         raise FormatError(f"{entry.dtype} of shape {shape} does not fill the {last - first:,} bytes it is given")

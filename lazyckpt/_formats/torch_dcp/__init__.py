@@ -6,11 +6,11 @@ from pathlib import PurePath
 from typing import Any
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats.containers.pickle import indexing
+from lazyckpt._formats.containers.pickle import indexing, prices
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
-from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
+from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_file_size
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.torch_dcp.items import Item, SavedTile, check_apart, load_values
@@ -51,37 +51,37 @@ def _open(folder: Location, listing: Mapping[str, Location] | None, most: int | 
         return [folder.child(".metadata").open()]
     ranks = sorted((int(found[1]), name) for name in listing if (found := re.fullmatch(r"__(\d+)\.metadata", name)))
     names = [".metadata"] if ".metadata" in listing else [name for _, name in ranks[:most]]
-    return run_parallel(lambda name: listing[name].open(), names, 16)
+    return run_parallel(lambda name: listing[name].open(), names, SIDE_BY_SIDE)
 
 
 def _read(sources: list[Source], limits: Limits) -> Index:
     first = sources[0]
     if first.location is None:
         raise FormatError("a distributed checkpoint must be opened by its path, so that its pieces can be found")
-    vocabulary = Vocabulary(first, Budget(limits, sum(source.size for source in sources)))
-    plan = _Plan(Siblings(first.location, limits), vocabulary.budget)
+    vocabulary = indexing.new_vocabulary(first, Budget(limits, sum(source.size for source in sources)))
+    catalogue = _Catalogue(Siblings(first.location, limits), vocabulary.budget)
     for source in sources:
+        enforce_file_size(source, limits)
         with blame(source.name):
-            enforce(limits, "max_file_bytes", source.size, "the size of the file")
             enforce(limits, "max_index_bytes", source.size, "the size of the index")
             cursor = Cursor(source, 0, source.size, vocabulary.budget, bytes(source.read(0, source.size)))
             try:
-                plan.add(Machine(cursor, vocabulary).run())
+                catalogue.add(Machine(cursor, vocabulary).run())
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
     index = byte_record(Blob(first, 0, first.size), 0, first.size)
-    pieces_of = {name: list(chunks.values()) for name, (_, chunks) in plan.tensors.items()}
-    check_apart([*plan.values.values(), *(piece.item for pieces in pieces_of.values() for piece in pieces)])
-    values, remarks = load_values(plan.values, vocabulary)
+    pieces_of = {name: list(chunks.values()) for name, (_, chunks) in catalogue.tensors.items()}
+    check_apart([*catalogue.values.values(), *(piece.item for pieces in pieces_of.values() for piece in pieces)])
+    values, remarks = load_values(catalogue.values, vocabulary)
     for name, pieces in pieces_of.items():
-        record = plan.tensors[name][0]
+        record = catalogue.tensors[name][0]
         record.encoding = Tiles(index, record, pieces, not any(chunk.item.transforms for chunk in pieces))
         values[name] = record
-    tree = _unflatten(plan.paths, values, vocabulary.budget)
-    return indexing.index_of("torch-dcp", tree, vocabulary, metadata=plan.metadata, remarks=remarks)
+    tree = _unflatten(catalogue.paths, values, vocabulary.budget)
+    return indexing.index_of("torch-dcp", tree, vocabulary, metadata=catalogue.metadata, remarks=remarks)
 
 
-class _Plan:
+class _Catalogue:
     """What the metadata says. An object of the wrong kind raises `TypeError` or `LookupError`."""
 
     def __init__(self, siblings: Siblings, budget: Budget) -> None:
@@ -99,7 +99,7 @@ class _Plan:
         items = {}
         for index, info in _of(dict, fields["storage_data"]).items():
             name, offset = _of(str, _fields(index)["fqn"]), _fields(index).get("offset")
-            self._budget.spend(20 + len(name) // 16)
+            self._budget.spend(prices.LOOKUP + len(name) // prices.PATH_CHARS_PER_UNIT)
             items[name, None if offset is None else str(self._sizes(offset))] = self._item(_fields(info))
         paths = fields.get("planner_data")
         for name, entry in _of(dict, fields["state_dict_metadata"]).items():
@@ -134,7 +134,8 @@ class _Plan:
             start, sizes = self._sizes(_fields(chunk)["offsets"]), self._sizes(_fields(chunk)["sizes"])
             if 0 in sizes:
                 continue
-            if not len(start) == len(sizes) == len(shape) or any(a + b > c for a, b, c in zip(start, sizes, shape)):
+            sticks_out = any(first + size > length for first, size, length in zip(start, sizes, shape))
+            if sticks_out or not len(start) == len(sizes) == len(shape):
                 raise FormatError(f"a piece of shape {sizes} at {start} does not fit its shape {shape}")
             if (item := items.get((name, str(start)))) is None:
                 raise FormatError(f"the metadata does not say where its piece at {start} is")
@@ -142,20 +143,19 @@ class _Plan:
 
     def _sizes(self, sizes: Any) -> Shape:
         sizes = checked_shape(sizes, what="piece")
-        self._budget.spend(10 + 2 * len(sizes))
+        self._budget.spend(prices.OBJECT + prices.ITEM * len(sizes))
         return sizes
 
     def _item(self, fields: dict[str, Any]) -> Item:
         path = _of(str, fields["relative_path"])
-        self._budget.spend(len(path) // 16)
+        self._budget.spend(len(path) // prices.PATH_CHARS_PER_UNIT)
         if path not in self._files:
-            self._budget.spend(100)
+            self._budget.spend(prices.FILE)
             self._files[path] = self._siblings.find(path)
         offset, length = self._sizes((fields["offset"], fields["length"]))
         transforms = fields.get("transform_descriptors") or ()
-        return Item(
-            self._files[path], offset, length, tuple(_of(str, each) for each in _of(list | tuple, transforms)[:4])
-        )
+        names = tuple(_of(str, each) for each in _of(list | tuple, transforms)[:4])
+        return Item(self._files[path], offset, length, names)
 
 
 def _of(kind: Any, value: Any) -> Any:
@@ -174,6 +174,7 @@ def _unflatten(paths: dict[str, Any], values: dict[str, Any], budget: Budget) ->
     made, clashes = {id(tree)}, dict[str, int]()
 
     def has_room(node: Any, key: str | int) -> bool:
+        """Give `node` a slot for `key`, unless it is a saved value or the wrong kind of container."""
         if id(node) not in made or (type(node) is dict) != (type(key) is str):
             return False
         if isinstance(key, int):
@@ -198,9 +199,10 @@ def _unflatten(paths: dict[str, Any], values: dict[str, Any], budget: Budget) ->
 
 
 def _spells(path: Any, name: str, budget: Budget) -> bool:
+    """Whether `path` is a tuple of keys that, joined by dots, give `name`."""
     if type(path) is not tuple or not 0 < len(path) <= 1000:
         return False
-    budget.spend(10 * len(path))
+    budget.spend(prices.OBJECT * len(path))
     if not all(type(key) is str or (type(key) is int and 0 <= key < 2**31) for key in path):
         return False
     keys = list(map(str, path))

@@ -10,13 +10,16 @@ import msgspec
 
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import torch_zip
+from lazyckpt._formats.containers.pickle import indexing, prices
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
+from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._formats.siblings import Sibling
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Index, Record, Shape
-from lazyckpt._limits import Limits, enforce
+from lazyckpt._index.records import Record, Shape
+from lazyckpt._limits import enforce
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import OpenState, Source, cut_short
 from lazyckpt._storage.memory import BufferSource
@@ -60,11 +63,9 @@ class SavedTile:
         item, limits = self.item, self.item.file.limits
         with blame(item.file.location.name):
             source = _decoded(item, item.open(), math.prod(self.shape) * self._dtype.itemsize + MIB)
-            record = _load(source, Vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
-            if not isinstance(record, Record) or (record.dtype.native, record.shape) != (
-                self._dtype.native,
-                self.shape,
-            ):
+            record = _load(source, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
+            described = self._dtype.native, self.shape
+            if not isinstance(record, Record) or (record.dtype.native, record.shape) != described:
                 raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
         if not item.transforms:  # a decoded piece is in memory, and is let go
             self._record = record
@@ -90,11 +91,7 @@ def _decoded(item: Item, stored: Source, most: float) -> Source:
 
 
 def _load(source: Source, vocabulary: Vocabulary) -> Any:
-    return torch_zip.TorchArchive(Probe(source, vocabulary.budget.limits, _no_other_files), vocabulary).load(b"data")
-
-
-def _no_other_files(source: Source, limits: Limits) -> Index:
-    raise FormatError("an item of a distributed checkpoint cannot refer to another file")
+    return torch_zip.TorchArchive(Probe(source, vocabulary.budget.limits), vocabulary).load(b"data")
 
 
 def check_apart(items: Iterable[Item]) -> None:
@@ -117,7 +114,7 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
     small = sum(item.length for item in items.values() if item.length <= _SMALL)
     enforce(budget.limits, "max_index_bytes", budget.parsed + small, "the size of the index")
     sources: dict[Item, Source] = {}
-    for found in run_parallel(_fetch, list(by_file.values()), 16):
+    for found in run_parallel(_fetch, list(by_file.values()), SIDE_BY_SIDE):
         sources |= found
     budget.file_size += sum(file.open().size for file, held in by_file.items() if held[0] in sources)
     values: dict[str, Any] = {}
@@ -128,11 +125,10 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
         with blame(item.file.location.name, name):
             source = _decoded(item, sources[item], math.inf)
             budget.parse(min(source.size, _SMALL) if source is sources[item] else source.size)
-            budget.spend(600)
+            budget.spend(prices.ARCHIVE)
             if source.read(0, min(source.size, 4)) == b"PK\x03\x04":
                 values[name] = _load(source, vocabulary)
             else:  # a planner may write any bytes
-                enforce(budget.limits, "max_index_bytes", budget.parsed + source.size, "the size of the index")
                 budget.parse(source.size)
                 values[name] = bytes(source.read(0, source.size))
     missing = [file.location.name for file, held in by_file.items() if held[0] not in sources]
@@ -146,15 +142,6 @@ def _fetch(items: list[Item]) -> dict[Item, Source]:
     except FileNotFoundError:
         return {}
     sources = {item: item.open() for item in items if item.length > _SMALL}
-    runs: list[list[Item]] = []
-    for item in sorted((item for item in items if item not in sources), key=lambda item: item.offset):
-        if not runs or item.offset > runs[-1][-1].offset + runs[-1][-1].length:
-            runs.append([])
-        runs[-1].append(item)
-    uncounted = OpenState()
-    for run in runs:
-        start = run[0].offset
-        data = memoryview(file.read(start, run[-1].offset + run[-1].length - start))
-        for item in run:
-            sources[item] = BufferSource(data[item.offset - start :][: item.length], uncounted, file.name)
-    return sources
+    small = {item: (item.offset, item.offset + item.length) for item in items if item not in sources}
+    uncounted = OpenState()  # the file has counted these bytes already
+    return sources | read_ranges(file.read, small, lambda _, data: BufferSource(data, uncounted, file.name))

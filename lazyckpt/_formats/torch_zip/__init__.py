@@ -32,7 +32,7 @@ def matches(probe: Probe) -> bool:
     return probe.archive is not None and find_root(probe.archive) is not None
 
 
-class Storages:
+class _ZipStorages:
     """Finds the bytes of a storage from its key."""
 
     def __init__(self, archive: Archive, folder: bytes, big_endian: bool) -> None:
@@ -57,8 +57,6 @@ class Storages:
 class TorchArchive:
     """The pickles of a torch zip."""
 
-    machine = Machine
-
     def __init__(self, probe: Probe, vocabulary: Vocabulary) -> None:
         if probe.archive is None or (root := find_root(probe.archive)) is None:
             raise FormatError("it is not a zip that torch wrote")
@@ -70,10 +68,7 @@ class TorchArchive:
     def read(self, names: Iterable[bytes]) -> dict[bytes, bytes]:
         """Those of the members that exist."""
         members = {name: member for name in names if (member := self.archive.members.get(self.root + name))}
-        size = sum(member.decoded_size for member in members.values())
-        budget = self._vocabulary.budget
-        enforce(budget.limits, "max_index_bytes", budget.parsed + size, "the size of the index")
-        budget.parse(size)
+        self._vocabulary.budget.parse(sum(member.decoded_size for member in members.values()))
         return dict(zip(members, self.archive.read(list(members.values()))))
 
     def load(self, stem: bytes) -> Any:
@@ -88,17 +83,15 @@ class TorchArchive:
             raise FormatError(f"the byte order {order[:20]!r} is neither 'little' nor 'big'")
         folders = (self.root + stem + b"/", self.root + b"tensors/")  # the second is torch 1.4's
         folder = next((each for each in folders if any(name.startswith(each) for name in members)), folders[0])
-        storages = Storages(self.archive, folder, order == b"big")
+        storages = _ZipStorages(self.archive, folder, order == b"big")
         if whole:
-            return self.machine(
-                found[name], self._vocabulary, storages.load, Shortcut(found[name], storages.blob)
-            ).run()
+            return Machine(found[name], self._vocabulary, storages.load, Shortcut(found[name], storages.blob)).run()
         budget, blob = self._vocabulary.budget, self.archive.content(member)
         if blob is not member:  # to skip a part of it is to inflate that part
             enforce(budget.limits, "max_index_bytes", blob.size, "the size of the index")
         self.checksums += blob.checksums()
         cursor = Cursor(blob.source, blob.locate(), blob.offset + blob.size, budget)
-        tree = self.machine(cursor, self._vocabulary, storages.load).run()
+        tree = Machine(cursor, self._vocabulary, storages.load).run()
         if cursor.crc is not None and member.crc not in (0, cursor.crc):
             raise IntegrityError(f"the zip member {member.text!r} does not match its CRC; it is damaged")
         return tree

@@ -1,8 +1,7 @@
 """ToRSh's binary form: bincode's encoding of the records, with each tensor's data amid its fields."""
 
 import math
-import re
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
@@ -19,20 +18,18 @@ TEXT_FIELDS = ("architecture", "version", "created_at", "framework_version")
 WIDTHS = {251: 2, 252: 4, 253: 8}
 F32 = b"\x03f32"
 
-_DATE = re.compile(rb"[\x14-\x28]\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d")  # with the byte that gives its length
 _SEARCHED = 64 * KIB  # of the file's end, for metadata that follows a config
-_MAX_DATES = 8
+_MOST_READINGS = 64  # a real file has one or two, and a hostile one could have thousands
+_LEAST_CONFIG = 3  # bytes: the number of pairs, an empty key and a value
 _LONGEST_FIRST_NAME = 4 * KIB  # telling a foreign file must not take a large read
 
 
 def matches(probe: Probe) -> bool:
-    """There is no magic, so the first parameter must make sense. With none, the creation time must be there."""
-    head = probe.head
-    if head[:1] == b"\0":
-        return len(head) == probe.source.size and _DATE.search(head) is not None
+    """There is no magic, so the first parameter must make sense. With none, the metadata must."""
     fields = Fields(probe)
     try:
-        _count(fields)
+        if not _count(fields):
+            return len(probe.head) == probe.source.size and _is_plausible(_config_and_metadata(fields))
         length = _count(fields)
         if length > _LONGEST_FIRST_NAME:
             return False
@@ -60,16 +57,11 @@ def read_index(probe: Probe) -> Index:
             if (flag := fields.unsigned(1)) > 1:
                 raise FormatError("its data is not followed by a true or false for requires_grad")
             record.requires_grad = bool(flag)
-    start, remark = fields.position, None
-    if _count(fields):
-        fields.position = start
-        metadata = _after_config(fields)
-        if "created_at" not in metadata:
-            remark = "no metadata follows the config; the file may be cut short"
-    else:
-        metadata = {**{field: _text(fields) for field in TEXT_FIELDS}, "tags": _texts(fields), "config": {}}
-        if fields.position < source.size:
-            remark = f"{source.size - fields.position:,} bytes follow the metadata"
+    metadata, remark = _config_and_metadata(fields), None
+    if not metadata:
+        remark = "no metadata can be told apart from the config; the file may be cut short"
+    elif fields.position < source.size:
+        remark = f"{source.size - fields.position:,} bytes follow the metadata"
     fields.expect(0)
     return Index("torsh", records, metadata, remarks=(f"{source.name}: {remark}",) if remark else ())
 
@@ -104,36 +96,58 @@ def _shape(fields: Fields) -> Shape:
     return shape
 
 
-def _after_config(fields: Fields) -> dict[str, Any]:
-    """A config's values have no type tags, so neither they nor its length can be known.
+def _metadata(fields: Fields) -> dict[str, Any]:
+    return {**{field: _text(fields) for field in TEXT_FIELDS}, "tags": _texts(fields)}
 
-    The metadata is found from its date: onwards it must end with the file, and backwards there must be only one
-    way to read the two texts before it.
+
+def _is_plausible(metadata: dict[str, Any]) -> bool:
+    """ToRSh always notes a creation time. Text that has swallowed a count is seldom printable."""
+    return bool(metadata.get("created_at")) and all(metadata.get(field, "").isprintable() for field in TEXT_FIELDS)
+
+
+def _config_and_metadata(fields: Fields) -> dict[str, Any]:
+    """What follows the parameters.
+
+    A config's values have no type tags, so neither they nor its length can be known. The metadata after one is
+    found by its layout alone, and only what is the same in every possible reading is given.
     """
-    start, size = fields.position, fields.probe.source.size
-    rest = fields.take(size - start)
-    for date in list(_DATE.finditer(rest, max(0, len(rest) - _SEARCHED)))[: -_MAX_DATES - 1 : -1]:
-        fields.position = start + date.start()
-        try:
-            after = {"created_at": _text(fields), "framework_version": _text(fields), "tags": _texts(fields)}
-        except FormatError:
-            continue
-        if fields.position != size:
-            continue
-        readings = [
-            {"architecture": architecture, "version": version, **after, "config_hex": rest[:first].hex()}
-            for second, version in _texts_ending(rest, date.start())
-            for first, architecture in _texts_ending(rest, second)
-            if first >= 3  # the least that a config takes
-        ]
-        return readings[0] if len(readings) == 1 else after
-    return {}
+    start = fields.position
+    if not _count(fields):
+        return {**_metadata(fields), "config": {}}
+    fields.position = start
+    rest = fields.take(fields.probe.source.size - start)
+    starts = _metadata_starts(rest)
+    readings = {}
+    for at in starts if len(starts) <= _MOST_READINGS else ():
+        fields.position = start + at
+        with suppress(FormatError):
+            if _is_plausible(metadata := _metadata(fields)):
+                readings[at] = metadata
+    fields.position = start + len(rest)
+    if len(readings) == 1:
+        at, metadata = readings.popitem()
+        return {**metadata, "config_hex": rest[:at].hex()}
+    endings = [{key: each[key] for key in ("created_at", "framework_version", "tags")} for each in readings.values()]
+    return endings[0] if endings and all(ending == endings[0] for ending in endings) else {}
 
 
-def _texts_ending(data: bytes, end: int) -> Iterator[tuple[int, str]]:
-    """Each short, printable text that could end here, and where its count would be."""
-    for length in range(min(end, min(WIDTHS))):
-        if data[end - length - 1] == length:
-            text = data[end - length : end].decode(errors="surrogateescape")
-            if text.isprintable():
-                yield end - length - 1, text
+def _metadata_starts(data: bytes) -> list[int]:
+    """Each position from which the text fields and the list of tags would end exactly where `data` does."""
+    texts_to_end = {len(data): 0}  # positions from which nothing but so many texts follows
+    texts_to_tags: dict[int, set[int]] = {}  # those from which so many texts lead to a list of tags that ends it
+    starts = []
+    for at in reversed(range(max(_LEAST_CONFIG, len(data) - _SEARCHED), len(data))):
+        if data[at] > max(WIDTHS):
+            continue
+        after = at + 1 + WIDTHS.get(data[at], 0)
+        count = int.from_bytes(data[at + 1 : after], "little") if data[at] in WIDTHS else data[at]
+        if after + count in texts_to_end:
+            texts_to_end[at] = texts_to_end[after + count] + 1
+        distances = {distance + 1 for distance in texts_to_tags.get(after + count, ()) if distance < len(TEXT_FIELDS)}
+        if texts_to_end.get(after) == count:
+            distances.add(0)
+        if distances:
+            texts_to_tags[at] = distances
+        if len(TEXT_FIELDS) in distances:
+            starts.append(at)
+    return starts

@@ -25,15 +25,15 @@ _HINT = re.compile(r'"(parameters|config|framework_version|created_at)"\s*:')
 _decode_numbers = msgspec.json.Decoder(list[float | None]).decode
 
 
-class _Tensor(msgspec.Struct):
+class _JsonTensor(msgspec.Struct):
     shape: list[int]
     dtype: str
     data: msgspec.Raw
     requires_grad: bool = False
 
 
-class _State(msgspec.Struct):
-    parameters: dict[str, _Tensor]
+class _ModelState(msgspec.Struct):
+    parameters: dict[str, _JsonTensor]
     config: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
 
@@ -56,7 +56,7 @@ def read_index(probe: Probe) -> Index:
     state = _parse(probe.read(0, source.size))
     enforce(probe.limits, "max_tensors", len(state.parameters), "the number of tensors")
     arrays = _arrays(state)
-    values = _Values(source, arrays)
+    values = _ParsedNumbers(source, arrays)
     data = Blob(values, 0, values.size)
     records, remarks, offset = {}, [], 0
     for (name, tensor), array in zip(state.parameters.items(), arrays):
@@ -68,11 +68,11 @@ def read_index(probe: Probe) -> Index:
     return Index("torsh", records, metadata, remarks=tuple(remarks))
 
 
-def _parse(data: bytes) -> _State:
-    return text.decode_json(data, _State, "ToRSh JSON file", python_floats=False)
+def _parse(data: bytes) -> _ModelState:
+    return text.decode_json(data, _ModelState, "ToRSh JSON file", python_floats=False)
 
 
-def _arrays(state: _State) -> list[np.ndarray]:
+def _arrays(state: _ModelState) -> list[np.ndarray]:
     arrays = []
     for name, tensor in state.parameters.items():
         with blame(None, name):
@@ -117,7 +117,7 @@ def _rounded(doubles: np.ndarray, piece: bytes) -> np.ndarray:
     return singles
 
 
-class _Values(Derived):
+class _ParsedNumbers(Derived):
     """All the numbers as little-endian bytes. A pickled copy parses the file again."""
 
     def __init__(self, file: Source, arrays: list[np.ndarray]) -> None:

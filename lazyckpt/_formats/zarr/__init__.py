@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 from lazyckpt._errors import FormatError, LimitError, blame, require
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.zarr import lookup
 from lazyckpt._formats.zarr.lookup import ChunkLookup, FolderLookup, ZipLookup
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._threads import Lock, run_parallel
-from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 
 _VERSIONS = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}
@@ -28,7 +26,7 @@ def matches_folder(folder: Location, listing: Mapping[str, Location] | None) -> 
 
 
 def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits: Limits) -> Index:
-    return _Walk(FolderLookup(folder), limits).index()
+    return _Hierarchy(FolderLookup(folder), limits).index()
 
 
 def _zip_root(probe: Probe) -> bytes | None:
@@ -48,12 +46,12 @@ def matches(probe: Probe) -> bool:
 
 def read_index(probe: Probe) -> Index:
     if probe.archive is not None:
-        return _Walk(ZipLookup(probe.archive, _zip_root(probe) or b""), probe.limits, probe.source).index()
+        return _Hierarchy(ZipLookup(probe.archive, _zip_root(probe) or b""), probe.limits, probe.source).index()
     assert probe.source.location is not None
     return read_folder(probe.source.location.parent(), None, probe.limits)
 
 
-class _Node(NamedTuple):
+class _GroupOrArray(NamedTuple):
     path: str  # empty, or ending with a slash
     version: int
     is_array: bool
@@ -62,11 +60,11 @@ class _Node(NamedTuple):
     blob: Blob
 
 
-class _Walk:
+class _Hierarchy:
     """Goes down level by level, and reads the documents of each side by side."""
 
-    def __init__(self, keys: ChunkLookup, limits: Limits, zipped: Source | None = None) -> None:
-        self._keys = keys
+    def __init__(self, lookup: ChunkLookup, limits: Limits, zipped: Source | None = None) -> None:
+        self._lookup = lookup
         self._limits = limits
         self._spent = 0
         self._most = None if zipped is None else 4 * MIB + 8 * zipped.size
@@ -95,12 +93,12 @@ class _Walk:
                 enforce(self._limits, "max_tensors", arrays := arrays + 1, "the number of tensors")
                 with blame(None, node.path[:-1].replace("/", ".")):
                     into[name] = array_leaf(
-                        self._keys, node.path, node.document, node.attributes, node.blob, self._limits
+                        self._lookup, node.path, node.document, node.attributes, node.blob, self._limits
                     )
             level, depth = self._below([node for node in level if not node.is_array], root), depth + 1
         return Index("zarr", name_leaves(top[""], self._limits), metadata, tree=top[""])
 
-    def _below(self, groups: list[_Node], root: _Node) -> list[_Node]:
+    def _below(self, groups: list[_GroupOrArray], root: _GroupOrArray) -> list[_GroupOrArray]:
         workers = root.blob.source.costs.workers
         listings = run_parallel(lambda group: self._children(group.path, root), groups, workers)
         paths = [
@@ -112,15 +110,15 @@ class _Walk:
         nodes = run_parallel(lambda path: self._node(path, (root.version,)), paths, workers)
         return [node for node in nodes if node is not None]
 
-    def _children(self, path: str, root: _Node) -> list[str]:
-        names = self._keys.children(path)
+    def _children(self, path: str, root: _GroupOrArray) -> list[str]:
+        names = self._lookup.children(path)
         if names is not None:
             return names
         # Consolidated metadata may be out of date, so it serves only for names, and only when nothing else does.
         if root.version == 3:
             consolidated = root.document.get("consolidated_metadata")
         else:
-            consolidated = self._json(".zmetadata", self._keys.find(".zmetadata"))
+            consolidated = self._json(".zmetadata", self._lookup.find(".zmetadata"))
         if not isinstance(consolidated, dict) or not isinstance(keys := consolidated.get("metadata"), dict):
             raise FormatError(
                 "this folder cannot be listed and has no consolidated metadata; name an array's own folder"
@@ -128,9 +126,9 @@ class _Walk:
         found = {key[len(path) :].partition("/")[0] for key in keys if key.startswith(path)}
         return [name for name in found if not re.search(r"[\\\0?#%]|::", name)]
 
-    def _node(self, path: str, versions: tuple[int, ...]) -> _Node | None:
+    def _node(self, path: str, versions: tuple[int, ...]) -> _GroupOrArray | None:
         for name, version in _VERSIONS.items():
-            if version in versions and (blob := self._keys.find(path + name)):
+            if version in versions and (blob := self._lookup.find(path + name)):
                 break
         else:
             return None
@@ -138,10 +136,10 @@ class _Walk:
         if version == 3:
             kind, attributes = document.get("node_type"), document.get("attributes") or {}
         else:
-            kind, attributes = name[2:], self._json(path + ".zattrs", self._keys.find(path + ".zattrs"))
+            kind, attributes = name[2:], self._json(path + ".zattrs", self._lookup.find(path + ".zattrs"))
         if document.get("zarr_format") != version or kind not in ("array", "group") or type(attributes) is not dict:
             raise FormatError(f"{path + name} does not describe an array or group of zarr {version}")
-        return _Node(path, version, kind == "array", document, attributes, blob)
+        return _GroupOrArray(path, version, kind == "array", document, attributes, blob)
 
     def _json(self, key: str, blob: Blob | None) -> dict[str, Any]:
         if blob is None:
@@ -152,11 +150,11 @@ class _Walk:
         enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
         if self._most is not None and self._spent > self._most:
             raise LimitError("the zarr documents unpack to far more than the whole file holds")
-        data = bytes(lookup.read(blob))
+        data = bytes(blob.source.read(blob.locate(), blob.size))
         try:
             document = json.loads(text.decode_text(data))  # which, unlike msgspec, takes the NaN that zarr writes
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{key} is not valid JSON: {error}") from None
         if not isinstance(document, dict):
             raise FormatError(f"{key} is not a JSON object")
-        return Rebuilder(lambda leaf: leaf, limits=self._limits)(document)
+        return text.within_depth(document, self._limits)

@@ -15,7 +15,8 @@ from zarr.core.array import parse_array_metadata
 from zarr.storage import StorePath
 
 from lazyckpt._errors import CheckpointError, FormatError
-from lazyckpt._formats.zarr import codecs, lookup
+from lazyckpt._formats.zarr import codecs
+from lazyckpt._formats.zarr.lookup import ChunkLookup
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, byte_record, checked_shape
@@ -30,7 +31,7 @@ _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
 
 
 def array_leaf(
-    keys: lookup.ChunkLookup,
+    lookup: ChunkLookup,
     path: str,
     document: dict[str, Any],
     attributes: dict[str, Any],
@@ -42,7 +43,7 @@ def array_leaf(
     declared = document.get("data_type", document.get("dtype"))
     if declared in _OBJECT_TYPES:
         return Opaque("zarr.Array", (shape, declared))
-    chunks, dtype = Chunks(keys, path, document, blob, limits), BYTE
+    chunks, dtype = Chunks(lookup, path, document, blob, limits), BYTE
     if isinstance(declared, str):
         dtype = DTYPES.get(declared, BYTE)
     encoding: Encoding = chunks
@@ -61,11 +62,9 @@ class _Refused(Unreadable):
 
 
 class Chunks(Encoding):
-    def __init__(
-        self, keys: lookup.ChunkLookup, path: str, document: dict[str, Any], blob: Blob, limits: Limits
-    ) -> None:
+    def __init__(self, lookup: ChunkLookup, path: str, document: dict[str, Any], blob: Blob, limits: Limits) -> None:
         self.parts = (byte_record(blob, 0, blob.size),)
-        self._keys = keys
+        self._lookup = lookup
         self._path = path
         self._document = {key: value for key, value in document.items() if key != "attributes"}
         self._blob = blob
@@ -112,7 +111,7 @@ class Chunks(Encoding):
         selection, orders = zip(*map(_ascending, box)) if box else ((), ())
         # A share of what the source takes, since the engine decodes several boxes at once.
         threads = ThreadPoolExecutor(max(2, self._blob.source.costs.workers // 4), "lazyckpt")
-        bridge = _Bridge(self._keys, self._path, threads, self._limits)
+        bridge = _Bridge(self._lookup, self._path, threads, self._limits)
         try:
             array = zarr.Array(zarr.AsyncArray(self._metadata, StorePath(bridge)))
             found = array.get_orthogonal_selection(selection) if box else array.get_basic_selection(())
@@ -128,12 +127,12 @@ class Chunks(Encoding):
         dtype = self.element_type()
         values = np.asarray(found, dtype.numpy).view(dtype.carrier)
         for axis, order in enumerate(orders):
-            values = values[(*[slice(None)] * axis, order)]
+            values = values[(slice(None),) * axis + (order,)]
         return values
 
     def _confirm(self) -> None:
         name = "zarr.json" if self._metadata.zarr_format == 3 else ".zarray"
-        self._keys.confirm(self._path + name, self._blob)
+        self._lookup.confirm(self._path + name, self._blob)
 
 
 def _ascending(pick: range | np.ndarray) -> tuple[Any, Any]:
@@ -150,18 +149,18 @@ class _Bridge(zarr_abc.Store):
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, keys: lookup.ChunkLookup, path: str, threads: Executor, limits: Limits) -> None:
+    def __init__(self, lookup: ChunkLookup, path: str, threads: Executor, limits: Limits) -> None:
         super().__init__(read_only=True)
         #: The first error from a source, to be told apart from a codec's.
         self.failure: Exception | None = None
-        self._keys = keys
+        self._lookup = lookup
         self._path = path
         self._threads = threads
         self._limits = limits
         self._shards: dict[str, Blob | None] = {}  # so that a shard's index and chunks are of one version
 
     def _read(self, key: str, wanted: Any) -> bytearray | None:
-        blob = self._shards[key] if key in self._shards else self._keys.find(self._path + key)
+        blob = self._shards[key] if key in self._shards else self._lookup.find(self._path + key)
         if wanted is not None:
             blob = self._shards.setdefault(key, blob)
         if blob is None:
@@ -178,7 +177,7 @@ class _Bridge(zarr_abc.Store):
                 start, stop = 0, blob.size
         if not 0 <= start < stop <= blob.size:  # zarr would take an empty answer for a chunk never written
             raise FormatError(f"the file of the chunk {key} is cut short")
-        return lookup.read(blob, start, stop)
+        return blob.source.read(blob.locate() + start, stop - start)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         try:
@@ -192,7 +191,7 @@ class _Bridge(zarr_abc.Store):
         return await asyncio.gather(*(self.get(key, prototype, wanted) for key, wanted in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await asyncio.wrap_future(self._threads.submit(self._keys.find, self._path + key)) is not None
+        return await asyncio.wrap_future(self._threads.submit(self._lookup.find, self._path + key)) is not None
 
     def __eq__(self, other: object) -> bool:
         return self is other

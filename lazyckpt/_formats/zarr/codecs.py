@@ -65,7 +65,9 @@ def with_bounds(metadata: Any) -> Any:
     if metadata.zarr_format == 3:
         codecs = _bound_all(metadata.codecs, metadata.chunk_grid.chunk_shape, itemsize)
         return dataclasses.replace(metadata, codecs=codecs)
-    most = _most(metadata.chunks, itemsize + _WIDEST * bool(metadata.filters))
+    if metadata.filters:
+        itemsize += _WIDEST
+    most = _most(metadata.chunks, itemsize)
     *filters, compressor = [
         _BoundedV2(codec.get_config(), most) if codec and codec.codec_id in _COMPRESSORS else codec
         for codec in (*(metadata.filters or ()), metadata.compressor)

@@ -64,9 +64,3 @@ class ZipLookup:
 
     def confirm(self, key: str, document: Blob) -> None:
         """The zip is one file, which its source pins."""
-
-
-def read(blob: Blob, start: int = 0, stop: int | None = None) -> bytearray:
-    """As much of a range as the blob has."""
-    start, stop, _ = slice(start, stop).indices(blob.size)
-    return blob.source.read(blob.locate() + start, max(0, stop - start))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._errors import FormatError
+from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, bytes_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
@@ -18,6 +19,7 @@ from lazyckpt._tree.values import Opaque
 #: A shorter byte string is read with the opcodes around it.
 LAZY_FROM = 256
 
+_LEGACY_HEAD = 512  # bytes that hold the pickles of an embedded storage
 _MAX_FIELDS = 4096
 _ARRAY_TYPES = ("numpy.ndarray", "numpy.matrix", "numpy.memmap", "numpy.recarray", "numpy.rec.recarray")
 _BYTES_OPCODES = b"BT\x8e\x96"  # BINBYTES, BINSTRING, BINBYTES8, BYTEARRAY8
@@ -42,9 +44,10 @@ def skip(cursor: Cursor, start: int, size: int, op: int, stack: list[Any], outer
     if op not in _BYTES_OPCODES and not is_text:
         return None
     if last == "torch.storage._load_from_bytes":
-        data, base = cursor.cover(start, min(size, 512))
-        head = data[start - base : start - base + min(size, 512)]
-    elif marked in _ARRAY_TYPES and len(stack) == 4 + is_text:
+        data, base = cursor.cover(start, min(size, _LEGACY_HEAD))
+        head = data[start - base : start - base + min(size, _LEGACY_HEAD)]
+    elif marked in _ARRAY_TYPES and len(stack) == (5 if is_text else 4):
+        # An array's state has a version, a shape, a dtype and an order before its data. Text has its encoder too.
         try:
             _element_type(stack[2])
         except (TypeError, ValueError, LookupError):
@@ -78,11 +81,11 @@ def _finish_dtype(reader: Reader, made: Opaque) -> np.dtype:
         only(np.dtype, subarray[0])
         dtype = np.dtype((subarray[0], checked_shape(subarray[1])))
     elif names is not None:
-        reader.budget.spend(8 * len(names))
+        reader.budget.spend(prices.FIELD * len(names))
         formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
         only(np.dtype, *formats)
         only(str, *names)
-        reader.budget.spend(sum(map(len, names)) // 8)
+        reader.budget.spend(sum(map(len, names)) // prices.SCANNED_BYTES_PER_UNIT)
         dtype = np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": itemsize})
     elif code[0] in "mM":
         unit, count = made.state[8][1][:2]
@@ -99,7 +102,7 @@ def _finish_dtype(reader: Reader, made: Opaque) -> np.dtype:
 
 def _check_unfolded(reader: Reader, dtype: np.dtype, depth: int) -> None:
     """Fields that share a type unfold exponentially when it is hashed or printed."""
-    reader.budget.spend(40 + sum(map(len, dtype.names or ())) // 8)
+    reader.budget.spend(prices.DTYPE + sum(map(len, dtype.names or ())) // prices.SCANNED_BYTES_PER_UNIT)
     if depth > 16 or dtype.hasobject or len(dtype.names or ()) > _MAX_FIELDS:
         raise ValueError
     if dtype.subdtype:
@@ -122,7 +125,9 @@ def _element_type(dtype: Any) -> DType:
 def _array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Record:
     element = _element_type(dtype)
     shape = checked_shape(shape, element.itemsize)
-    reader.budget.spend(40 + 4 * len(shape) + (0 if element.in_torch else len(element.name)))
+    reader.budget.spend(prices.RECORD + prices.AXIS * len(shape))
+    if not element.in_torch:  # the name of a structured type lists all its fields
+        reader.budget.spend(len(element.name))
     only(Skipped | bytes | bytearray | str, data)
     size = math.prod(shape) * element.itemsize
     if not isinstance(data, Skipped):
@@ -160,7 +165,7 @@ def _scalar(reader: Reader, dtype: Any, data: Any) -> Any:
     if dtype.kind in "SU" and not dtype.itemsize:
         return dtype.type()
     data = bytes_of(reader, data)
-    reader.budget.spend(len(data) // 2)
+    reader.budget.spend(len(data) // prices.COPIED_BYTES_PER_UNIT)
     if dtype.kind == "U":  # numpy does not check its code points
         return np.str_(data.decode("utf-32-be" if dtype.str[0] == ">" else "utf-32-le"))
     if len(data) != dtype.itemsize or dtype.subdtype:

@@ -1,13 +1,13 @@
 """Keeps the work that a pickle can cause in step with its length.
 
-A unit is a fraction of a microsecond, or a few dozen bytes. A small file gets a flat allowance, which covers
-a megabyte of the densest pickle that Python writes. Each byte beyond earns more than any such pickle needs.
+Work is counted in the units of `prices`. A small file gets a flat allowance, which covers a megabyte of the densest
+pickle that Python writes. Each byte beyond earns more than any such pickle needs.
 """
 
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._errors import FormatError, LimitError
-from lazyckpt._limits import Limits
+from lazyckpt._formats.containers.pickle import prices
+from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 from lazyckpt._tree.allowance import Allowance
 
@@ -24,7 +25,9 @@ SALT = int.from_bytes(os.urandom(3))
 
 _FLAT, _PER_BYTE = 5_600_000, 16
 _MAX_KEY_DEPTH = 32
-_BATCH = 1000
+_BATCH = 1000  # keys that are added between two looks at the clock
+_SECONDS_PER_KEY = 5e-6  # many times what a key takes that collides with none
+_SPARE_SECONDS = 0.25  # for the times when a large table grows
 _FREED_BY_RECURSION = frozenset({deque, defaultdict})
 _MAX_LINKS = 4000
 
@@ -36,7 +39,7 @@ class Budget(Allowance):
         self.file_size = file_size
         self.parsed = 0
         self._by_hash: dict[int, list[Any]] = {}
-        self._seconds = 0.25
+        self._seconds = _SPARE_SECONDS
         self._holders: set[int] = set()
         self._held: set[int] = set()
         self._links: set[int] = set()
@@ -48,15 +51,16 @@ class Budget(Allowance):
 
     def parse(self, length: int) -> None:
         """So many more bytes are about to be held or parsed."""
+        enforce(self.limits, "max_index_bytes", self.parsed + length, "the size of the index")
         before = max(MIB, self.size)
         self.parsed += length
         self.earn(_PER_BYTE * max(0, self.size - before))
-        self.spend(length // 4)
+        self.spend(length // prices.PARSED_BYTES_PER_UNIT)
 
     def fill(self, target: dict[Any, Any] | set[Any], keys: list[Any], values: list[Any] | None = None) -> Any:
         """Add keys to a dict or set, provided that hashing and comparing them is cheap."""
         if set(map(type, keys)) <= {str}:
-            self.spend(sum(map(len, keys)) // 64)
+            self.spend(sum(map(len, keys)) // prices.HASHED_CHARS_PER_UNIT)
             timed = False
         else:
             for key in keys:
@@ -71,10 +75,13 @@ class Budget(Allowance):
             update(keys if values is None else zip(keys, values))
             return target
         # Numbers with distinct hashes can still be chosen to crowd one probe sequence, and only the clock shows it.
-        for batch in _batches(keys, values):
+        for first in range(0, len(keys), _BATCH):
+            batch = keys[first : first + _BATCH]
+            if values is not None:
+                batch = list(zip(batch, values[first : first + _BATCH]))
             start = time.thread_time()
             update(batch)
-            self._seconds += 5e-6 * len(batch) - (time.thread_time() - start)
+            self._seconds += _SECONDS_PER_KEY * len(batch) - (time.thread_time() - start)
             if self._seconds < 0 and not self.is_lifted:
                 raise self.refusal("the pickle's keys are chosen to collide")
         return target
@@ -103,20 +110,15 @@ class Budget(Allowance):
     def _weigh(self, key: Any, depth: int) -> int:
         if depth > _MAX_KEY_DEPTH:
             raise LimitError(f"a key in the pickle is nested more than {_MAX_KEY_DEPTH} deep")
-        own = 6
+        own = prices.KEY
         if isinstance(key, int):
             own += (key.bit_length() // 64) ** 2  # to spell it, or to compare it with a decimal
         elif isinstance(key, str | bytes | PurePath):
-            own += len(str(key) if isinstance(key, PurePath) else key) // 8
+            own += len(str(key) if isinstance(key, PurePath) else key) // prices.SCANNED_BYTES_PER_UNIT
         elif isinstance(key, np.dtype | np.void):
-            own += len(str(key if isinstance(key, np.dtype) else key.dtype)) * 4 + key.itemsize // 8
+            own += len(str(key if isinstance(key, np.dtype) else key.dtype)) * prices.DTYPE_CHAR
+            own += key.itemsize // prices.SCANNED_BYTES_PER_UNIT
         self.spend(own)
         if isinstance(key, tuple | frozenset):
             return own + sum(self._weigh(item, depth + 1) for item in key)
         return own
-
-
-def _batches(keys: list[Any], values: list[Any] | None) -> Iterator[list[Any]]:
-    for start in range(0, len(keys), _BATCH):
-        part = slice(start, start + _BATCH)
-        yield keys[part] if values is None else list(zip(keys[part], values[part]))

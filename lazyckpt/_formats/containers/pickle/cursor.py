@@ -4,10 +4,9 @@ import zlib
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.containers.pickle.budget import Budget
-from lazyckpt._limits import enforce
 from lazyckpt._storage.base import Source, cut_short
 
-_LEAST = 2048
+_LEAST = 2048  # bytes in a read
 
 
 class Cursor:
@@ -33,7 +32,7 @@ class Cursor:
         return self._crc if self._summed == self.end else None
 
     def part(self, start: int, size: int) -> "Cursor":
-        """A window on a range within this one, which begins with what is at hand of it."""
+        """A cursor on a range within this one, which begins with what is at hand of it."""
         self._check(start, size)
         head = self._data[start - self._base : start - self._base + size] if start >= self._base else b""
         return Cursor(self.source, start, start + size, self._budget, head)
@@ -79,7 +78,6 @@ class Cursor:
     def reach(self, position: int) -> None:
         """Count the bytes up to here as index."""
         if (length := position - self._reached) > 0:
-            enforce(self._budget.limits, "max_index_bytes", self._budget.parsed + length, "the size of the index")
             self._budget.parse(length)
             self._reached = position
 

@@ -2,18 +2,24 @@
 
 from typing import Any
 
+from lazyckpt._formats.containers.pickle import legacy
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index
+from lazyckpt._storage.base import Source
 from lazyckpt._tree.names import name_leaves
+
+
+def new_vocabulary(source: Source, budget: Budget) -> Vocabulary:
+    return Vocabulary(source, budget, legacy.load_embedded)
 
 
 def begin(probe: Probe) -> tuple[Cursor, Vocabulary]:
     source = probe.source
     budget = Budget(probe.limits, source.size)
-    return Cursor(source, 0, source.size, budget, probe.head), Vocabulary(source, budget)
+    return Cursor(source, 0, source.size, budget, probe.head), new_vocabulary(source, budget)
 
 
 def index_of(format: str, tree: Any, vocabulary: Vocabulary, **more: Any) -> Index:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lazyckpt._errors import FormatError
-from lazyckpt._formats.containers.pickle import tensors
+from lazyckpt._formats.containers.pickle import prices, tensors
 from lazyckpt._formats.containers.pickle.arrays import Skipped
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
@@ -18,7 +18,7 @@ _COUNT_SIZE = 8
 
 
 class _Elements(Blob):
-    """A storage, or a view of one. Its place follows from the pickle, and the count before it is the proof."""
+    """A storage, or a view of one. Its offset follows from the pickle, and the count before it confirms that."""
 
     count: int  # of the whole storage
     header: int = -1  # where that count is, until it has been seen
@@ -33,7 +33,7 @@ class _Elements(Blob):
         self.header = -1
 
 
-class _Storages:
+class _StreamStorages:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._blobs: dict[str, list[_Elements]] = {}  # each storage, and then its views
@@ -55,7 +55,7 @@ class _Storages:
                         return tensors.storage(kind, blobs[-1], length, device)
         raise FormatError("the pickle refers to something outside it that is not a storage")
 
-    def place(self, keys: Any, cursor: Cursor) -> None:
+    def set_offsets(self, keys: Any, cursor: Cursor) -> None:
         listed = type(keys) is list and all(type(key) is str for key in keys)
         if not listed or len(keys) != len(self._blobs) or self._blobs.keys() != set(keys):
             raise FormatError("the list of storages is not that of the pickle")
@@ -73,19 +73,20 @@ def _fits(count: int) -> bool:
 
 
 def load(cursor: Cursor, vocabulary: Vocabulary) -> tuple[Any, Any]:
-    """The saved object, and what the writer said of its machine. The window is left after the last storage."""
+    """The saved object, and what the writer said of its machine. The cursor is left after the last storage."""
     magic, version = (Machine(cursor, vocabulary).run() for _ in range(2))
     if type(magic) is not int or magic != MAGIC or type(version) is not int or version != _VERSION:
         raise FormatError(f"the header is not that of torch's legacy format, version {_VERSION}")
     system = Machine(cursor, vocabulary).run()
-    storages = _Storages(cursor.source)
+    storages = _StreamStorages(cursor.source)
     tree = Machine(cursor, vocabulary, storages.load).run()
-    storages.place(Machine(cursor, vocabulary).run(), cursor)
+    storages.set_offsets(Machine(cursor, vocabulary).run(), cursor)
     return tree, system
 
 
 def load_embedded(vocabulary: Vocabulary, data: Any) -> Any:
-    vocabulary.budget.spend(200)
+    """A storage under plain pickle is a whole file of the legacy format."""
+    vocabulary.budget.spend(prices.EMBEDDED_FILE)
     if type(data) is Skipped and data.blob and not data.is_text:
         blob, head = data.blob, data.head
     else:

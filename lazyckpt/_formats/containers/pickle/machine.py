@@ -9,12 +9,13 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from lazyckpt._errors import CheckpointError, FormatError, LimitError
-from lazyckpt._formats.containers.pickle import arrays
+from lazyckpt._formats.containers.pickle import arrays, prices
 from lazyckpt._formats.containers.pickle.budget import SALT
 from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._formats.containers.pickle.shortcut import Shortcut
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._tree.values import Opaque
@@ -26,23 +27,12 @@ _F64 = struct.Struct(">d").unpack_from
 
 _RUNNING = object()
 _MARGIN = 16  # more than any opcode and its fixed argument
+_STEPS_PER_CHARGE = 4096  # the budget is charged in arrears, since a call for each opcode would be slow
 _CUT_SHORT = "truncated: the pickle is cut short; download or copy the file again"
 
 
 class _OpenLine(Exception):
     """The bytes at hand ended within a line. The opcode has changed nothing yet."""
-
-
-class Accelerator(Protocol):
-    """Takes over from the loop at a memo fetch of one of its `triggers`."""
-
-    triggers: frozenset[str]
-
-    def run(self, machine: "Machine", start: int, stack: list[Any]) -> int:
-        """Do the opcodes from `start` that it can, and give the position after them."""
-
-    def forget(self) -> None:
-        """A memo slot was given a new value."""
 
 
 def _text(data: bytes) -> str:
@@ -66,7 +56,7 @@ def _slot(line: bytes) -> int:
 
 
 #: Opcodes followed by a length of so many bytes, and then the value.
-COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
+_COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     0x8C: (1, _text),
     0x58: (4, _text),
     0x8D: (8, _text),
@@ -79,6 +69,8 @@ COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     0x8A: (1, _long),
     0x8B: (4, _long),
 }
+#: TorchScript writes any C++ string as text, though it may hold any bytes.
+_COUNTED_IN_TORCHSCRIPT = _COUNTED | {ord("X"): (4, text_or_bytes)}
 #: Opcodes followed by the value as a line of text.
 _LINES: dict[int, Callable[[bytes], Any]] = {
     ord("I"): lambda line: line == b"01" if line in (b"00", b"01") else int(line),
@@ -91,36 +83,43 @@ _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 
 
 class Machine:
-    """Reads one pickle, from bytes or from the position of a window."""
-
-    counted = COUNTED
+    """Reads one pickle, from bytes or from the position of a cursor."""
 
     def __init__(
         self,
         data: bytes | Cursor,
         vocabulary: Vocabulary,
         load_persistent: Callable[[Any], Any] | None = None,
-        accelerator: Accelerator | None = None,
+        shortcut: Shortcut | None = None,
     ) -> None:
         self._data = data
         self.vocabulary = vocabulary
         self.memo: dict[int, Any] = {}  # not a list, which one large slot number would blow up
         self.puts = 0
         self._load_persistent = load_persistent
-        self._accelerator = accelerator
+        self._shortcut = shortcut
 
     def run(self) -> Any:
-        """The pickle's value. A window is left at the position after it."""
-        return self.execute(self._data, self._accelerator.triggers if self._accelerator else frozenset())
+        """The pickle's value. A cursor is left at the position after it."""
+        return self._execute(self._data, self._shortcut.triggers if self._shortcut else frozenset())
 
-    def execute(self, pickle: bytes | Cursor, triggers: frozenset[str] = frozenset()) -> Any:
-        memo, vocabulary, accelerator, counted = self.memo, self.vocabulary, self._accelerator, self.counted
+    def _execute_part(self, opcodes: bytes) -> tuple[Any, int, bool]:
+        """Their value, how many memo slots they filled, and whether all of those were new."""
+        puts, slots = self.puts, len(self.memo)
+        value = self._execute(opcodes + b".")
+        filled = self.puts - puts
+        return value, filled, len(self.memo) == slots + filled
+
+    def _execute(self, pickle: bytes | Cursor, triggers: frozenset[str] = frozenset()) -> Any:
+        memo, vocabulary, shortcut = self.memo, self.vocabulary, self._shortcut
+        counted = _COUNTED_IN_TORCHSCRIPT if vocabulary.is_torchscript else _COUNTED
         cursor, data = (pickle, b"") if isinstance(pickle, Cursor) else (None, pickle)
         stack: list[Any] = []
         outer: list[list[Any]] = []  # the stacks below each mark
-        base = cursor.position if cursor else 0  # where `data` starts in the window's source
+        base = cursor.position if cursor else 0  # where `data` starts in the cursor's source
         pos = at = 0
-        size, edge, wanted, result = len(data), sys.maxsize, _MARGIN, _RUNNING
+        edge = sys.maxsize  # beyond this position in `data`, more must be fetched before the next opcode
+        size, wanted, result = len(data), _MARGIN, _RUNNING
         while result is _RUNNING:
             if cursor:
                 position = base + pos
@@ -129,7 +128,7 @@ class Machine:
                 edge = size - _MARGIN if base + size < cursor.end else sys.maxsize
             steps = made = kept = 0
             try:
-                for steps in range(1, 4096):  # noqa: B007
+                for steps in range(1, _STEPS_PER_CHARGE):  # noqa: B007
                     if pos > edge:
                         break
                     at = pos
@@ -147,8 +146,8 @@ class Machine:
                         else:
                             line, pos = _line(data, pos)
                             slot = _slot(line)
-                        if accelerator and slot + SALT in memo:
-                            accelerator.forget()
+                        if shortcut and slot + SALT in memo:
+                            shortcut.forget()
                         memo[slot + SALT] = stack[-1]
                         self.puts += 1
                         kept += 1
@@ -164,13 +163,11 @@ class Machine:
                             slot = _slot(line)
                         value = memo[slot + SALT]
                         if type(value) is Opaque:
-                            if (
-                                accelerator
-                                and value.name in triggers
-                                and (end := accelerator.run(self, at, stack)) > at
-                            ):
-                                pos = end
-                                continue
+                            if shortcut and value.name in triggers:
+                                end, self.puts = shortcut.run(at, stack, self.puts, self._execute_part)
+                                if end > at:
+                                    pos = end
+                                    continue
                             value = vocabulary.built.get(value, value)
                         stack.append(value)
                     elif op == 0x4B:  # BININT1
@@ -246,7 +243,8 @@ class Machine:
             if cursor:
                 cursor.reach(min(base + pos, cursor.end))
             # A writer puts each object that it makes in the memo, so the two are paid for as one.
-            vocabulary.budget.spend(2 * steps + 6 * kept + 10 * max(0, made - kept))
+            not_kept = max(0, made - kept)
+            vocabulary.budget.spend(prices.OPCODE * steps + prices.MEMO_SLOT * kept + prices.OBJECT * not_kept)
         if cursor:
             cursor.position = base + pos
         return result
@@ -254,7 +252,7 @@ class Machine:
     def _close_mark(self, op: int, items: list[Any], stack: list[Any], data: bytes, pos: int) -> int:
         """The opcodes that take all the items above the last mark."""
         vocabulary = self.vocabulary
-        vocabulary.budget.spend(6)
+        vocabulary.budget.spend(prices.MARK)
         if op == ord("e"):  # APPENDS
             self._extend(stack[-1], items)
         elif op == ord("u"):  # SETITEMS
@@ -279,7 +277,7 @@ class Machine:
 
     def _other(self, op: int, stack: list[Any], data: bytes, pos: int) -> int:
         vocabulary = self.vocabulary
-        vocabulary.budget.spend(2)
+        vocabulary.budget.spend(prices.RARE_OPCODE)
         if op == ord("s"):  # SETITEM
             value, key = stack.pop(), stack.pop()
             self._set_items(stack[-1], [key, value])
@@ -331,7 +329,7 @@ class Machine:
         return self.vocabulary.resolve(module.decode(), name.decode()), pos
 
     def _persistent(self, identity: Any) -> Any:
-        self.vocabulary.budget.spend(20)
+        self.vocabulary.budget.spend(prices.LOOKUP)
         if self._load_persistent is None:
             return Opaque("persistent_id", (identity,))
         return self._load_persistent(identity)

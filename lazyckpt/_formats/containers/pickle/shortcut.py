@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._tree.values import TorchValue
 
@@ -37,8 +36,12 @@ _RUN = rb"""
     (?= LENGTH | )                                          # that of the next name
 """
 
+#: Runs opcodes in the general loop. Gives their value, how many memo slots they filled, and whether all were new.
+Execute = Callable[[bytes], tuple[Any, int, bool]]
+
 
 class Shortcut:
+    #: It takes over from the general loop when one of these is fetched from the memo.
     triggers = frozenset(f"torch._utils._rebuild_{name}" for name in ("tensor_v2", "tensor_v3", "parameter"))
 
     def __init__(self, data: bytes, blob_of: Callable[[bytes], Blob]) -> None:
@@ -49,6 +52,7 @@ class Shortcut:
         self._kinds: dict[Any, tuple[Any, ...]] = {}
 
     def forget(self) -> None:
+        """A memo slot was given a new value, so the same opcodes may now mean something else."""
         self._kinds.clear()
 
     @cached_property
@@ -76,23 +80,28 @@ class Shortcut:
         writes = np.flatnonzero(codes == ord("r"))
         return [*writes[fetched[np.minimum(arguments[writes], len(fetched) - 1)]].tolist(), math.inf]
 
-    def run(self, machine: Machine, start: int, stack: list[Any]) -> int:
-        """Takes a tensor, and then as many pairs of a name and a tensor as follow it."""
-        data, numbered, puts = self._data, self._numbered, machine.puts
+    def run(self, start: int, stack: list[Any], puts: int, execute: Execute) -> tuple[int, int]:
+        """Takes a tensor, and then as many pairs of a name and a tensor as follow it.
+
+        `puts` counts the memo slots filled so far. Gives the position after what it took, and the new count.
+        """
+        data, numbered = self._data, self._numbered
         if puts < _FIRST_SLOT or len(data) < _WORTH_IT:
-            return start
+            return start, puts
         match, kinds, blob_of, push = self._match, self._kinds, self._blob_of, stack.append
         stop = self._stops[bisect_left(self._stops, start if numbered else puts)]
         done = at = start
         prefix = 5 if numbered else 2  # the bytes before a name's text
         while found := match(data, at):
-            named, callees, _, length, key, known_key, a, b, c, d, e, f, g, next_length = found.groups()
+            groups = found.groups()
+            named, callees, _, length, key = groups[:5]
+            next_length = groups[-1]
             if (named is None) != (at == start) or (key is not None and len(key) != length[0]):
                 break
-            kind = callees, known_key, a, b, c, d, e, f, g
+            kind = callees, groups[5:-1]  # the groups from `known_key` to `parameter`
             if (known := kinds.get(kind)) is None:
                 if at == start:
-                    return self._learn(machine, found, kind, stack)
+                    return found.end(), puts + self._learn(found, kind, stack, execute)
                 break
             dtype, shape, blob, offset, strides, device, requires_grad, role, size, filled = known
             end, filled = found.end(), puts + filled + (named is not None)
@@ -110,18 +119,15 @@ class Shortcut:
             if next_length is None:
                 break
             at = end + prefix + next_length[0]
-        machine.puts = puts
-        return done
+        return done, puts
 
-    def _learn(self, machine: Machine, found: re.Match[bytes], kind: Any, stack: list[Any]) -> int:
-        puts, slots = machine.puts, len(machine.memo)
-        made = machine.execute(found[0] + b".")
+    def _learn(self, found: re.Match[bytes], kind: Any, stack: list[Any], execute: Execute) -> int:
+        """Push the first tensor of its kind, and note the result. Gives how many memo slots it filled."""
+        made, filled, all_new = execute(found[0])
         stack.append(made)
-        puts = machine.puts - puts
         # It will come out the same next time unless it overwrote a slot, or fetched something mutable.
-        if type(made) is Record and made.blob and made.attributes is None and len(machine.memo) == slots + puts:
-            dtype = found["dtype"] and machine.execute(found["dtype"] + b".")
-            if found["dtype"] is None or type(dtype) is TorchValue:
-                where = made.dtype, made.shape, made.blob, made.offset, made.strides
-                self._kinds[kind] = *where, made.device, made.requires_grad, made.kind, made.blob.size, puts
-        return found.end()
+        is_plain = type(made) is Record and made.blob and made.attributes is None
+        if is_plain and all_new and (found["dtype"] is None or type(execute(found["dtype"])[0]) is TorchValue):
+            where = made.dtype, made.shape, made.blob, made.offset, made.strides
+            self._kinds[kind] = *where, made.device, made.requires_grad, made.kind, made.blob.size, filled
+        return filled

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._index.records import Blob
 from lazyckpt._storage.base import Source
@@ -18,7 +19,7 @@ from lazyckpt._tree.values import Opaque
 
 
 class Reader(Protocol):
-    """What a constructor may use of the vocabulary that calls it."""
+    """What a constructor may use of the `Vocabulary` that calls it, and whose module imports this one."""
 
     source: Source
     budget: Budget
@@ -50,13 +51,13 @@ def bytes_of(reader: Reader, data: Any = b"", encoding: Any = None) -> bytes:
     if encoding not in (None, "latin1", "latin-1"):
         raise ValueError
     if type(data) is not bytes:
-        reader.budget.spend(len(data) // 2)
+        reader.budget.spend(len(data) // prices.COPIED_BYTES_PER_UNIT)
     return data.encode(encoding or "utf-8") if isinstance(data, str) else bytes(data)
 
 
 def _bytearray(reader: Reader, *args: Any) -> bytearray:
     data = bytes_of(reader, *args)
-    reader.budget.spend(len(data) // 2)
+    reader.budget.spend(len(data) // prices.COPIED_BYTES_PER_UNIT)
     return bytearray(data)
 
 
@@ -64,7 +65,7 @@ def _mapping(kind: Callable[[], dict[Any, Any]]) -> Constructor:
     def construct(reader: Reader, pairs: Any = ()) -> Any:
         if not (pairs := items_of(reader, list(pairs.items()) if isinstance(pairs, dict) else pairs)):
             return kind()
-        reader.budget.spend(3 * len(pairs))
+        reader.budget.spend(prices.ENTRY * len(pairs))
         only(list | tuple, *pairs)
         return reader.budget.fill(kind(), [key for key, _ in pairs], [value for _, value in pairs])
 
@@ -77,7 +78,7 @@ def _defaultdict(reader: Reader, factory: Any = None) -> Any:
 
 
 def _deque(reader: Reader, items: Any = (), most: Any = None) -> Any:
-    reader.budget.spend(20)
+    reader.budget.spend(prices.DEQUE)
     made = collections.deque(items := items_of(reader, items), most)
     reader.budget.nest(made, items)
     return made
@@ -96,7 +97,8 @@ def _scalars(kind: Callable[..., Any], allowed: Any) -> Constructor:
 def _path(kind: Callable[..., Any]) -> Constructor:
     def construct(reader: Reader, *parts: Any) -> Any:
         only(str, *parts)
-        reader.budget.spend(20 + 3 * len(parts) + sum(map(len, parts)) // 8)
+        reader.budget.spend(prices.PATH + prices.ENTRY * len(parts))
+        reader.budget.spend(sum(map(len, parts)) // prices.SCANNED_BYTES_PER_UNIT)
         reader.budget.spend(sum(part.count("/") + part.count("\\") for part in parts))
         return kind(*parts)
 

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._errors import FormatError
+from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, items_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32, DType
 from lazyckpt._index.encodings import Cast, Meta, PackedBits, Quantized, SignBits
@@ -149,7 +150,7 @@ def _attributes(reader: Reader, state: Any) -> Any:
     """Never a record itself: a chain of those would be freed by recursion, and overflow the C stack."""
     for part in state[:2] if type(state) is tuple else (state,):
         if isinstance(part, dict):  # one state may be given to many tensors, and each torch tensor gets a copy
-            reader.budget.spend(4 * len(part))
+            reader.budget.spend(prices.ATTRIBUTE * len(part))
     return (state,) if isinstance(state, Record) else state or None
 
 
@@ -235,7 +236,7 @@ def _numbers(reader: Reader, values: Any, dtype: str) -> Record:
         return values
     only(int | float, *(items_of(reader, values) if type(values) is list else [values]))
     array = np.array(values, DTYPES[dtype].stored)
-    reader.budget.spend(40)
+    reader.budget.spend(prices.RECORD)
     return Record(DTYPES[dtype], array.shape, reader.hold(array.tobytes()))
 
 

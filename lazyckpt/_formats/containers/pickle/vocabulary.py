@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lazyckpt._errors import CheckpointError, FormatError
-from lazyckpt._formats.containers.pickle import arrays, standard, tensors
+from lazyckpt._formats.containers.pickle import arrays, prices, standard, tensors
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._storage.base import OpenState, Source
@@ -26,22 +26,18 @@ _RENAMED_MODULES = {
 _MISFITS = (TypeError, ValueError, LookupError, OverflowError, AttributeError, ArithmeticError)
 
 
-def _load_from_bytes(reader: "Vocabulary", data: Any) -> Any:
-    """A storage under plain pickle is a whole file of the legacy format."""
-    from lazyckpt._formats.containers.pickle import legacy  # which is built on this module
-
-    return legacy.load_embedded(reader, data)
-
-
 _DATA_TYPES = {**standard.CONSTRUCTORS, **arrays.CONSTRUCTORS, **tensors.DATA_TYPES}
-_TENSOR_TYPES = {**tensors.CONSTRUCTORS, "torch.storage._load_from_bytes": _load_from_bytes}
 _BUILDERS = {**arrays.BUILDERS, **tensors.BUILDERS}
 
 
 class Vocabulary:
-    def __init__(self, source: Source, budget: Budget) -> None:
+    def __init__(self, source: Source, budget: Budget, load_embedded: standard.Constructor) -> None:
+        """`load_embedded` reads a storage that is a file within the pickle. `indexing.new_vocabulary` supplies it."""
         self.source = source
         self.budget = budget
+        #: Whether the writer was TorchScript's pickler, which is C++ and departs from Python's in two ways.
+        self.is_torchscript = False
+        self._tensor_types = {**tensors.CONSTRUCTORS, "torch.storage._load_from_bytes": load_embedded}
         #: The dotted names seen, in order.
         self.globals: dict[str, None] = {}
         #: Objects that turned into a value when their state came, though the memo still holds them.
@@ -52,38 +48,41 @@ class Vocabulary:
         return OpenState()
 
     def hold(self, data: bytes | bytearray) -> Blob:
-        """Bytes that came with the pickle. They are counted already, so they have a context of their own."""
+        """Bytes that came with the pickle. They are counted already, so they get counters of their own."""
         return Blob(BufferSource(data, self._uncounted, self.source.name), 0, len(data))
 
     def set_of(self, items: list[Any], kind: Callable[[set[Any]], Any]) -> Any:
-        self.budget.spend(12 + 2 * len(items))
+        self.budget.spend(prices.SET + prices.ITEM * len(items))
         return kind(self.budget.fill(set(), items) if items else set())
 
     def resolve(self, module: Any, name: Any) -> Any:
         if type(module) is not str or type(name) is not str:
             raise TypeError("a global's name is not text")
-        self.budget.spend(16 + (len(module) + len(name)) // 2)
+        self.budget.spend(prices.GLOBAL + (len(module) + len(name)) // prices.COPIED_BYTES_PER_UNIT)
         self.globals[f"{module}.{name}"] = None
         dotted = f"{_RENAMED_MODULES.get(module, module)}.{name}"
         return tensors.CONSTANTS.get(dotted) or Opaque(dotted)
 
     def call(self, callee: Any, args: Any, kwargs: Any = None) -> Any:
+        if self.is_torchscript and not isinstance(args, tuple):  # it calls an enum with its bare value
+            args = (args,)
         if type(callee) is not Opaque or not isinstance(args, tuple) or not isinstance(kwargs, dict | None):
             raise TypeError("a call is not of a class or function with arguments")
-        self.budget.spend(12 + len(args))
+        self.budget.spend(prices.CALL + len(args))
         if callee._called:  # such as a method that was looked up with getattr
             return Opaque("operator.call", (callee, *args) if len(args) < 64 else (callee, args))
-        if not kwargs and (rebuild := _TENSOR_TYPES.get(callee.name)):
+        if not kwargs and (rebuild := self._tensor_types.get(callee.name)):
             try:
                 made = rebuild(self, *args)
-                self.budget.spend(40 + 4 * len(made.shape) if isinstance(made, Record) else 10)
+                is_record = isinstance(made, Record)
+                self.budget.spend(prices.RECORD + prices.AXIS * len(made.shape) if is_record else prices.OBJECT)
                 return made
             except CheckpointError:
                 raise
             except (*_MISFITS, RecursionError) as error:
                 raise FormatError(f"the pickle calls {callee.name} with arguments that do not fit") from error
         if not kwargs and (construct := _DATA_TYPES.get(callee.name)):
-            self.budget.spend(10)
+            self.budget.spend(prices.OBJECT)
             try:
                 return construct(self, *args)
             except CheckpointError:
@@ -99,7 +98,7 @@ class Vocabulary:
         if type(target) is Opaque:
             target.state = state
             if target._called and (finish := _BUILDERS.get(target.name)):
-                self.budget.spend(20)
+                self.budget.spend(prices.BUILD)
                 try:
                     self.built[target] = value = finish(self, target)
                     return value
@@ -110,7 +109,7 @@ class Vocabulary:
         elif type(target) is Record:
             tensors.set_state(self, target, state)
         elif type(target) in (OrderedDict, argparse.Namespace, SimpleNamespace) and isinstance(state, dict):
-            self.budget.spend(3 * len(state))
+            self.budget.spend(prices.ENTRY * len(state))
             if any(type(key) is not str or hasattr(type(target), key) or key[:2] == "__" for key in state):
                 raise FormatError(f"the pickle tries to replace a method of {type(target).__name__}")
             vars(target).update(state)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._storage.base import Source
 from lazyckpt._streams.inflate import inflated
-from lazyckpt._threads import run_parallel
 
 _END = struct.Struct("<4s6xH2IH")
 _LOCATOR = struct.Struct("<4s4xQ4x")
@@ -23,6 +23,7 @@ _ENTRY = struct.Struct("<I4x2H4x3I3H8xI")
 _LOCAL = struct.Struct("<4s22x2H")
 _ENTRY_MAGIC = 0x02014B50
 _OVERFLOW = 0xFFFFFFFF
+_LONGEST_FIELD = 0xFFFF  # of a comment or an extra field
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
 _STORED, _DEFLATED = 0, 8
 _DEFLATE_TABLES = 512  # bytes that may come before a deflated block's first output
@@ -48,7 +49,7 @@ class Member(Blob):
         earliest = self.header + proof
         likely = self.limit - descriptor - self.size
         # An extra field is under 64 KiB: a larger gap is dead space after the data.
-        return Guess(likely if 0 <= likely - earliest < 1 << 16 else earliest, self.header, proof, self._settle)
+        return Guess(likely if 0 <= likely - earliest <= _LONGEST_FIELD else earliest, self.header, proof, self._settle)
 
     def _settle(self, header: bytes) -> None:
         magic, name_size, extra_size = _LOCAL.unpack_from(header)
@@ -69,7 +70,7 @@ class Member(Blob):
             return self.name.decode("cp437")
 
 
-class _Decoded(Blob):
+class _InflatedMember(Blob):
     crc: int
 
     def checksums(self) -> tuple[Checksum, ...]:
@@ -111,67 +112,49 @@ class Archive:
             )
         if member not in self._inflated:
             source = inflated(self._source, member.locate, member.size, member.decoded_size, member.crc)
-            self._inflated[member] = _Decoded(source, 0, source.size, member.crc)
+            self._inflated[member] = _InflatedMember(source, 0, source.size, member.crc)
         return self._inflated[member]
 
     def read(self, members: Sequence[Member]) -> list[bytes]:
         """Members that belong to the index, whole and checked. Neighbours share a request."""
         total = sum(max(member.size, member.decoded_size) for member in members)
         enforce(self._limits, "max_index_bytes", total, "the size of the index")
-        runs: list[list[Member]] = []
-        for member in sorted(members, key=attrgetter("header")):
-            if runs and runs[-1][-1].limit == member.header:
-                runs[-1].append(member)
-            else:
-                runs.append([member])
-        found: dict[Member, bytes] = {}
-        for run in runs:
-            start, last = run[0].header, run[-1]
-            end = min(last.limit, last.header + _LOCAL.size + len(last.name) + 0xFFFF + last.size)
-            found.update(self._extract(run, start, self._read(start, end - start)))
+        ranges = {}
+        for member in members:
+            furthest = member.header + _LOCAL.size + len(member.name) + _LONGEST_FIELD + member.size
+            ranges[member] = member.header, min(member.limit, furthest)
+        found = read_ranges(self._read, ranges, self._extract)
         return [found[member] for member in members]
 
-    def _extract(self, run: list[Member], start: int, window: bytes) -> dict[Member, bytes]:
-        found = {}
-        for member in run:
-            stored = _stored_in(memoryview(window)[member.header - start :], member)
-            is_plain = self.content(member) is member
-            data = bytes(stored) if is_plain else _inflate(member, stored, member.decoded_size + 1)
-            if len(data) != member.decoded_size or member.crc not in (0, zlib.crc32(data)):
-                raise _DamagedIndex(f"the zip member {member.text!r} does not match its CRC; it is damaged")
-            found[member] = data
-        return found
+    def _extract(self, member: Member, fetched: memoryview) -> bytes:
+        stored = _stored_in(fetched, member)
+        data = bytes(stored) if self.content(member) is member else _inflate(member, stored, member.decoded_size + 1)
+        if len(data) != member.decoded_size or member.crc not in (0, zlib.crc32(data)):
+            raise _DamagedIndex(f"the zip member {member.text!r} does not match its CRC; it is damaged")
+        return data
 
     def heads(self, sizes: Mapping[Member, int]) -> dict[Member, bytes]:
         """The first decoded bytes of members. Those that lie close share a request, and requests go side by side."""
-        costs = self._source.costs
-        gap = min(costs.gap, costs.peek)  # with more, opening would turn into reading the data
-        longest = min(costs.piece, self._limits.max_index_bytes or costs.piece)
-        runs: list[list[Member]] = []
-        ends: list[int] = []
-        for member in sorted(sizes, key=attrgetter("header")):
+        ranges = {}
+        for member, size in sizes.items():
             guess = member.guess()
-            stored = sizes[member] + (0 if self.content(member) is member else _DEFLATE_TABLES)
-            end = (guess.offset if guess else member.offset) + min(member.size, stored)
-            if runs and member.header - ends[-1] <= gap and end - runs[-1][0].header <= longest:
-                runs[-1].append(member)
-                ends[-1] = end
-            else:
-                runs.append([member])
-                ends.append(end)
+            start = guess.offset if guess else member.offset
+            stored = size if self.content(member) is member else size + _DEFLATE_TABLES
+            ranges[member] = member.header, start + min(member.size, stored)
+        costs = self._source.costs
+        return read_ranges(
+            self._read,
+            ranges,
+            lambda member, fetched: self._head(member, sizes[member], fetched),
+            gap=min(costs.gap, costs.peek),  # with more, opening would turn into reading the data
+            longest=min(costs.piece, self._limits.max_index_bytes or costs.piece),
+            workers=1 if costs.sequential else costs.workers,
+        )
 
-        def read(n: int) -> list[tuple[Member, bytes]]:
-            start = runs[n][0].header
-            window = memoryview(self._read(start, ends[n] - start))
-            return [(member, self._head(member, sizes[member], window[member.header - start :])) for member in runs[n]]
-
-        found = run_parallel(read, range(len(runs)), 1 if costs.sequential else costs.workers)
-        return {member: head for run in found for member, head in run}
-
-    def _head(self, member: Member, size: int, window: memoryview) -> bytes:
-        """`window` starts at the member's header, and probably reaches far enough."""
+    def _head(self, member: Member, size: int, fetched: memoryview) -> bytes:
+        """`fetched` starts at the member's header, and probably reaches far enough."""
         size, content = min(size, member.decoded_size), self.content(member)
-        data = _stored_in(window, member)
+        data = _stored_in(fetched, member)
         if content is member:
             head = bytes(data[:size])
         else:
@@ -183,7 +166,7 @@ class Archive:
         return head
 
     def _find_directory(self, tail: Callable[[int], bytes]) -> tuple[int, int]:
-        for wanted in (_END.size + _LOCATOR.size + _END64.size, 0xFFFF + _END.size + _LOCATOR.size):
+        for wanted in (_END.size + _LOCATOR.size + _END64.size, _LONGEST_FIELD + _END.size + _LOCATOR.size):
             data = tail(wanted)
             at = data.rfind(b"PK\x05\x06", 0, len(data) - _END.size + 4)
             if at >= _LOCATOR.size or (at >= 0 and len(data) == self._source.size):
@@ -206,11 +189,11 @@ class Archive:
         return start, size
 
 
-def _stored_in(window: memoryview, member: Member) -> memoryview:
-    """As much of a member's stored bytes as lies in a window that starts at its header."""
+def _stored_in(fetched: memoryview, member: Member) -> memoryview:
+    """As much of a member's stored bytes as were fetched, by a read that began at its header."""
     if guess := member.guess():
-        guess.settle(bytes(window[: guess.proof_size]))
-    return window[member.offset - member.header :][: member.size]
+        guess.settle(bytes(fetched[: guess.proof_size]))
+    return fetched[member.offset - member.header :][: member.size]
 
 
 def _inflate(member: Member, stored: memoryview, most: int) -> bytes:
@@ -221,7 +204,7 @@ def _inflate(member: Member, stored: memoryview, most: int) -> bytes:
 
 
 class _DamagedIndex(FormatError, IntegrityError):
-    """An index that fails its checksum is both."""
+    """An index that fails its checksum: callers may catch it as either kind of error."""
 
 
 def _parse_directory(data: bytes, source: Source, end: int) -> dict[bytes, Member]:
@@ -231,10 +214,10 @@ def _parse_directory(data: bytes, source: Source, end: int) -> dict[bytes, Membe
         magic, flags, method, crc, size, decoded, name_size, extra_size, comment_size, header = unpack(data, at)
         if magic != _ENTRY_MAGIC:
             raise FormatError("the zip directory is damaged")
-        extra = at + 46 + name_size
+        extra = at + _ENTRY.size + name_size
         if extra_size and _OVERFLOW in (decoded, size, header):
             decoded, size, header = _widen(data[extra : extra + extra_size], [decoded, size, header])
-        name = data[at + 46 : extra]
+        name = data[at + _ENTRY.size : extra]
         members.append(Member(source, -1, size, name, header, 0, flags, method, crc, decoded))
         at = extra + extra_size + comment_size
     if b"\\" in b"".join([member.name for member in members]):  # as some Windows tools write them
@@ -242,7 +225,7 @@ def _parse_directory(data: bytes, source: Source, end: int) -> dict[bytes, Membe
             member.name = member.name.replace(b"\\", b"/")
     for member in sorted(members, key=attrgetter("header"), reverse=True):
         member.limit, end = end, member.header
-        if end + 30 + len(member.name) + member.size > member.limit:
+        if end + _LOCAL.size + len(member.name) + member.size > member.limit:
             raise FormatError(f"the zip member {member.text!r} runs into the next, or past the end")
     return {member.name: member for member in members}
 
