@@ -104,13 +104,13 @@ def read_metadata(
     """
 
     def values(number: int, count: int, depth: int) -> list[Any]:
+        enforce(fields.probe.limits, "max_depth", depth, "the depth of nesting")
         if number not in types:
             raise FormatError(f"a metadata value has the unknown type {number}")
         if types[number] == "text":
             return list(map(decode, fields.strings(count)))
         if types[number] != "array":
             return list(fields.numbers(types[number], count))
-        enforce(fields.probe.limits, "max_depth", depth + 1, "the depth of nesting")
         fields.expect(_LEAST_ARRAY * count)
         return [values(fields.numbers("I")[0], fields.numbers("Q")[0], depth + 1) for _ in range(count)]
 

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from lazyckpt._errors import FormatError
-from lazyckpt._limits import Limits, enforce
+from lazyckpt._limits import Limits
+from lazyckpt._tree.copying import Rebuilder
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
@@ -50,11 +51,4 @@ def decode_json(data: bytes, schema: Any, what: str, python_floats: bool = True)
 
 def within_depth(metadata: dict[str, Any], limits: Limits) -> dict[str, Any]:
     """Decoded JSON, once it is known not to exceed `max_depth`."""
-    level: list[Any] = [metadata]
-    depth = 0
-    while level:
-        depth += 1
-        enforce(limits, "max_depth", depth, "the depth of nesting")
-        items = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
-        level = [item for item in items if isinstance(item, dict | list)]
-    return metadata
+    return Rebuilder(lambda leaf: leaf, limits=limits)(metadata) if metadata else {}
