@@ -6,6 +6,7 @@ from typing import Any
 
 from lazyckpt._errors import FormatError, LimitError
 from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import MAX_RANK
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import KIB
 from lazyckpt._storage.base import cut_short
@@ -93,6 +94,13 @@ class Fields:
         self._held = kept + self.probe.read(start, max(length - len(kept), ahead))
         self._start = self.position
         self._ahead = min(2 * self._ahead, max(source.costs.piece, self._least_ahead))
+
+
+def checked_rank(rank: int) -> int:
+    """Before that many sizes are read."""
+    if rank > MAX_RANK:
+        raise FormatError(f"a tensor has {rank:,} axes, and an array can have {MAX_RANK}")
+    return rank
 
 
 def read_metadata(

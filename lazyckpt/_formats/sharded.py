@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Siblings
@@ -25,9 +24,7 @@ def matches(probe: Probe) -> bool:
 
 def read_index(probe: Probe) -> Index:
     index = text.decode_json(probe.read(0, probe.source.size), _IndexFile, "checkpoint or shard index")
-    if probe.source.location is None:
-        raise FormatError("a shard index must be opened by its path, so that the shards can be found")
-    siblings = Siblings(probe.source.location, probe.limits, probe.format)
+    siblings = Siblings(probe.source, probe.limits, probe.format)
     shards = {file: siblings.find(file) for file in dict.fromkeys(index.weight_map.values())}
     records = {name: Pending(shards[file], name) for name, file in index.weight_map.items()}
     return Index("sharded", records, text.within_depth(index.metadata or {}, probe.limits))

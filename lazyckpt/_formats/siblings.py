@@ -55,11 +55,13 @@ class Sibling:
 class Siblings:
     """One listing of a folder pins all its files. Those that are indexed must be of `format`, if there is one."""
 
-    def __init__(self, index: Location, limits: Limits, format: str | None = None) -> None:
-        self._name = index.name
+    def __init__(self, index: Source, limits: Limits, format: str | None = None) -> None:
+        if index.location is None:
+            raise FormatError("it must be opened by its path, so that the files which it names can be found")
+        self._name = index.location.name
         self._limits = limits
         self._format = format
-        self._folder = index.parent()
+        self._folder = index.location.parent()
         self._listings: dict[str, Mapping[str, Location] | None] = {}
 
     def find(self, file: str) -> Sibling:

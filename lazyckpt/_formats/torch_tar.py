@@ -12,8 +12,9 @@ from lazyckpt._formats.containers.pickle import indexing, prices, tensors
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
+from lazyckpt._formats.fields import checked_rank
 from lazyckpt._formats.probe import Probe
-from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, strided
+from lazyckpt._index.records import Blob, Index, Record, strided
 
 _BLOCK = 512
 _MOST_HEADERS = 64  # torch wrote four members, each with an extended header at most
@@ -24,7 +25,7 @@ def _members(cursor: Cursor) -> Iterator[tuple[str, Cursor]]:
     """The files of a tar. `tarfile` parses each header, but its own walk can be made to take very long."""
     import tarfile
 
-    large = None
+    extended_size = None
     for _ in range(_MOST_HEADERS):
         block = cursor.take(_BLOCK)
         if not any(block):
@@ -33,11 +34,11 @@ def _members(cursor: Cursor) -> Iterator[tuple[str, Cursor]]:
             header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
         except tarfile.HeaderError as error:
             raise FormatError(f"a header of the tar is damaged ({error})") from None
-        start, size = cursor.position, header.size if large is None else large
-        large = None
+        start, size = cursor.position, header.size if extended_size is None else extended_size
+        extended_size = None
         if header.type == tarfile.XHDTYPE:  # which has the next member's size, if that is 8 GB or more
             found = re.search(rb"(?m)^\d{1,3} size=(\d{1,19})$", cursor.read(start, min(size, 4096)))
-            large = int(found[1]) if found else None
+            extended_size = int(found[1]) if found else None
         elif header.isreg():
             yield header.name.removeprefix("./"), cursor.part(start, size)
         cursor.skip(start, size)
@@ -84,9 +85,7 @@ class _Objects:
     def read_tensors(self, cursor: Cursor) -> None:
         for key, storage_key, cls in self._entries(cursor):
             (rank,) = struct.unpack("<I4x", cursor.take(8))  # the writer left garbage in the upper half
-            if rank > MAX_RANK:
-                raise FormatError(f"a tensor has {rank:,} axes")
-            *sizes, offset = struct.unpack(f"<{2 * rank + 1}q", cursor.take(16 * rank + 8))
+            *sizes, offset = struct.unpack(f"<{2 * checked_rank(rank) + 1}q", cursor.take(16 * rank + 8))
             if storage_key is None and not rank:
                 record = tensors.empty(self._vocabulary, cls)
             else:

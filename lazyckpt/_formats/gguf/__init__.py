@@ -86,7 +86,7 @@ def join_parts(source: Source, index: Index, limits: Limits) -> Index:
             f"it is one of the {count} parts of a split model, and the others can only be found beside a file "
             f"named like model-00001-of-{count:05}.gguf; pass a list of the parts that you want"
         )
-    siblings = Siblings(source.location, limits, "gguf")
+    siblings = Siblings(source, limits, "gguf")
     names = (f"{found[1]}-{other + 1:05}-of-{count:05}{found[4]}" for other in range(count) if other != number)
     parts = run_parallel(Sibling.prepare, list(map(siblings.find, names)), SIDE_BY_SIDE)
     parts.insert(int(found[2]) - 1, index)

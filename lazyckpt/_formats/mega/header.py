@@ -7,10 +7,10 @@ from typing import Any, Literal
 import msgspec
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats.fields import Fields, read_metadata
+from lazyckpt._formats.fields import Fields, checked_rank, read_metadata
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.safetensors import measure
-from lazyckpt._index.records import MAX_RANK, Blob, Shape
+from lazyckpt._index.records import Blob, Shape
 from lazyckpt._limits import enforce
 from lazyckpt._storage.base import cut_short
 
@@ -98,17 +98,11 @@ def _number(metadata: dict[str, Any], key: str, default: int, least: int = 0) ->
     return value
 
 
-def _dimensions(fields: Fields, rank: int) -> Shape:
-    if rank > MAX_RANK:
-        raise FormatError(f"it has {rank:,} axes, and an array can have {MAX_RANK}")
-    return fields.numbers("Q", rank)
-
-
 def _entry(fields: Fields, name: str) -> DirectoryEntry:
     mask, rank = fields.unpack(_PAIR)
     if mask >= 2 * HAS_CHECKSUM:
         raise FormatError(f"its directory entry has unknown fields (mask {mask:#x})")
-    dimensions = _dimensions(fields, rank)[::-1]
+    dimensions = fields.numbers("Q", checked_rank(rank))[::-1]
     code = fields.text(fields.unsigned(4))
     shape, bits = measure(code, dimensions)
     size = (bits + 7) // 8
@@ -123,7 +117,7 @@ def _entry(fields: Fields, name: str) -> DirectoryEntry:
 
 def _kv_entry(fields: Fields, name: str) -> DirectoryEntry:
     layer, role, sequence, first_token, tokens, rank = fields.unpack(_KV_BEFORE)
-    dimensions = _dimensions(fields, rank)
+    dimensions = fields.numbers("Q", checked_rank(rank))
     code = fields.text(fields.unsigned(8))
     shape, bits = measure(code, dimensions)
     offset, size, stored_size, flags, codec, width, kind, digest = fields.unpack(_KV_AFTER)

@@ -91,9 +91,7 @@ def weight_files(data: bytes, limits: Limits) -> set[str]:
 def read_index(probe: Probe) -> Index:
     document, manifest = _parse(probe.read(0, probe.source.size), probe.limits)
     listing = _listing(manifest, probe.limits)
-    if probe.source.location is None:
-        raise FormatError("a manifest must be opened by its path, so that its weights can be found")
-    siblings = Siblings(probe.source.location, probe.limits, probe.format)
+    siblings = Siblings(probe.source, probe.limits, probe.format)
     files = {file: _weights(probe, siblings, file) for file in dict.fromkeys(file for file, _, _ in listing.values())}
     unlisted = {file: dict.fromkeys(index.records) for file, index in files.items()}
     shards: dict[Deferred, _ListedShard] = {}

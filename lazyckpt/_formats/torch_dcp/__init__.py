@@ -56,10 +56,8 @@ def _open(folder: Location, listing: Mapping[str, Location] | None, most: int | 
 
 def _read(sources: list[Source], limits: Limits) -> Index:
     first = sources[0]
-    if first.location is None:
-        raise FormatError("a distributed checkpoint must be opened by its path, so that its pieces can be found")
     vocabulary = indexing.new_vocabulary(first, Budget(limits, sum(source.size for source in sources)))
-    catalogue = _Catalogue(Siblings(first.location, limits), vocabulary.budget)
+    catalogue = _Catalogue(Siblings(first, limits), vocabulary.budget)
     for source in sources:
         enforce_file_size(source, limits)
         with blame(source.name):

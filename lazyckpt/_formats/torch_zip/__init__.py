@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._errors import FormatError
 from lazyckpt._formats.containers.pickle import indexing, tensors
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
@@ -92,8 +92,8 @@ class TorchArchive:
         self.checksums += blob.checksums()
         cursor = Cursor(blob.source, blob.locate(), blob.offset + blob.size, budget)
         tree = Machine(cursor, self._vocabulary, storages.load).run()
-        if cursor.crc is not None and member.crc not in (0, cursor.crc):
-            raise IntegrityError(f"the zip member {member.text!r} does not match its CRC; it is damaged")
+        if cursor.crc is not None:
+            member.check(blob.size, cursor.crc)
         return tree
 
 

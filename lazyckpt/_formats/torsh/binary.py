@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
-from lazyckpt._formats.fields import Fields
+from lazyckpt._formats.fields import Fields, checked_rank
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import FLOAT32
-from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, Shape, checked_shape
+from lazyckpt._index.records import Blob, Index, Record, Shape, checked_shape
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import KIB
 
@@ -85,9 +85,7 @@ def _texts(fields: Fields) -> list[str]:
 
 def _shape(fields: Fields) -> Shape:
     """The fields between a parameter's name and its data."""
-    rank = _count(fields)
-    if rank > MAX_RANK:
-        raise FormatError(f"it has {rank:,} axes, and an array can have {MAX_RANK}")
+    rank = checked_rank(_count(fields))
     shape = checked_shape([_count(fields) for _ in range(rank)], FLOAT32.itemsize)
     if fields.take(len(F32)) != F32:
         raise FormatError("its dtype is not f32, which is all that ToRSh saves")

@@ -62,6 +62,11 @@ class Member(Blob):
     def checksums(self) -> tuple[Checksum, ...]:
         return _crc(self, self.crc) if self.method == _STORED else ()
 
+    def check(self, size: int, crc: int) -> None:
+        """Compare the size and CRC of what was decoded with the directory's."""
+        if size != self.decoded_size or self.crc not in (0, crc):
+            raise _DamagedIndex(f"the zip member {self.text!r} does not match its CRC; it is damaged")
+
     @property
     def text(self) -> str:
         try:
@@ -129,8 +134,7 @@ class Archive:
     def _extract(self, member: Member, fetched: memoryview) -> bytes:
         stored = _stored_in(fetched, member)
         data = bytes(stored) if self.content(member) is member else _inflate(member, stored, member.decoded_size + 1)
-        if len(data) != member.decoded_size or member.crc not in (0, zlib.crc32(data)):
-            raise _DamagedIndex(f"the zip member {member.text!r} does not match its CRC; it is damaged")
+        member.check(len(data), zlib.crc32(data))
         return data
 
     def heads(self, sizes: Mapping[Member, int]) -> dict[Member, bytes]:
