@@ -9,6 +9,7 @@ import numpy as np
 from lazyckpt._errors import SourceChangedError
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import Costs, OpenState, Source
+from lazyckpt._storage.scatter import ScatterBuffer
 from lazyckpt._threads import Lock
 
 
@@ -25,10 +26,7 @@ class BufferSource(Source):
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         data = self._data
         self._admit(offset, length)  # the bytes may have been released since the first check
-        for buffer in buffers:
-            # numpy lets go of the interpreter lock while it copies, and memoryview does not.
-            np.frombuffer(buffer, np.uint8)[:] = data[offset : offset + len(buffer)]
-            offset += len(buffer)
+        ScatterBuffer(offset, buffers).write(data[offset : offset + length].data)
         self.open_state.count(length)
 
     def release(self) -> None:
@@ -50,14 +48,12 @@ class FileObjectSource(Source):
         super().__init__(name, size, open_state)
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        scatter = ScatterBuffer(0, buffers)
         with self._lock:
             self._file.seek(self._start + offset)
-            for buffer in buffers:
-                while buffer:
-                    count = self._read_some(buffer)
-                    if not count:
-                        raise SourceChangedError("the file has shrunk since it was opened")
-                    buffer = buffer[count:]
+            scatter.pull(self._read_some, length)
+        if scatter.position < length:
+            raise SourceChangedError("the file has shrunk since it was opened")
         self.open_state.count(length)
 
     def _read_some(self, buffer: memoryview) -> int:

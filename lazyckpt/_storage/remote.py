@@ -179,8 +179,7 @@ class RemoteFile(Source):
             if not 0 <= start - reply.start <= _MOST_SKIPPED or stop <= start:
                 raise RemoteError("the server ignores requests for a range of the file; download the file first")
             if reply.start < start:
-                scrap = memoryview(bytearray(64 * KIB))
-                unwanted = ScatterBuffer(reply.start, [scrap] * ((start - reply.start) // len(scrap) + 1))
+                unwanted = ScatterBuffer.discarding(reply.start)
                 unwanted.pull(reply.body.readinto, start)
             if unwanted.position == start:
                 scatter.pull(reply.body.readinto, stop)

@@ -1,14 +1,19 @@
 """Several buffers filled as one."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable
 
 import numpy as np
+
+from lazyckpt._sizes import MIB
+
+_SCRAP = MIB
 
 
 class ScatterBuffer:
     """Takes the bytes of a range in order, and knows how far it has come."""
 
-    def __init__(self, offset: int, buffers: Sequence[memoryview]) -> None:
+    def __init__(self, offset: int, buffers: Iterable[memoryview]) -> None:
         #: The offset in the file of the next byte.
         self.position = offset
         #: Called with the bytes as they arrive, so that the cache can keep them.
@@ -29,6 +34,11 @@ class ScatterBuffer:
             self._room = self._room[count:]
             self.position += count
 
+    @classmethod
+    def discarding(cls, offset: int) -> "ScatterBuffer":
+        """One that takes any number of bytes and keeps none, to skip ahead in a stream."""
+        return cls(offset, itertools.repeat(memoryview(bytearray(_SCRAP))))
+
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self.pull(BytesBody(data).readinto, self.position + len(data))
 
@@ -41,7 +51,7 @@ class BytesBody:
 
     def readinto(self, buffer: memoryview) -> int:
         part, self._data = self._data[: len(buffer)], self._data[len(buffer) :]
-        np.frombuffer(buffer, np.uint8)[: len(part)] = part  # without the interpreter lock
+        np.frombuffer(buffer, np.uint8)[: len(part)] = part  # numpy, unlike memoryview, copies without the GIL
         return len(part)
 
     def close(self) -> None:

@@ -9,9 +9,11 @@ from typing import Protocol
 from lazyckpt._errors import FormatError, require
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import Source
+from lazyckpt._storage.scatter import ScatterBuffer
 from lazyckpt._streams.derived import Derived
 from lazyckpt._threads import Lock, check_cancelled
 
+_STEP = 8 * MIB  # decoded between looks at whether the read was cancelled
 _MAX_PAUSED = 64  # each holds its codec's window
 
 _paused: "collections.OrderedDict[weakref.ref[Decoded], None]" = collections.OrderedDict()
@@ -62,16 +64,14 @@ class Decoded(Derived):
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         with self._lock:
             state, self._state = self._state, None  # an error must not leave it half advanced
-            if state is None or state[0] > offset:
+            if state is None or state[0] > offset:  # a decoder cannot go back
                 compressed = CompressedInput(self._outer)
                 state = 0, compressed, self._codec(compressed)
             position, compressed, decoder = state
             compressed.step = (offset + length - position) * self._outer.size // self.size + 128 * KIB
-            skipped = memoryview(bytearray(min(offset - position, MIB)))
-            for at in range(position, offset, MIB):
-                _decode(decoder, skipped[: offset - at])
-            for buffer in buffers:
-                _decode(decoder, buffer)
+            if position < offset:
+                _decode(decoder, ScatterBuffer.discarding(position), offset)
+            _decode(decoder, ScatterBuffer(offset, buffers), offset + length)
             if offset + length < self.size:
                 self._state = offset + length, compressed, decoder
             elif decoder.readinto(memoryview(bytearray(1))):
@@ -90,10 +90,10 @@ class Decoded(Derived):
             oldest.release()
 
 
-def _decode(decoder: Decoder, buffer: memoryview) -> None:
-    while buffer:
+def _decode(decoder: Decoder, scatter: ScatterBuffer, stop: int) -> None:
+    while scatter.position < stop:
         check_cancelled()
-        count = decoder.readinto(buffer[: 8 * MIB])
-        if not count:
+        goal = min(stop, scatter.position + _STEP)
+        scatter.pull(decoder.readinto, goal)
+        if scatter.position < goal:
             raise FormatError("its compressed bytes hold less than the directory says")
-        buffer = buffer[count:]

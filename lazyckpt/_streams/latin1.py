@@ -7,6 +7,7 @@ from operator import itemgetter
 
 from lazyckpt._errors import FormatError
 from lazyckpt._storage.base import Source
+from lazyckpt._storage.scatter import ScatterBuffer
 from lazyckpt._streams.derived import Derived
 from lazyckpt._threads import Lock, check_cancelled
 
@@ -25,17 +26,12 @@ class Latin1Text(Derived):
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         with self._lock:
             position, stored = self._marks[bisect_right(self._marks, offset, key=itemgetter(0)) - 1]
-            data = memoryview(b"")
-            for buffer in buffers:
-                while buffer:
-                    if not data:
-                        check_cancelled()
-                        decoded, stored = self._next(position, stored, offset + length)
-                        data = memoryview(decoded)[max(0, offset - position) :]
-                        position += len(decoded)
-                    count = min(len(data), len(buffer))
-                    buffer[:count] = data[:count]
-                    buffer, data = buffer[count:], data[count:]
+            scatter, stop = ScatterBuffer(offset, buffers), offset + length
+            while position < stop:
+                check_cancelled()
+                decoded, stored = self._next(position, stored, stop)
+                scatter.write(memoryview(decoded)[max(0, offset - position) : stop - position])
+                position += len(decoded)
 
     def _next(self, position: int, stored: int, goal: int) -> tuple[bytes, int]:
         step = min(self._end - stored, self._outer.costs.piece, 2 * (goal - position))

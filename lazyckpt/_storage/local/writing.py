@@ -7,36 +7,26 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import BinaryIO
 
 from lazyckpt._sizes import GIB, MIB, format_size
-from lazyckpt._storage.output import Bytes, OutputFile, temporary_name
+from lazyckpt._storage.output import OutputFile, StreamOutput, temporary_name
 
 _WRITE_BACK = 16 * MIB  # bytes written between requests that the disk start on them
 _AT_FDCWD = -100  # Linux: a relative path starts at the working folder
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 
 
-class _LocalOutput(OutputFile):
-    can_patch = True
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._handed_over = 0
+class _LocalOutput(StreamOutput):
+    _handed_over = 0  # how far the disk has been asked to write
 
     def _append(self, data: memoryview) -> None:
-        self._file.write(data)
+        super()._append(data)
         end = self.position + len(data)
         if end - self._handed_over >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
             # This starts the disk on the new pages, which would otherwise all wait for the final sync.
             with suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
             self._handed_over = end
-
-    def patch(self, offset: int, data: Bytes) -> None:
-        self._file.seek(offset)
-        self._file.write(data)
-        self._file.seek(self.position)
 
 
 @contextmanager
