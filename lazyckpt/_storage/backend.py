@@ -95,6 +95,11 @@ class Backend(ABC):
         self._start()
 
 
+def prefix_of(folder: str) -> str:
+    """What the paths within a folder start with."""
+    return folder if folder in ("", "/") else folder + "/"
+
+
 def ranged(status: int, headers: Any, tag: str, body: Body) -> RangeReply:
     """Interpret an HTTP reply of status 200, 206 or 416 to a request for a range."""
     extent, length = headers.get("content-range") or "", headers.get("content-length") or ""

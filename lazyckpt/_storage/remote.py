@@ -9,7 +9,7 @@ from typing import Any
 from lazyckpt._errors import blame
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import Backend, RangeReply, Version
+from lazyckpt._storage.backend import Backend, RangeReply, Version, prefix_of
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._storage.faults import Backoff, RemoteError, TransientError, Unsupported
 from lazyckpt._storage.output import OutputFile
@@ -118,8 +118,7 @@ class RemoteLocation(Location):
         return self._entry(name)
 
     def _entry(self, name: str, version: Version | None = None, is_folder: bool = False) -> "RemoteLocation":
-        prefix = self.path if self.path in ("", "/") else self.path + "/"
-        location = RemoteLocation(self.backend, prefix + name, version, is_folder)
+        location = RemoteLocation(self.backend, prefix_of(self.path) + name, version, is_folder)
         location._parent = None if "/" in name else self
         return location
 

@@ -72,3 +72,10 @@ def test_destinations_that_cannot_be_written(endpoint):
     with pytest.raises(ValueError, match="zarr needs a folder of its own"):
         lazyckpt.save(TENSORS, "s3://models", format="zarr")
     assert not endpoint.log
+
+
+@pytest.mark.parametrize("url", ["s3a://{}/a.pt", "s3://{}//a.pt"])
+def test_a_url_is_taken_as_it_is_spelled(s3, url):
+    url = url.format(s3.url.removeprefix("s3://"))
+    assert lazyckpt.save(TENSORS, url) == [url]
+    assert_all_same(lazyckpt.open(url).load(), TENSORS)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from lazyckpt._errors import require
 from lazyckpt._sizes import MIB
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import Backend, RangeReply, Version, ranged
+from lazyckpt._storage.backend import Backend, RangeReply, Version, prefix_of, ranged
 from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.faults import TransientError, log
 from lazyckpt._storage.http.connections import Client
@@ -34,13 +34,17 @@ _ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]
 
 def location(url: str, open_state: OpenState) -> RemoteLocation:
     require("s3fs", "s3")
-    address, _, version_id = url.partition("://")[2].partition("?versionId=")
+    scheme, _, rest = url.partition("://")
+    address, _, version_id = rest.partition("?versionId=")
     match = re.fullmatch(f"({_ACCESS_POINT}|[^/]+)/?(.*)", address, re.DOTALL)
     if not match:
         raise ValueError(f"{url!r} names no bucket; write it like s3://bucket/key")
     bucket, key = match.groups()
     version_id = version_id or open_state.storage_options.get("version_id") or ""
-    found = RemoteLocation(S3Backend(bucket, {key: str(version_id)} if version_id else {}, open_state), key.rstrip("/"))
+    # A save gives back its paths as they were spelled. Reads have one spelling, by which the cache knows a file.
+    shown = scheme if open_state.is_saving else "s3"
+    backend = S3Backend(shown, bucket, {key: str(version_id)} if version_id else {}, open_state)
+    found = RemoteLocation(backend, key.rstrip("/"))
     if not version_id:
         found.expect(key)
     return found
@@ -52,7 +56,8 @@ class S3Backend(Backend):
     replaces_atomically = True
     _unpickled = ("_session", "_client", "_signed", "_lock")
 
-    def __init__(self, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+    def __init__(self, scheme: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        self._scheme = scheme
         self._bucket = bucket
         self._version_ids = version_ids
         self._region: str | None = None  # set if the bucket turns out to be in another
@@ -65,7 +70,7 @@ class S3Backend(Backend):
         self._lock = Lock()
 
     def name(self, path: str) -> str:
-        return f"s3://{self._bucket}/{path}".removesuffix("/")
+        return f"{self._scheme}://{self._bucket}/{path}".removesuffix("/")
 
     def identity(self, path: str) -> str:
         return f"{self._with_session(path, lambda session: session.client.meta.endpoint_url)} {self.name(path)}"
@@ -77,7 +82,7 @@ class S3Backend(Backend):
         return self._with_session(path, partial(self._get, path, wanted))
 
     def entries(self, path: str) -> dict[str, Version | None]:
-        prefix = f"{path}/" if path else ""
+        prefix = prefix_of(path)
         found: dict[str, Version | None] = {}
         for page in self._pages(path, Prefix=prefix, Delimiter="/"):
             for item in page.get("Contents", ()):
@@ -99,7 +104,7 @@ class S3Backend(Backend):
         self.call(path, "delete_object")
 
     def remove_folder(self, path: str) -> None:
-        pages = faults.retried(self.name(path), lambda: list(self._pages(path, Prefix=f"{path}/")))
+        pages = faults.retried(self.name(path), lambda: list(self._pages(path, Prefix=prefix_of(path))))
         keys = [item["Key"] for page in pages for item in page.get("Contents", ())]
         run_parallel(self.remove, keys, _DELETES_AT_ONCE)
 
