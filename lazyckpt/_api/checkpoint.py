@@ -12,9 +12,10 @@ from lazyckpt._api import bulk
 from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import CheckpointError, blame
-from lazyckpt._formats.opening import SIDE_BY_SIDE
+from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.sharded import shards_in
 from lazyckpt._frameworks.table import get_framework, torch_module
-from lazyckpt._index.records import Deferred, Index, Pending, Record
+from lazyckpt._index.records import Index, Pending, Record
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import OpenState, Stats
@@ -76,27 +77,15 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return view
 
     @property
-    def _name(self) -> str:
-        return self._provenance.name
-
-    @property
     def _saved_tree(self) -> Any:
         return self._index.tree
-
-    @property
-    def _limits(self) -> Limits:
-        return self._provenance.limits
-
-    @property
-    def _open_state(self) -> OpenState | None:
-        return self._provenance.open_state
 
     def __getitem__(self, name: str) -> LazyTensor:
         entry = self._entries.get(name)
         if type(entry) is Record:
             return LazyTensor(entry, name)
         if entry is None:
-            raise UnknownName(name, f"{self._name} has no tensor {name!r}", self._entries)
+            raise UnknownName(name, f"{self._provenance.name} has no tensor {name!r}", self._entries)
         if isinstance(entry, Pending):
             return LazyTensor(entry.group.record(entry.name), name)
         return entry if isinstance(entry, LazyTensor) else LazyTensor(entry, name)
@@ -125,10 +114,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def _indexes(self) -> list[Index]:
         """Its own and those of its shards, which are read side by side the first time."""
-        return [self._index, *run_parallel(lambda shard: shard.prepare(), self._shards(), SIDE_BY_SIDE)]
-
-    def _shards(self) -> list[Deferred]:
-        return list({entry.group: None for entry in self._entries.values() if isinstance(entry, Pending)})
+        return [self._index, *run_parallel(lambda shard: shard.prepare(), shards_in(self._entries), SIDE_BY_SIDE)]
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -146,8 +132,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @property
     def stats(self) -> Stats:
         """The requests made and the bytes read so far, by this checkpoint and all views of its files."""
-        if self._open_state is not None:
-            return self._open_state.stats
+        if self._provenance.open_state is not None:
+            return self._provenance.open_state.stats
         open_states = {source.open_state for tensor in self._tensors() for source in tensor._record.sources()}
         counts = [open_state.stats for open_state in open_states]
         return Stats(sum(each.requests for each in counts), sum(each.bytes_read for each in counts))
@@ -165,8 +151,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         def lazy(leaf: Any) -> Any:
             return LazyTensor(leaf, names.get(leaf, "(unnamed)")) if isinstance(leaf, Record) else leaf
 
-        with blame(self._name):
-            return Rebuilder(lazy, keys=True, limits=self._limits)(self._saved_tree)
+        with blame(self._provenance.name):
+            return Rebuilder(lazy, keys=True, limits=self._provenance.limits)(self._saved_tree)
 
     def select(self, *patterns: Pattern, exclude: Pattern | Iterable[Pattern] = ()) -> Self:
         """The tensors that match any pattern (all, if none is given) and none in `exclude`.
@@ -178,7 +164,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         for pattern in patterns:
             if not (found := matching(pattern, self._entries)):
                 text = getattr(pattern, "pattern", pattern)
-                raise UnknownName(text, f"no name in {self._name} matches {text!r}", self._entries)
+                raise UnknownName(text, f"no name in {self._provenance.name} matches {text!r}", self._entries)
             chosen |= found
         for pattern in exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]:
             chosen -= matching(pattern, self._entries)
@@ -194,7 +180,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         entries = {name[len(start) :]: entry for name, entry in self._entries.items() if name.startswith(start)}
         trees = [] if self._saved_tree is msgspec.UNSET else subtrees(self._saved_tree, prefix)
         if not entries and not trees:
-            raise UnknownName(prefix, f"{self._name} has nothing under {prefix!r}", self._entries)
+            raise UnknownName(prefix, f"{self._provenance.name} has nothing under {prefix!r}", self._entries)
         return self._derive(entries, _merged(trees) if trees else msgspec.UNSET)
 
     def rename(self, function: Callable[[str], str | None]) -> Self:
@@ -238,13 +224,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         from lazyckpt._models.loading import load_into
 
         tree = None if self._saved_tree is msgspec.UNSET else self.tree
-        with blame(self._name):
+        with blame(self._provenance.name):
             return load_into(dict(self.items()), tree, module, strict, device, dtype, progress)
 
     def close(self) -> None:
         """Close the files, if this is the checkpoint that `open` returned. Arrays stay valid."""
-        if self._is_root and self._open_state is not None:
-            self._open_state.close()
+        if self._is_root and self._provenance.open_state is not None:
+            self._provenance.open_state.close()
 
     def __enter__(self) -> Self:
         return self
@@ -256,13 +242,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return {**vars(self), "_tree": msgspec.UNSET}
 
     def __repr__(self) -> str:
-        origin = f" {self._name!r}, {self.format}," if self.format else ""
+        origin = f" {self._provenance.name!r}, {self.format}," if self.format else ""
         return f"<Checkpoint{origin} {len(self):,} tensor{'' if len(self) == 1 else 's'}>"
 
     def _overview(self) -> "Overview":
         from lazyckpt._display.overview import summarise
 
-        return summarise(self._name, dict(self.items()), self.metadata, self._indexes())
+        return summarise(self._provenance.name, dict(self.items()), self.metadata, self._indexes())
 
     def _repr_html_(self) -> str:
         from lazyckpt._display.notebook import render_failure, render_overview

@@ -3,6 +3,7 @@
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._api.tensor import record_of, view_of
 from lazyckpt._display.overview import Overview, foreign_names_in
+from lazyckpt._formats.sharded import shards_in
 from lazyckpt._index.records import Deferred, Index
 
 __all__ = ["foreign_names", "index_of", "is_whole", "overview", "provenance_of", "record_of", "shards_of", "view_of"]
@@ -23,7 +24,7 @@ def index_of(checkpoint: Checkpoint) -> Index:
 
 def shards_of(checkpoint: Checkpoint) -> list[Deferred]:
     """The files that hold its tensors, and whose own indexes are read on demand."""
-    return checkpoint._shards()
+    return shards_in(checkpoint._entries)
 
 
 def is_whole(checkpoint: Checkpoint) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
-from lazyckpt._formats.opening import SIDE_BY_SIDE, open_index, open_shards
+from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.opening import open_index, open_shards
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import OpenState

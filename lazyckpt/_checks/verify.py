@@ -21,6 +21,7 @@ from lazyckpt._index.view import View
 from lazyckpt._limits import enforce
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.resolve import resolve
+from lazyckpt._storage.urls import share_options
 from lazyckpt._streams.derived import Derived, new_hash
 from lazyckpt._tree.walk import find_all
 
@@ -147,7 +148,10 @@ def _against_manifest(
     from lazyckpt._formats.pt_loader import listed_tensors
 
     limits, open_state = provenance.limits, provenance.open_state
-    target = resolve(manifest, OpenState(storage_options=open_state.storage_options if open_state else None))
+    is_alike = isinstance(manifest, str) and share_options(provenance.name, manifest)
+    target = resolve(
+        manifest, OpenState(storage_options=open_state.storage_options if open_state and is_alike else None)
+    )
     source = target.open() if isinstance(target, Location) else target
     with blame(source.name):
         enforce(limits, "max_index_bytes", source.size, "the size of the manifest")

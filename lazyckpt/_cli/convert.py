@@ -15,7 +15,7 @@ from typing import Any
 
 from lazyckpt._cli.options import SOURCE_HELP, add_source_options, nested, source_options, storage_option
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._display.text import printable
+from lazyckpt._tree.printing import printable
 
 _MOST_SHOWN = 10  # lines of each kind on stderr
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
 from lazyckpt._cli.output import column_width, print_json, print_lines
-from lazyckpt._display.text import format_shape, printable
+from lazyckpt._display.text import format_shape
+from lazyckpt._tree.printing import printable
 
 if TYPE_CHECKING:
     from lazyckpt._checks.diff import Change, Difference

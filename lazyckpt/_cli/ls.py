@@ -14,9 +14,10 @@ from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
 from lazyckpt._cli.output import column_width, print_json, print_lines
-from lazyckpt._display.text import format_shape, plural, printable
+from lazyckpt._display.text import format_shape, plural
 from lazyckpt._index.records import Record
 from lazyckpt._sizes import format_size
+from lazyckpt._tree.printing import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lazyckpt._display.text import printable
 from lazyckpt._errors import CheckpointError
+from lazyckpt._tree.printing import printable
 from lazyckpt._version import __version__
 
 COMMANDS = ("ls", "show", "convert", "verify", "diff")

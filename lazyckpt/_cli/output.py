@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from lazyckpt._display.text import brief
+from lazyckpt._tree.printing import brief
 
 _LINES_PER_WRITE = 1000
 _WIDEST_COLUMN = 72  # so that one very long name does not push every row aside

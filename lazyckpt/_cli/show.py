@@ -20,8 +20,9 @@ from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._checks.statistics import Bin, Statistics, statistics, widened
 from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._display.text import bar, format_shape, printable
+from lazyckpt._display.text import bar, format_shape
 from lazyckpt._sizes import format_size
+from lazyckpt._tree.printing import printable
 
 _EDGE = 3  # values printed at either end of a long axis
 _MAX_PRINTED = 1000  # elements of a tensor that is printed whole

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 
 from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._display.text import plural, printable
+from lazyckpt._display.text import plural
 from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._tree.printing import printable
 
 if TYPE_CHECKING:
     from lazyckpt._checks.verify import Verification

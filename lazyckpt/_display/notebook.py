@@ -1,7 +1,6 @@
 """An overview as a collapsible tree. It needs no script, and takes its colours from the notebook's theme."""
 
 from html import escape
-from typing import Any
 
 from lazyckpt._display.outline import Branch, pruned
 from lazyckpt._display.overview import Overview
@@ -23,10 +22,6 @@ _STYLE = """<style>
 .lazyckpt .dim { opacity: .65 }
 .lazyckpt .value { padding-left: 4ch }
 </style>"""
-
-
-def render(checkpoint: Any) -> str:  # SHIM
-    return checkpoint._repr_html_()
 
 
 def render_failure(title: str, error: Exception) -> str:

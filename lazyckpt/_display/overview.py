@@ -53,14 +53,6 @@ def foreign_names_in(indexes: Sequence[Index]) -> list[str]:
     return list(dict.fromkeys(node.name for node in find_all([index.tree for index in indexes], Opaque)))
 
 
-def overview(checkpoint: Any) -> Overview:  # SHIM
-    return checkpoint._overview()
-
-
-def foreign_names(checkpoint: Any) -> list[str]:  # SHIM
-    return foreign_names_in(checkpoint._indexes())
-
-
 def _plain_values(tree: Any, names: Any) -> Iterator[tuple[str, Any]]:
     """The items beside the tensors, the shallowest first. A container with no tensor in it is one value."""
     if tree is msgspec.UNSET:

@@ -1,9 +1,5 @@
 """Shapes, counts and bars as text."""
 
-from lazyckpt._tree.printing import brief as brief  # SHIM
-from lazyckpt._tree.printing import clipped as clipped
-from lazyckpt._tree.printing import printable as printable
-
 
 def format_shape(shape: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, shape))}]"

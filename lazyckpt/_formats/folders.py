@@ -80,7 +80,7 @@ def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
         found = recognise(Probe(file, limits, demanded))
         if found != "sharded" or found == demanded:
             return found
-        for shard in sharded.shards_of(read_index(file, limits)):
+        for shard in sharded.shards_in(read_index(file, limits).records):
             try:
                 return recognise(Probe(shard.location.open(), limits, demanded))
             except FileNotFoundError:
@@ -94,7 +94,7 @@ def _checkpoints(listing: Mapping[str, Location], limits: Limits, demanded: str 
     """The names of one or more. An index and its shards count as one, and so do the parts of a split file."""
     found = [name for name in listing if name.lower().endswith(".index.json") and not name.startswith(".")]
     indexes = [read_index(listing[name].open(), limits) for name in found]
-    shards = {shard.location.name for index in indexes for shard in sharded.shards_of(index)}
+    shards = {shard.location.name for index in indexes for shard in sharded.shards_in(index.records)}
     causes: dict[str, str] = {}
     for name, location in listing.items():
         if name.startswith(".") or name.lower().endswith(_COMPANIONS) or location.name in shards:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from lazyckpt._errors import blame
 from lazyckpt._formats import folders, sharded
-from lazyckpt._formats.files import SIDE_BY_SIDE as SIDE_BY_SIDE
-from lazyckpt._formats.files import enforce_tensor_limits, read_index
+from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_index
 from lazyckpt._formats.table import FORMATS, format_named
 from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits

@@ -37,7 +37,7 @@ class DestinationExists(FileExistsError):
         return f"{self.path} exists; pass overwrite=True to replace it"
 
 
-class _Index(msgspec.Struct):
+class _WeightMap(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -91,7 +91,7 @@ class Replacement:
 
     def _shards_of(self, index: str) -> set[str]:
         try:
-            files = text.decode_json(self._read(index), _Index, "shard index").weight_map.values()
+            files = text.decode_json(self._read(index), _WeightMap, "shard index").weight_map.values()
         except (FormatError, FileNotFoundError):
             return set()  # nothing opens through it
         return {posixpath.normpath(file) for file in set(files)}

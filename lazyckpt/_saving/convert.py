@@ -16,7 +16,7 @@ from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
 from lazyckpt._saving import companions, pruning
 from lazyckpt._saving.destination import locate
-from lazyckpt._saving.save import Derived, save
+from lazyckpt._saving.save import TreeOf, save
 from lazyckpt._threads import Lock
 
 if TYPE_CHECKING:
@@ -158,9 +158,9 @@ def _keeps_tree(root: Checkpoint, flavour: Flavour) -> bool:
 def _whole_tree(scope: Checkpoint, flavour: Flavour) -> tuple[Any, dict[str, str]]:
     """What to save, and what that leaves out."""
     if flavour.format != "torch-zip":
-        return Derived(scope.tree, scope), {}
+        return TreeOf(scope.tree, scope), {}
     tree, left_out = pruning.prune(scope.tree, internals.provenance_of(scope).limits)
-    return Derived(tree, scope), left_out
+    return TreeOf(tree, scope), left_out
 
 
 def _tensors_alone(

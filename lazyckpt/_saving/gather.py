@@ -19,7 +19,7 @@ from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import other_leaves
 
 
-def gather(obj: Any, writer: type[Writer], format: str, nested: bool, dtype: Any, tied: str) -> Contents:
+def gather(obj: Any, writer: type[Writer], format: str, nested: bool, rule: CastRule, tied: str) -> Contents:
     """All that is to be written, checked against what the format holds."""
     # A numpy scalar is plain data in a structure, and a tensor where there are only tensors.
     kinds = tensor_types() if nested else (*tensor_types(), np.generic)
@@ -31,7 +31,7 @@ def gather(obj: Any, writer: type[Writer], format: str, nested: bool, dtype: Any
             holder = "a shard" if writer.nested else format
             raise TypeError(f"{name!r} is of type {type(leaf).__name__}, and {holder} holds only tensors; leave it out")
 
-    rule, tensors = CastRule(dtype), {}
+    tensors = {}
     made: dict[int, TensorToWrite] = {}  # in a structure, one object under two names stays one object
     for name, value in name_leaves(obj, leaf=kinds).items():
         if not nested or id(value) not in made:

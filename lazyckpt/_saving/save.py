@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import msgspec
 
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.internals import index_of
 from lazyckpt._formats import table
-from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, ManifestWriter, Origin, Writer
+from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._index.dtypes import parse_dtype
+from lazyckpt._index.casts import CastRule
 from lazyckpt._progress import progress_bar
 from lazyckpt._saving.commit import FolderReplacement, Replacement
 from lazyckpt._saving.destination import Destination, locate
@@ -28,10 +29,12 @@ from lazyckpt._storage.output import TEMPORARY_PREFIX, StreamOutput
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from lazyckpt._formats.pt_loader.writer import Manifest
+
 Run = Callable[[Sequence[Task]], list[Outcome]]
 
 
-class Derived(NamedTuple):
+class TreeOf(NamedTuple):
     """A structure to save, with the checkpoint that it was made from and that a manifest is to describe."""
 
     tree: Any
@@ -64,8 +67,7 @@ def save(
     """
     if tied not in ("copy", "drop"):
         raise ValueError(f"tied is 'copy' or 'drop', not {tied!r}")
-    if dtype is not None and (isinstance(dtype, type) or not callable(dtype)):
-        parse_dtype(dtype)
+    rule = CastRule(dtype)
     shard_size = 0 if max_shard_size is None else parse_size(max_shard_size)
     destination = None
     if isinstance(dest, str | os.PathLike) and not _is_device(dest):
@@ -81,9 +83,11 @@ def save(
     if metadata and not writer.takes_metadata:
         raise ValueError(f"{flavour.name} has no place for metadata")
 
-    obj, described = obj if isinstance(obj, Derived) else (obj, obj)
-    prepared, metadata = writer.prepare(obj, dict(metadata or {}))
-    whole = gather(prepared, writer, flavour.name, writer.nested and not shard_size, dtype, tied)
+    obj, described = obj if isinstance(obj, TreeOf) else (obj, obj)
+    prepared, metadata = writer.prepare(
+        obj, dict(metadata or {}), index_of(obj) if isinstance(obj, Checkpoint) else None
+    )
+    whole = gather(prepared, writer, flavour.name, writer.nested and not shard_size, rule, tied)
     whole.metadata = metadata
     _warn(expansions(whole, writer))
     if destination is None:
@@ -93,7 +97,7 @@ def save(
     if issubclass(writer, FolderWriter):
         written, outcomes = _save_folder(writer(whole), destination, run, overwrite)
     else:
-        description = _manifest(described, flavour.name, whole) if manifest else None
+        description = _manifest(described, whole) if manifest else None
         written, outcomes = _save_files(whole, destination, run, overwrite, shard_size=shard_size, manifest=description)
     for outcome in outcomes:
         _warn(_spoiled(outcome.spoiled))
@@ -122,7 +126,7 @@ def _save_files(
     overwrite: bool,
     *,
     shard_size: int,
-    manifest: ManifestWriter | None,
+    manifest: "Manifest | None",
 ) -> tuple[list[str], list[Outcome]]:
     folder, name, writer = destination.folder, destination.name, destination.flavour.writer
     shards = split(whole, shard_size) if shard_size else [whole]
@@ -131,7 +135,7 @@ def _save_files(
     files = dict(zip(numbered if len(shards) > 1 else [name], shards))
     weight_map = {tensor: file for file, shard in files.items() for tensor in shard.tensors}
     replacement = Replacement(folder, name, list(files), bool(manifest), overwrite)
-    if manifest and writer.takes_metadata:
+    if manifest and destination.flavour.name == "safetensors":
         whole.metadata.update(manifest.metadata() | whole.metadata)  # the shards share this dict
     tasks = [
         Task(writer(shard), folder.child(replacement.staged[file]), bool(manifest)) for file, shard in files.items()
@@ -144,7 +148,7 @@ def _save_files(
     with _abandoned_on_error(replacement, destination):
         outcomes = run(tasks)
         digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
-        rendered = manifest.render(replacement.entry, weight_map, digests) if manifest else None
+        rendered = manifest.render(replacement.entry, digests) if manifest else None
         return replacement.commit(index, rendered), outcomes
 
 
@@ -160,16 +164,10 @@ def _abandoned_on_error(replacement: Replacement | FolderReplacement, destinatio
         raise
 
 
-def _manifest(obj: Any, format: str, whole: Contents) -> ManifestWriter:
-    views = [tensor.view for tensor in whole.tensors.values() if tensor.view]
-    sources = list(dict.fromkeys(source for view in views for source in view.record.sources()))
-    if isinstance(obj, Checkpoint):
-        origin = Origin(format, whole, obj.tree, obj, sources, obj.globals)
-    else:
-        origin = Origin(format, whole, obj, None, sources, ())
+def _manifest(obj: Any, whole: Contents) -> "Manifest":
     from lazyckpt._formats.pt_loader.writer import Manifest
 
-    return Manifest(origin)
+    return Manifest(whole, obj.tree, obj.globals) if isinstance(obj, Checkpoint) else Manifest(whole, obj, None)
 
 
 def _is_device(path: str | os.PathLike[str]) -> bool:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import re
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
@@ -34,6 +34,19 @@ def location_of(name: str, open_state: OpenState) -> Location:
             return importlib.import_module(f"lazyckpt._storage.{module}").location(name, open_state)
         name = rest if os.path.lexists(rest) else unquote(rest)  # as fsspec spells it, or as `Path.as_uri` does
     return LocalLocation(name if os.path.lexists(name) else os.path.expanduser(name), open_state)
+
+
+def share_options(first: str, second: str) -> bool:
+    """Whether storage options that were given for one path or URL may be used for another.
+
+    They may hold credentials, so they stay within a scheme, and on the web within a server.
+    """
+    if not _URL.match(first):
+        return True
+    ours, theirs = urlsplit(first), urlsplit(second)
+    if ours.scheme in ("http", "https"):
+        return (ours.scheme, ours.hostname, ours.port) == (theirs.scheme, theirs.hostname, theirs.port)
+    return ours.scheme.replace("s3a", "s3") == theirs.scheme.replace("s3a", "s3")
 
 
 def _module_for(url: str, is_saving: bool) -> str:

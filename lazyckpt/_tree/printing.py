@@ -39,5 +39,5 @@ def brief(value: Any, depth: int = 2) -> str:
     keyed = isinstance(value, Mapping) or not hasattr(value, "__len__")
     first = list(islice(items, 7))
     parts = [(f"{clipped(key, 40)}: " if keyed else "") + brief(item, depth - 1) for key, item in first[: depth and 6]]
-    inside = ", ".join(parts + ["…"] * (len(parts) < len(first)))
+    inside = ", ".join([*parts, "…"] if len(parts) < len(first) else parts)
     return f"{{{inside}}}" if keyed else f"[{inside}]"

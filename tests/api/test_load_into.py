@@ -116,7 +116,7 @@ def test_nothing_is_written_before_all_is_checked(saved, trained, change, cause)
 
 def test_partial_loads_read_only_what_fits(saved, trained):
     checkpoint = lazyckpt.open(saved({"head.bias": trained.head.bias, "big": torch.ones(500_000), "epoch": 3}))
-    expected = Model().load_state_dict(torch.load(checkpoint._name), strict=False)
+    expected = Model().load_state_dict(torch.load(checkpoint._provenance.name), strict=False)
     model = on_meta(Model)
     result = checkpoint.load_into(model, strict=False)
     assert result[:2] == tuple(expected)

@@ -1,4 +1,5 @@
 import json
+import os
 import zipfile
 
 import numpy as np
@@ -114,3 +115,13 @@ def test_a_manifest_vouches_for_files_and_for_tensors_in_memory(tmp_path, capsys
     for arguments in ([str(manifest)], [str(path), "--manifest", str(manifest)]):
         assert main(["verify", *arguments, "--json"]) == 1
         assert list(json.loads(capsys.readouterr().out)["damaged"]) == ["b"]
+
+
+def test_a_remote_manifest_is_read_with_the_checkpoints_options(s3, monkeypatch):
+    lazyckpt.save({"w": torch.ones(3)}, f"{s3.url}/model.safetensors", manifest=True)
+    options = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    checkpoint = lazyckpt.open(f"{s3.url}/model.safetensors", storage_options=options)
+    result = lazyckpt.verify(checkpoint, manifest=f"{s3.url}/model.yaml")
+    assert (result.ok, result.checked) == (True, 1)

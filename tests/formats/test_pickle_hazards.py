@@ -263,6 +263,7 @@ def test_converting_costs_in_step_with_the_file(name, tmp_path, capsys):
     for dest in (tmp_path / "out.pt", tmp_path / "out.safetensors"):
         status = main(["convert", str(source), str(dest), "--json"])
         printed = capsys.readouterr()
+        assert "Traceback" not in printed.err
         assert len(printed.out) < 10 * MB
         if status:
             assert name in HARMLESS or "repeats itself" in printed.err

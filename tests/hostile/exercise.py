@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import lazyckpt
-from lazyckpt._display.notebook import render
 
 #: Enough for every sample. A file may honestly claim more, and then costs what it claims.
 MOST_READ = 1 << 20
@@ -38,7 +37,7 @@ def exercise(source, thorough=True):
                     tensor[(-1,) * tensor.ndim].numpy()
         if thorough:
             with suppress(*REFUSALS):
-                assert render(checkpoint)
+                assert checkpoint._repr_html_()
                 _ = checkpoint.tree, checkpoint.globals
             with suppress(*REFUSALS):
                 lazyckpt.materialize(small)

@@ -14,6 +14,7 @@ from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
+from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._streams.derived import new_hash
@@ -45,7 +46,7 @@ class Mega(FileWriter):
         return spelled is not None and spelled[0] not in _LACKING
 
     @classmethod
-    def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
         if odd := [key for key in metadata if not isinstance(key, str)]:
             raise TypeError(f"the keys of MEGA metadata must be text, which {odd[0]!r} is not")
         return obj, {key: _plain(value) for key, value in metadata.items() if not key.startswith(_STALE)}

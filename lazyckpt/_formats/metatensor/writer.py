@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.containers.zip.writer import ZipWriter
 from lazyckpt._formats.metatensor import are_labels, assemble
@@ -16,6 +15,7 @@ from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
+from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._tree.nodes import is_tensor
@@ -32,9 +32,9 @@ class Metatensor(FileWriter):
         return npy.numpy_holds(dtype) and (dtype.in_torch or are_labels(dtype.carrier, (0,)))
 
     @classmethod
-    def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if isinstance(obj, Checkpoint):
-            return obj, (obj.metadata if obj.format == "metatensor" and "keys" in obj else {}) | metadata
+    def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
+        if opened:
+            return obj, (opened.metadata if opened.format == "metatensor" and "keys" in obj else {}) | metadata
         tree = _as_tree(obj)
         if isinstance(tree, Mapping) and isinstance(tree.get("info"), Mapping):
             return {key: tree[key] for key in tree if key != "info"}, {**tree["info"], **metadata}

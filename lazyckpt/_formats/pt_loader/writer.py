@@ -11,7 +11,7 @@ import numpy as np
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._formats.containers.yaml.writer import Yaml
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import ManifestWriter, Origin
+from lazyckpt._formats.writing import Contents
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
@@ -27,27 +27,33 @@ _MAX_DEPTH = 50  # a level may take two in YAML, and pt-loader's parser stops at
 _ROUTINE = re.compile(r"torch\._utils\._rebuild_(tensor|parameter)(_v\d)?|torch\.\w+Storage|collections\.OrderedDict")
 
 
-class Manifest(ManifestWriter):
-    def __init__(self, origin: Origin) -> None:
-        super().__init__(origin)
+class Manifest:
+    """Made before any byte is written, so the constructor checks, and reads what it needs of the sources.
+
+    `tree` is the structure that was passed. `globals` are the checkpoint's, or `None` if it was no checkpoint.
+    """
+
+    def __init__(self, contents: Contents, tree: Any, globals: tuple[str, ...] | None) -> None:
+        self._nbytes = contents.nbytes
         self._yaml = Yaml()
-        self._entries = {name: _entry(name, tensor) for name, tensor in sorted(origin.contents.tensors.items())}
+        self._entries = {name: _entry(name, tensor) for name, tensor in sorted(contents.tensors.items())}
         picture = _Picture()
-        self._picture = picture.of(origin.tree)
+        self._picture = picture.of(tree)
         self._objects = list(picture.classes)
-        others = (name for name in origin.globals if name not in picture.classes and not _ROUTINE.fullmatch(name))
+        others = (name for name in globals or () if name not in picture.classes and not _ROUTINE.fullmatch(name))
         self._calls = list(map(_encodable, others))
-        files = dict.fromkeys(map(underlying, origin.sources))
+        records = [tensor.record for tensor in contents.tensors.values() if tensor.record]
+        files = dict.fromkeys(underlying(source) for record in records for source in record.sources())
         # A structure in memory has sources too, for its sparse tensors, and those are no files.
-        self._files = _digests([file for file in files if file.location or origin.checkpoint is not None])
+        self._files = _digests([file for file in files if file.location or globals is not None])
         self._source = self._files[0] if len(self._files) == 1 else {"file": "", "sha256": ""}
 
     def metadata(self) -> dict[str, str]:
-        if self.origin.format != "safetensors":
-            return {}
+        """The pairs that tie a safetensors file to its manifest."""
         return {"converter": "lazyckpt", "format_version": "1", "source_sha256": self._source["sha256"]}
 
-    def render(self, entry: str, weight_map: Mapping[str, str], digests: Mapping[str, str]) -> bytes:
+    def render(self, entry: str, digests: Mapping[str, str]) -> bytes:
+        """`entry` is the only file, or the shard index. `digests` has the SHA-256 of each tensor as written."""
         document = {
             "format_version": 1,
             "source_file": self._source["file"],
@@ -56,7 +62,7 @@ class Manifest(ManifestWriter):
             "safetensors_files": {},
             "created_at_unix": int(time.time()),
             "tensor_count": len(self._entries),
-            "total_tensor_bytes": self.origin.contents.nbytes,
+            "total_tensor_bytes": self._nbytes,
             **({"sources": self._files} if len(self._files) > 1 else {}),
             "metadata": self._picture,
             "security": {"objects": self._objects, "calls": self._calls},

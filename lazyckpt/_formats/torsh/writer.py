@@ -14,6 +14,7 @@ from lazyckpt._formats.torsh.binary import F32, TEXT_FIELDS, WIDTHS
 from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._index.dtypes import DType
+from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._version import __version__
 
@@ -79,7 +80,7 @@ class TorshSafetensors(_Torsh, Safetensors):
     shardable = False
 
     @classmethod
-    def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
         state = _Metadata(metadata)
         config = {"torsh_config": json.dumps(state.config)} if state.config else {}
         return obj, {**state.others, "torsh_metadata": json.dumps(state.record), **config}
@@ -87,7 +88,7 @@ class TorshSafetensors(_Torsh, Safetensors):
 
 class TorshBinary(_Torsh):
     @classmethod
-    def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
         state = _Metadata(metadata)
         # ToRSh cannot read a config back from this form.
         _leave_out(["config", *state.others] if state.config else state.others, "binary")
@@ -127,7 +128,7 @@ def _text(text: str) -> bytes:
 
 class TorshJson(_Torsh):
     @classmethod
-    def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
         state = _Metadata(metadata)
         _leave_out(state.others, "JSON")
         return obj, {"config": state.config, "metadata": state.record}

@@ -49,7 +49,7 @@ class _Chunk(NamedTuple):
         return math.prod(self.shape) * self.tensor.source_dtype.itemsize if self.tensor.is_cast else 0
 
 
-class _Batch:
+class _Chunks:
     """Chunks that are read in one plan, into one buffer."""
 
     def __init__(self, chunks: list[_Chunk]) -> None:
@@ -122,9 +122,9 @@ class TensorStream:
 
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
         groups = batched(_cut(tensors), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
-        batches = map(_Batch, groups)
+        batches = map(_Chunks, groups)
         following = next(batches, None)
-        reading: deque[tuple[_Batch, np.ndarray, Background[None]]] = deque()
+        reading: deque[tuple[_Chunks, np.ndarray, Background[None]]] = deque()
         spare: list[np.ndarray] = []
 
         def read_ahead(held: int) -> None:
@@ -157,7 +157,7 @@ class TensorStream:
             for _, _, task in reading:
                 task.cancel()
 
-    def _read(self, batch: _Batch, buffer: np.ndarray) -> None:
+    def _read(self, batch: _Chunks, buffer: np.ndarray) -> None:
         transfers = []
         for chunk, out in batch.within(buffer):
             tensor = chunk.tensor

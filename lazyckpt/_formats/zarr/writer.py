@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._errors import require
-from lazyckpt._formats.writing import Contents, Folder, FolderWriter
+from lazyckpt._formats.writing import Contents, FolderWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._formats.zarr.ownership import own_files
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Shape
+from lazyckpt._index.records import Index, Shape
 from lazyckpt._sizes import MIB
+from lazyckpt._storage.base import Location
 from lazyckpt._threads import Background
 from lazyckpt._tree.nodes import children
 from lazyckpt._tree.walk import walk
@@ -42,11 +42,11 @@ class Zarr(FolderWriter):
         return own_files(files, read)
 
     @classmethod
-    def prepare(cls, obj: Any, metadata: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
         """Names alone do not tell which of their dots part groups, so that is noted here."""
         require("zarr", "zarr")
-        is_flat = isinstance(obj, Checkpoint) and obj.format != "zarr"
-        groups = set() if is_flat else _groups(obj.tree if isinstance(obj, Checkpoint) else obj)
+        # Of a checkpoint in another format, the names are kept whole.
+        groups = _groups(obj if opened is None else opened.tree if opened.format == "zarr" else None)
         return obj, {"attributes": metadata, "groups": groups}
 
     def __init__(self, contents: Contents) -> None:
@@ -71,7 +71,7 @@ class Zarr(FolderWriter):
         for path, document in self._documents.items():
             self._documents[path] = {**document, "attributes": attributes.get(path, {})}
 
-    def write(self, folder: Folder, stream: TensorStream) -> None:
+    def write(self, folder: Location, stream: TensorStream) -> None:
         def document(path: str) -> Callable[[], None]:
             return partial(folder.put, path + "zarr.json", json.dumps(self._documents[path], indent=2).encode())
 
@@ -80,7 +80,7 @@ class Zarr(FolderWriter):
         _run(document(path) for path in self._documents if path)
         document("")()
 
-    def _chunk_tasks(self, folder: Folder, stream: TensorStream) -> Iterator[Callable[[], None]]:
+    def _chunk_tasks(self, folder: Location, stream: TensorStream) -> Iterator[Callable[[], None]]:
         for (tensor, chunks), path in zip(stream(self.contents.tensors.values()), self._paths.values()):
             _register(tensor.dtype)
             document, left = self._documents[path], memoryview(b"")
@@ -201,7 +201,7 @@ def _array_document(tensor: TensorToWrite) -> dict[str, Any]:
     return json.loads(stored["zarr.json"].to_bytes())
 
 
-def _put_block(folder: Folder, path: str, document: Any, block: tuple[slice, ...], values: np.ndarray) -> None:
+def _put_block(folder: Location, path: str, document: Any, block: tuple[slice, ...], values: np.ndarray) -> None:
     import zarr
 
     stored: dict[str, Any] = {}

@@ -94,7 +94,7 @@ class Response:
         self._message.close()  # left to the collector, it may find its file closed first and print an error
 
 
-class _Pool:
+class _IdleConnections:
     def __init__(self) -> None:
         self._idle: list[tuple[Route, socket.socket, float]] = []
         self._lock = Lock()
@@ -121,7 +121,7 @@ class _Pool:
             sock.close()
 
 
-_pool = _Pool()
+_pool = _IdleConnections()
 atexit.register(_pool.forget)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget)
