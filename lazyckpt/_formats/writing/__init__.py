@@ -14,18 +14,17 @@ pass with `stream(..., rehearsal=True)`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
 
 import msgspec
 
-from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.base import Location
-from lazyckpt._storage.output import Bytes, OutputFile
+from lazyckpt._storage.output import OutputFile
 
 
 class Contents(msgspec.Struct):
