@@ -34,18 +34,9 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then use the names that are promised to stay.
-for _class in (
-    Checkpoint,
-    CheckpointError,
-    FormatError,
-    IntegrityError,
-    LazyTensor,
-    LimitError,
-    Limits,
-    Opaque,
-    SourceChangedError,
-):
-    _class.__module__ = __name__
+for _name in __all__:
+    if isinstance(_class := globals().get(_name), type):
+        _class.__module__ = __name__
 
 # Imported on first use, so that listing a checkpoint starts quickly.
 _FUNCTIONS = {

@@ -94,17 +94,11 @@ def as_checkpoint(obj: Any) -> Checkpoint:
     if isinstance(obj, str | bytes | os.PathLike) or hasattr(obj, "read"):
         return open(obj)
     tensors = name_leaves(obj, Limits(max_tensors=None))
-    named = {name: _lazy(tensor) for name, tensor in tensors.items() if not _holds_objects(tensor)}
+    named = {
+        name: tensor if isinstance(tensor, LazyTensor) else LazyTensor(record_in_memory(dense(tensor)), "")
+        for name, tensor in tensors.items()
+        if not (isinstance(tensor, np.ndarray) and tensor.dtype.hasobject)
+    }
     if not named and not (isinstance(obj, Mapping) and not obj):
         raise TypeError(f"expected a checkpoint, a path, or a structure that holds tensors, not {type(obj).__name__}")
     return Checkpoint(named)
-
-
-def _holds_objects(tensor: Any) -> bool:
-    return isinstance(tensor, np.ndarray) and tensor.dtype.hasobject
-
-
-def _lazy(tensor: Any) -> LazyTensor:
-    if isinstance(tensor, LazyTensor):
-        return tensor
-    return LazyTensor(record_in_memory(dense(tensor)), "")

@@ -52,7 +52,7 @@ class _Digest:
     def __init__(self, algorithm: str, expected: str, view: View, origin: str) -> None:
         self.algorithm, self.expected, self.view, self.origin = algorithm, expected.lower(), view, origin
         self.names: list[str] = []
-        self.error: Exception | None = None
+        self.errors: list[Exception] = []
         self._hash = new_hash(algorithm)
 
     def take(self, part: np.ndarray) -> None:
@@ -61,12 +61,9 @@ class _Digest:
     def take_little_endian(self, part: np.ndarray) -> None:
         self.take(part.astype(part.dtype.newbyteorder("<"), copy=False))
 
-    def failed(self, error: Exception) -> None:
-        self.error = error
-
     def fault(self) -> str | None:
-        if self.error:
-            return _cause(self.error)
+        if self.errors:
+            return _cause(self.errors[-1])
         found = self._hash.hexdigest()
         if found == self.expected:
             return None
@@ -92,9 +89,9 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
         for checksum in view.record.checksums():
             digest_of(checksum, name).names.append(name)
     whole_files = [digest_of(checksum, "") for checksum in _unnamed_checksums(checkpoint, result)]
-    jobs = [Job((each.view,), each.take, each.failed) for each in digests.values()]
+    jobs = [Job((each.view,), each.take, each.errors.append) for each in digests.values()]
     listed = [] if manifest is None else list(_against_manifest(views, manifest, provenance_of(checkpoint), result))
-    jobs += [Job((each.view,), each.take_little_endian, each.failed) for each in listed]
+    jobs += [Job((each.view,), each.take_little_endian, each.errors.append) for each in listed]
     checksummed = {name for each in (*digests.values(), *listed) for name in each.names}
     jobs += [
         job for name, view in views.items() for job in _value_jobs(name, view, finite, name in checksummed, result)

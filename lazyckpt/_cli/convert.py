@@ -11,9 +11,8 @@ import dataclasses
 import re
 import sys
 import warnings
-from typing import Any
 
-from lazyckpt._cli.options import SOURCE_HELP, add_source_options, nested, source_options, storage_option
+from lazyckpt._cli.options import SOURCE_HELP, add_repeated, nested, source_options, storage_option
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._tree.printing import printable
 
@@ -21,26 +20,24 @@ _MOST_SHOWN = 10  # lines of each kind on stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def repeated(flag: str, metavar: str, help: str, type: Any = str) -> None:
-        parser.add_argument(flag, action="append", default=[], type=type, metavar=metavar, help=help)
-
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("dest", metavar="DEST", help="a file, whose extension gives the format, or a folder")
     parser.add_argument("--under", metavar="PREFIX", default="", help="take what lies under this prefix, and strip it")
-    repeated("--select", "PATTERN", "take only the names that match")
-    repeated("--exclude", "PATTERN", "leave out the names that match")
-    repeated("--rename", "REGEX=TEXT", r"replace within each name, after selecting; \1 is the first group", _rule)
+    add_repeated(parser, "--select", "PATTERN", "take only the names that match")
+    add_repeated(parser, "--exclude", "PATTERN", "leave out the names that match")
+    add_repeated(
+        parser, "--rename", "REGEX=TEXT", r"replace within each name, after selecting; \1 is the first group", _rule
+    )
     parser.add_argument("--dtype", help="cast the floats of 16 bits or more, for example to bfloat16")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards of up to this size, such as 5GB")
     parser.add_argument("--format", help="the format to write, whatever the extension")
     parser.add_argument(
         "--tied", choices=("copy", "drop"), default="copy", help="what becomes of a tied tensor's other names"
     )
-    repeated("--metadata", "KEY=VALUE", "a pair for the file's metadata", _pair)
+    add_repeated(parser, "--metadata", "KEY=VALUE", "a pair for the file's metadata", _pair)
     parser.add_argument("--manifest", action="store_true", help="also write a YAML file of digests")
-    repeated("--dest-option", "KEY=VALUE", "as --storage-option, for DEST", storage_option)
+    add_repeated(parser, "--dest-option", "KEY=VALUE", "as --storage-option, for DEST", storage_option)
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
-    add_source_options(parser)
 
 
 def _pair(text: str) -> tuple[str, str]:

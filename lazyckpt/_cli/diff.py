@@ -10,10 +10,9 @@ import dataclasses
 import sys
 from typing import TYPE_CHECKING
 
-from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
+from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import column_width, print_json, print_lines
-from lazyckpt._display.text import format_shape
-from lazyckpt._tree.printing import printable
+from lazyckpt._tree.printing import format_shape, printable
 
 if TYPE_CHECKING:
     from lazyckpt._checks.diff import Change, Difference
@@ -26,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--atol", type=float, default=0)
     parser.add_argument("--under-a", metavar="PREFIX", default="", help="compare what lies under this prefix in A")
     parser.add_argument("--under-b", metavar="PREFIX", default="", help="the same for B")
-    add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -12,12 +12,11 @@ import sys
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
+from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import column_width, print_json, print_lines
-from lazyckpt._display.text import format_shape, plural
 from lazyckpt._index.records import Record
 from lazyckpt._sizes import format_size
-from lazyckpt._tree.printing import printable
+from lazyckpt._tree.printing import format_shape, plural, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layout = parser.add_mutually_exclusive_group()
     layout.add_argument("--all", action="store_true", help="a line for each tensor; the default in a pipe")
     layout.add_argument("--tree", action="store_true", help="a folded tree; the default on a terminal")
-    add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

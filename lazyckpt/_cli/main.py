@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from lazyckpt._cli.options import add_source_options
 from lazyckpt._errors import CheckpointError
 from lazyckpt._tree.printing import printable
 from lazyckpt._version import __version__
@@ -44,6 +45,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.add_arguments(command)
+        add_source_options(command)
         command.set_defaults(run=module.run)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

@@ -15,28 +15,20 @@ SOURCE_HELP = "a file, a folder, a shard index or a URL"
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "name", "profile", "revision", "_id", "Id", "Owner")
 
 
+def add_repeated(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str, type: Any = str) -> None:
+    parser.add_argument(flag, action="append", default=[], type=type, metavar=metavar, help=help)
+
+
 def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--anon", action="store_true", help="read a public bucket without credentials")
-    parser.add_argument(
-        "--storage-option",
-        action="append",
-        default=[],
-        type=storage_option,
-        metavar="KEY=VALUE",
-        help="an option for a URL's filesystem, such as profile=research or client_kwargs.region_name=eu-west-1",
-    )
+    about = "an option for a URL's filesystem, such as profile=research or client_kwargs.region_name=eu-west-1"
+    add_repeated(parser, "--storage-option", "KEY=VALUE", about, storage_option)
     parser.add_argument("--cache", metavar="DIR", help="keep remote bytes in this folder between runs")
     parser.add_argument(
         "--cache-size", default=CACHE_SIZE, metavar="SIZE", help="the most that the cache holds (default: %(default)s)"
     )
-    parser.add_argument(
-        "--limit",
-        action="append",
-        default=[],
-        type=_limit,
-        metavar="FIELD=VALUE",
-        help=f"change a limit, or lift it with 'none': {', '.join(Limits.__struct_fields__)}",
-    )
+    about = f"change a limit, or lift it with 'none': {', '.join(Limits.__struct_fields__)}"
+    add_repeated(parser, "--limit", "FIELD=VALUE", about, _limit)
 
 
 def source_options(arguments: argparse.Namespace) -> dict[str, Any]:

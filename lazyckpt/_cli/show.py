@@ -18,11 +18,10 @@ import numpy as np
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._checks.statistics import Bin, Statistics, statistics, widened
-from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
+from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._display.text import bar, format_shape
 from lazyckpt._sizes import format_size
-from lazyckpt._tree.printing import printable
+from lazyckpt._tree.printing import bar, format_shape, printable
 
 _EDGE = 3  # values printed at either end of a long axis
 _MAX_PRINTED = 1000  # elements of a tensor that is printed whole
@@ -35,7 +34,6 @@ _THINNEST_BAR = 1 / (8 * _BAR_WIDTH)  # an eighth of a character, so that a lone
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("name", metavar="NAME[SLICE]", help="a tensor's name, and an index as numpy writes it")
-    add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -78,7 +76,7 @@ def _drawn(bins: list[Bin]) -> list[str]:
 
 def _cells(tensor: LazyTensor) -> int:
     """How long its nested list is, which an empty axis does not shorten."""
-    return int(np.prod([max(1, length) for length in tensor.shape], dtype=object))
+    return math.prod(max(1, length) for length in tensor.shape)
 
 
 def _preview(tensor: LazyTensor) -> str:

@@ -11,11 +11,10 @@ import dataclasses
 import sys
 from typing import TYPE_CHECKING
 
-from lazyckpt._cli.options import SOURCE_HELP, add_source_options, open_source
+from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._display.text import plural
 from lazyckpt._errors import FormatError, IntegrityError
-from lazyckpt._tree.printing import printable
+from lazyckpt._tree.printing import plural, printable
 
 if TYPE_CHECKING:
     from lazyckpt._checks.verify import Verification
@@ -25,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--finite", action="store_true", help="also look for NaN and infinity")
     parser.add_argument("--manifest", metavar="FILE", help="also check against this YAML file of digests")
-    add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

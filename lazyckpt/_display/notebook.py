@@ -4,9 +4,8 @@ from html import escape
 
 from lazyckpt._display.outline import Branch, pruned
 from lazyckpt._display.overview import Overview
-from lazyckpt._display.text import plural
 from lazyckpt._sizes import format_size
-from lazyckpt._tree.printing import clipped, printable
+from lazyckpt._tree.printing import clipped, plural, printable
 
 _MAX_ROWS = 1000
 _STYLE = """<style>

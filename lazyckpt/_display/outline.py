@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 
 from lazyckpt._api.tensor import LazyTensor, view_of
-from lazyckpt._display.text import format_shape
-from lazyckpt._tree.printing import clipped
+from lazyckpt._tree.printing import clipped, format_shape
 
 _MAX_DEPTH = 24
 _COMPONENT = re.compile(r"[^./]*[./]|[^./]+")

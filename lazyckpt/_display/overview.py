@@ -3,23 +3,23 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import msgspec
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._display.outline import Branch, outline
-from lazyckpt._display.text import plural
 from lazyckpt._index.records import Index, Record
 from lazyckpt._sizes import format_size
 from lazyckpt._tree.nodes import children
-from lazyckpt._tree.printing import brief, clipped
+from lazyckpt._tree.printing import brief, clipped, plural
 from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import find_all
 
 _MAX_VALUES = 200
 _MAX_VISITS = 100_000
+_MAX_LEVELS = 6  # of containers that are looked into
 
 
 @dataclass
@@ -57,7 +57,7 @@ def _plain_values(tree: Any, names: Any) -> Iterator[tuple[str, Any]]:
     """The items beside the tensors, the shallowest first. A container with no tensor in it is one value."""
     if tree is msgspec.UNSET:
         return
-    holders = {name[:at] for name in names for at in _dots(name)}
+    holders = {path for name in names for path in accumulate(name.split(".", _MAX_LEVELS)[:-1], "{}.{}".format)}
     queue, visits = deque([("", tree)]), 0
     while queue:
         prefix, node = queue.popleft()
@@ -70,11 +70,3 @@ def _plain_values(tree: Any, names: Any) -> Iterator[tuple[str, Any]]:
                 queue.append((f"{prefix}{label}.", item))
             elif not (isinstance(node, Opaque) and isinstance(item, Opaque)):
                 yield prefix + label, item
-
-
-def _dots(name: str) -> list[int]:
-    found, at = list[int](), name.find(".")
-    while at >= 0 and len(found) < 6:
-        found.append(at)
-        at = name.find(".", at + 1)
-    return found

@@ -7,9 +7,8 @@ from rich.text import Text
 
 from lazyckpt._display.outline import Branch, pruned
 from lazyckpt._display.overview import Overview
-from lazyckpt._display.text import bar, plural
 from lazyckpt._sizes import format_size
-from lazyckpt._tree.printing import clipped, printable
+from lazyckpt._tree.printing import bar, clipped, plural, printable
 
 _BAR = 10
 _MIN_NAME = 16

@@ -75,7 +75,10 @@ class ModuleFiller:
             if key in made:
                 if id(slot.tensor) not in new:
                     new[id(slot.tensor)] = _like(slot.tensor, made[key])
-                _assign(slot, new[id(slot.tensor)])
+                if slot.attribute in slot.module._buffers:
+                    slot.module._buffers[slot.attribute] = new[id(slot.tensor)]
+                else:  # by `setattr`, since recurrent modules keep a list of their weights
+                    setattr(slot.module, slot.attribute, new[id(slot.tensor)])
         return new
 
     def _allocate(self, writes: dict[Any, Write]) -> dict[Any, torch.Tensor]:
@@ -113,13 +116,6 @@ def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         new = Parameter(values, needs_grad) if isinstance(old, Parameter) else values.requires_grad_(needs_grad)
     vars(new).update({**vars(old), **vars(new)})
     return new
-
-
-def _assign(slot: Slot, tensor: torch.Tensor) -> None:
-    if slot.attribute in slot.module._buffers:
-        slot.module._buffers[slot.attribute] = tensor
-    else:
-        setattr(slot.module, slot.attribute, tensor)  # recurrent modules keep a list of their weights
 
 
 def read_kept(modules: list[Module]) -> None:

@@ -1,4 +1,4 @@
-"""Short, harmless text for what came from a file."""
+"""Short text for a person: what came from a file, made harmless, and shapes, counts and bars."""
 
 from collections.abc import Mapping
 from itertools import islice
@@ -41,3 +41,16 @@ def brief(value: Any, depth: int = 2) -> str:
     parts = [(f"{clipped(key, 40)}: " if keyed else "") + brief(item, depth - 1) for key, item in first[: depth and 6]]
     inside = ", ".join([*parts, "…"] if len(parts) < len(first) else parts)
     return f"{{{inside}}}" if keyed else f"[{inside}]"
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def bar(share: float, width: int) -> str:
+    full, eighths = divmod(round(share * width * 8), 8)
+    return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()

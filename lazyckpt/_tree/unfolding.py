@@ -113,18 +113,15 @@ class _Measure:
 class Unfolding:
     """For writing a structure as text, which repeats what is shared. Stops a walk that does so out of proportion."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_depth: int | None) -> None:
+        self._max_depth = max_depth
         self._budget = _FREE_VISITS
         self._seen: dict[int, Any] = {}
         self._path: set[int] = set()
 
-    @property
-    def depth(self) -> int:
-        return len(self._path)
-
-    def is_within(self, node: Any) -> bool:
-        """Whether a container is being walked, so that meeting it again closes a cycle."""
-        return id(node) in self._path
+    def can_enter(self, node: Any) -> bool:
+        """False for a container that lies too deep, or that is being walked, so that it closes a cycle."""
+        return id(node) not in self._path and len(self._path) != self._max_depth
 
     def count(self, node: Any) -> None:
         """Call this for every container, key and leaf."""

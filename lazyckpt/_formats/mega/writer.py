@@ -143,7 +143,7 @@ class _Layout:
             if tensor.identity not in self._names:
                 stored = self._names[tensor.identity] = "0" if tensor is contents.tree else name
                 self.tensors[stored] = tensor
-        self._walk = Unfolding()
+        self._walk = Unfolding(Limits().max_depth)
         self.text = json.dumps(self._encode(contents.tree, ""), separators=(",", ":"))
 
     def _encode(self, node: Any, path: str) -> Any:
@@ -156,7 +156,7 @@ class _Layout:
         where = repr(path.removesuffix("."))
         if not isinstance(node, Mapping | list | tuple):
             raise TypeError(f"{where} is of type {type(node).__name__}, which MEGA cannot hold; leave it out")
-        if self._walk.is_within(node) or self._walk.depth == Limits().max_depth:
+        if not self._walk.can_enter(node):
             raise ValueError(f"{where} contains itself or is nested too deeply, which MEGA cannot hold")
         with self._walk.within(node):
             if not isinstance(node, Mapping):

@@ -64,7 +64,8 @@ class Metatensor(FileWriter):
 
     def write(self, output: OutputFile, stream: TensorStream) -> None:
         if not self._is_zip:
-            npy.write_array(output, *self._members[""], stream)
+            header, labels = self._members[""]
+            stream.write(output, header, [labels])
             return
         archive = ZipWriter(output)
         npz.add_members(archive, self._members, stream)
@@ -107,7 +108,8 @@ def _members(tree: Any) -> Iterator[tuple[str, TensorToWrite]]:
 
 
 def _block_members(block: Any, prefix: str, is_gradient: bool) -> Iterator[tuple[str, TensorToWrite]]:
-    components, gradients = (block.get("components", []), block.get("gradients", {})) if _is_block(block) else (0, 0)
+    is_block = isinstance(block, Mapping) and block.keys() <= _BLOCK_KEYS
+    components, gradients = (block.get("components", []), block.get("gradients", {})) if is_block else (0, 0)
     if not isinstance(components, list) or not isinstance(gradients, Mapping):
         raise TypeError(
             f"{prefix[:-1] or 'this'} is not a block, which has values, samples, a list of components, properties and "
@@ -122,10 +124,6 @@ def _block_members(block: Any, prefix: str, is_gradient: bool) -> Iterator[tuple
         if not isinstance(parameter, str) or not parameter or "/" in parameter:
             raise ValueError(f"metatensor could not load a gradient that is called {parameter!r}; rename it")
         yield from _block_members(gradient, f"{prefix}gradients/{parameter}/", is_gradient=True)
-
-
-def _is_block(node: Any) -> bool:
-    return isinstance(node, Mapping) and node.keys() <= _BLOCK_KEYS
 
 
 def _tensor(leaf: Any, name: str) -> TensorToWrite:

@@ -36,13 +36,6 @@ def header(described: object, shape: tuple[int, ...]) -> bytes:
     return MAGIC + bytes([version, 0]) + len(data).to_bytes(width, "little") + data
 
 
-def write_array(output: OutputFile, head: bytes, tensor: TensorToWrite, stream: TensorStream) -> None:
-    output.write(head)
-    for _, chunks in stream([tensor]):
-        for chunk in chunks:
-            output.write(chunk)
-
-
 class Npy(FileWriter):
     holds = staticmethod(numpy_holds)
 
@@ -54,4 +47,4 @@ class Npy(FileWriter):
         self._header = header(descr(self._tensor), self._tensor.shape)
 
     def write(self, output: OutputFile, stream: TensorStream) -> None:
-        write_array(output, self._header, self._tensor, stream)
+        stream.write(output, self._header, [self._tensor])

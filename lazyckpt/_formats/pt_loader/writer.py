@@ -104,7 +104,7 @@ class _Picture:
     def __init__(self) -> None:
         self.classes: dict[str, None] = {}
         self._storages: dict[Any, str] = {}
-        self._walk = Unfolding()
+        self._walk = Unfolding(_MAX_DEPTH)
 
     def of(self, node: Any) -> Any:
         self._walk.count(node)
@@ -123,7 +123,7 @@ class _Picture:
         items = children(node)
         if items is None:
             return _encodable(str(node))
-        if self._walk.is_within(node) or self._walk.depth == _MAX_DEPTH:
+        if not self._walk.can_enter(node):
             return "..."
         with self._walk.within(node):
             if isinstance(node, Opaque):

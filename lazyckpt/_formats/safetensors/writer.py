@@ -48,7 +48,4 @@ class Safetensors(FileWriter):
         self._header = len(text).to_bytes(8, "little") + text
 
     def write(self, output: OutputFile, stream: TensorStream) -> None:
-        output.write(self._header)
-        for _, chunks in stream(self.contents.tensors[name] for name in self._order):
-            for chunk in chunks:
-                output.write(chunk)
+        stream.write(output, self._header, (self.contents.tensors[name] for name in self._order))

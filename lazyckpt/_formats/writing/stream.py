@@ -20,6 +20,7 @@ from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
 from lazyckpt._index.view import View, blocks
 from lazyckpt._sizes import MIB
+from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Background, check_cancelled
 
 _BATCH = 8 * MIB  # read in one plan
@@ -64,7 +65,7 @@ class _Chunks:
 
 
 class TensorStream:
-    """`chunk_source(tensors)` gives each tensor with an iterator of its bytes. One stream serves one file."""
+    """`stream(tensors)` gives each tensor with an iterator of its bytes. One stream serves one file."""
 
     def __init__(self, advance: Callable[[int], None] | None = None, hashing: bool = False) -> None:
         #: With `hashing`, the SHA-256 of each tensor that has been fed, by its identity.
@@ -91,13 +92,12 @@ class TensorStream:
             yield tensor, chunks
             deque(chunks, maxlen=0)
 
-    def array(self, tensor: TensorToWrite) -> np.ndarray:
-        """The whole of a small tensor, in its little-endian carrier."""
-        data = bytearray()
-        for _, chunks in self([tensor], rehearsal=True):
+    def write(self, output: OutputFile, header: bytes, tensors: Iterable[TensorToWrite]) -> None:
+        """For a file that is a header and then its tensors, with nothing between them."""
+        output.write(header)
+        for _, chunks in self(tensors):
             for chunk in chunks:
-                data += chunk
-        return np.ndarray(tensor.shape, tensor.dtype.carrier.newbyteorder("<"), data)
+                output.write(chunk)
 
     def close(self) -> None:
         """Stop reading ahead."""

@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._api.tensor import LazyTensor, view_of
-from lazyckpt._formats.writing import in_memory
-from lazyckpt._frameworks.bits import dtype_of
+from lazyckpt._frameworks.bits import dtype_of, record_in_memory
 from lazyckpt._index.casts import check_castable
-from lazyckpt._index.dtypes import DType
+from lazyckpt._index.dtypes import BYTE, FLOAT32, DType
+from lazyckpt._index.encodings import Meta, PackedBits, Quantized
 from lazyckpt._index.records import Record
+from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
 from lazyckpt._tree.nodes import TensorLeaf, is_torch_tensor
+
+#: The bits of a code, for the quantized types that pack several into a byte.
+_PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 
 
 class TensorToWrite(TensorLeaf):
@@ -32,7 +36,7 @@ class TensorToWrite(TensorLeaf):
             self.view = view_of(value)
             self.is_parameter = self.view.record.kind == "parameter"
         elif is_torch_tensor(value):
-            self.view = in_memory.encoded_view(name, value)
+            self.view = _encoded_view(name, value)
             self.is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
         elif isinstance(value, np.ma.MaskedArray) or value.dtype.hasobject:
             raise TypeError(f"{name!r} is an array of objects or has a mask, and no format holds those")
@@ -72,14 +76,72 @@ class TensorToWrite(TensorLeaf):
     @property
     def identity(self) -> Any:
         """Equal for tied tensors: the same elements in the same arrangement, written as the same type."""
-        if isinstance(self.value, LazyTensor):
-            return view_of(self.value).identity(), self.dtype.name
+        return self._place(), self.dtype.name
+
+    def _place(self) -> Any:
+        value = self.value
+        if isinstance(value, LazyTensor):
+            return view_of(value).identity()
         if self.view is not None or not self.nbytes:
-            return id(self.value), self.dtype.name
-        return in_memory.identity(self.value), self.dtype.name
+            return id(value)
+        if isinstance(value, np.ndarray):
+            return value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
+        if is_torch_tensor(value) and value.data_ptr():
+            signs = value.is_conj(), value.is_neg()
+            return value.data_ptr(), value.device, tuple(value.shape), value.stride(), value.dtype, signs
+        return id(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorToWrite, (self.name, self.value), {"dtype": self.dtype}
 
     def __repr__(self) -> str:
         return f"TensorToWrite({self.name!r}, shape={self.shape}, dtype={self.dtype.name})"
+
+
+def _encoded_view(name: str, tensor: Any) -> View | None:
+    """A sparse, quantized or meta tensor as the record that a file would give. `None` for a dense one."""
+    torch = sys.modules["torch"]
+    layout = str(tensor.layout).removeprefix("torch.")
+    # A subclass that dispatches for itself, such as a DTensor, wraps other tensors and has no values of its own.
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or tensor.is_nested or not layout.startswith(("strided", "sparse_")):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__} of a kind that no format holds; make it a plain tensor")
+    shape = tuple(tensor.shape)
+    if tensor.is_meta:
+        record = Record(
+            dtype_of(tensor), shape, device="meta", encoding=Meta(record_in_memory(torch.empty(0, device="cpu")))
+        )
+    elif tensor.is_quantized:
+        record = Record(FLOAT32, shape, encoding=_quantized(tensor.cpu()))
+    elif layout != "strided":
+        record = Record(dtype_of(tensor), shape, encoding=_sparse(tensor.detach(), layout))
+    else:
+        return None
+    return View.whole(record, name)
+
+
+def _sparse(tensor: Any, layout: str) -> Sparse:
+    parts: tuple[Any, ...]
+    if layout == "sparse_coo":
+        parts = tensor._indices(), tensor._values()
+    elif layout in ("sparse_csr", "sparse_bsr"):
+        parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    else:
+        parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    coalesced = layout == "sparse_coo" and tensor.is_coalesced()
+    return Sparse(layout, tuple(tensor.shape), tuple(map(record_in_memory, parts)), coalesced)
+
+
+def _quantized(tensor: Any) -> Quantized:
+    torch = sys.modules["torch"]
+    stored_as, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+    codes = record_in_memory(tensor.int_repr())
+    if stored_as in _PACKED_BITS:
+        codes = Record(BYTE, shape, encoding=PackedBits(codes, shape, _PACKED_BITS[stored_as]))
+    if tensor.qscheme() == torch.per_tensor_affine:
+        scales = torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu")
+        zeros, axis = torch.tensor(tensor.q_zero_point(), device="cpu"), None
+    else:
+        scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        axis = tensor.q_per_channel_axis()
+    return Quantized(codes, stored_as, record_in_memory(scales), record_in_memory(zeros), axis)

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -32,14 +32,11 @@ _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 class Zarr(FolderWriter):
     takes_metadata = True
+    own_files = staticmethod(own_files)
 
     @classmethod
     def holds(cls, dtype: DType) -> bool:
         return not dtype.is_packed and (dtype.in_torch or dtype.carrier.kind in "mMSUV")
-
-    @classmethod
-    def own_files(cls, files: Collection[str], read: Callable[[str], bytes]) -> set[str]:
-        return own_files(files, read)
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
@@ -56,8 +53,12 @@ class Zarr(FolderWriter):
         groups = {path[:at] for path in self._paths.values() for at in _starts(path)} or {""} - {*self._paths.values()}
         _check_distinct(self._paths, groups)
         nodes = groups | set(self._paths.values())
+        try:
+            given = json.loads(json.dumps(contents.metadata["attributes"]))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"zarr's attributes must be JSON: {error}") from None
         attributes: dict[str, Any] = {"": {}}
-        for key, value in _as_json(contents.metadata["attributes"]).items():
+        for key, value in given.items():
             if key.startswith("/") and key[1:] + "/" in nodes and isinstance(value, dict) and value:
                 attributes[key[1:] + "/"] = value
             else:
@@ -142,13 +143,6 @@ def _check_distinct(paths: dict[str, str], groups: set[str]) -> None:
         if fold(path) in taken:
             raise ValueError(f"tensor {name!r} would have the same folder as another array or group; rename it")
         taken.add(fold(path))
-
-
-def _as_json(metadata: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(metadata))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"zarr's attributes must be JSON: {error}") from None
 
 
 def _register(dtype: DType) -> None:

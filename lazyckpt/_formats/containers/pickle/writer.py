@@ -42,9 +42,9 @@ class Pickler:
         self._memo: dict[Any, tuple[int, Any]] = {}  # the value is kept, so that its id is not used again
         self._open: set[int] = set()
 
-    def dumps(self, root: Any, name: str = "") -> bytes:
+    def dumps(self, root: Any) -> bytes:
         try:
-            self._save(root, name)
+            self._save(root, "")
         except RecursionError:
             raise ValueError("the structure is nested too deeply for Python's recursion limit") from None
         return bytes(self._out + pickle.STOP)

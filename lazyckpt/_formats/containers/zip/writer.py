@@ -12,6 +12,7 @@ _UTF8, _DESCRIPTOR = 0x800, 0x8
 _DATE = 0x21  # 1 January 1980, so that equal contents give equal files
 _FULL = 0xFFFFFFFF  # in a 32-bit field, sends the reader to the zip64 one
 _ZIP64_FROM = _FULL
+_ALIGNMENT = 64  # so that a member's tensor can be mapped
 
 
 def check_member_name(name: str) -> None:
@@ -24,28 +25,26 @@ def check_member_name(name: str) -> None:
 
 
 class ZipWriter:
-    """Add members, then `close`. Each member's data starts at a multiple of `alignment` in the sink."""
+    """Add members, then `close`. Each member's data starts at a multiple of `_ALIGNMENT` in the file."""
 
-    def __init__(self, output: OutputFile, alignment: int = 64) -> None:
+    def __init__(self, output: OutputFile) -> None:
         self._output = output
-        self._alignment = alignment
         self._directory = bytearray()
         self._count = 0
 
     def add(self, name: str, data: Bytes) -> None:
-        self._member(name, len(data), [data], zlib.crc32(data))
+        self.add_chunks(name, len(data), [data], zlib.crc32(data))
 
-    def add_chunks(self, name: str, size: int, chunks: Iterable[Bytes]) -> None:
-        """A member of `size` bytes. Its checksum follows it in a data descriptor, as in torch's files."""
-        self._member(name, size, chunks, None if size else 0)
-
-    def _member(self, name: str, size: int, chunks: Iterable[Bytes], crc: int | None) -> None:
+    def add_chunks(self, name: str, size: int, chunks: Iterable[Bytes], crc: int | None = None) -> None:
+        """A member of `size` bytes. Without `crc`, its checksum follows in a data descriptor, as in torch's files."""
+        crc = crc if size else 0
         output, encoded, offset = self._output, name.encode(), self._output.position
         flags = _UTF8 | (_DESCRIPTOR if crc is None else 0)
         large, far = size >= _ZIP64_FROM, offset >= _ZIP64_FROM
         version, short_size = 45 if large or far else 20, _FULL if large else size
-        extra = _zip64_field([size, size] if large else [])
-        padding = -(offset + _LOCAL.size + len(encoded) + len(extra) + 4) % self._alignment
+        wide = [size, size] if large else []
+        extra = _zip64_field(wide)
+        padding = -(offset + _LOCAL.size + len(encoded) + len(extra) + 4) % _ALIGNMENT
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
         fields = (version, flags, 0, 0, _DATE, crc or 0, short_size, short_size, len(encoded), len(extra))
         output.write(_LOCAL.pack(b"PK\3\4", *fields) + encoded + extra)
@@ -57,7 +56,6 @@ class ZipWriter:
             raise ValueError(f"the member {name!r} was to have {size:,} bytes, and got {output.position - start:,}")
         if crc is None:
             output.write(struct.pack("<4sIQQ" if large or far else "<4sIII", b"PK\7\10", running, size, size))
-        wide = [size, size] if large else []
         extra = _zip64_field([*wide, offset] if far else wide)
         described = (version, flags, 0, 0, _DATE, running, short_size, short_size, len(encoded), len(extra))
         self._directory += _CENTRAL.pack(b"PK\1\2", version, *described, 0, 0, 0, 0, _FULL if far else offset)
