@@ -68,36 +68,30 @@ def pause(seconds: float) -> None:
         time.sleep(min(left, POLL))
 
 
-def wait_for(future: "Future[R]", timeout: float = float("inf")) -> R:
+def _wait(done: threading.Event, timeout: float = float("inf")) -> None:
+    deadline = time.monotonic() + timeout
+    while not done.wait(POLL):
+        check_cancelled()
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no answer in {timeout:g} seconds")
+
+
+def wait_for(future: "Future[R]") -> R:
     """The future's result, unless cancelled."""
-    done, deadline = threading.Event(), time.monotonic() + timeout
+    done = threading.Event()
     future.add_done_callback(lambda _: done.set())
     try:
-        while not done.wait(POLL):
-            check_cancelled()
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"no answer in {timeout:g} seconds")
-    except BaseException:
-        future.cancel()
-        raise
-    return future.result()
+        _wait(done)
+        return future.result()
+    finally:
+        future.cancel()  # which does nothing to one that is done
 
 
 def interruptible(function: Callable[[], R], timeout: float = float("inf")) -> R:
     """Make a call that blocks, and leave it behind if cancelled. It must not write to the caller's memory."""
-    from concurrent.futures import Future
-
-    future: Future[R] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="lazyckpt", daemon=True).start()
-    return wait_for(future, timeout)
+    call = Background(function)
+    _wait(call.done, timeout)
+    return call.result()
 
 
 class Background(Generic[R]):
@@ -105,7 +99,7 @@ class Background(Generic[R]):
 
     def __init__(self, function: Callable[[], R], stop: threading.Event | None = None) -> None:
         self._stop = stop or threading.Event()
-        self._done = threading.Event()
+        self.done = threading.Event()
         self._outcome: list[Any] = []
         stops = (*getattr(_local, "stops", ()), self._stop)
         threading.Thread(target=self._run, args=(function, stops), name="lazyckpt", daemon=True).start()
@@ -118,11 +112,11 @@ class Background(Generic[R]):
             self._outcome += (None, error)
             self._stop.set()
         finally:
-            self._done.set()
+            self.done.set()
 
     def result(self) -> R:
         """Wait for the result and give it up, keeping no reference to it."""
-        self._done.wait()
+        self.done.wait()
         value, error = self._outcome
         self._outcome.clear()
         if error is not None:
@@ -132,7 +126,7 @@ class Background(Generic[R]):
     def cancel(self) -> None:
         """Ask the call to stop, and wait until it has: nothing writes to a buffer afterwards."""
         self._stop.set()
-        self._done.wait()
+        self.done.wait()
 
 
 def run_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:

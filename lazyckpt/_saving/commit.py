@@ -3,7 +3,7 @@
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -11,6 +11,7 @@ import msgspec
 from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._formats import text
 from lazyckpt._formats.pt_loader import weight_files
+from lazyckpt._formats.writing import FolderWriter
 from lazyckpt._limits import Limits
 from lazyckpt._saving.destination import INDEX_SUFFIX
 from lazyckpt._sizes import MIB
@@ -22,8 +23,6 @@ from lazyckpt._threads import run_parallel
 
 _SIDE_BY_SIDE = 8
 _LARGEST_INDEX = 256 * MIB  # of a shard index, a manifest or a zarr document; as `Limits` has it by default
-
-OwnFiles = Callable[[Collection[str], Callable[[str], bytes]], set[str]]
 
 
 class DestinationExists(FileExistsError):
@@ -61,7 +60,7 @@ class Replacement:
             touched.append(self._manifest)
         for file in touched:
             if file in existing:
-                self._check_replaceable(file, overwrite)
+                check_replaceable(folder.child(file), overwrite, is_folder=existing[file])
         self._old_shards = self._shards_of(self._index) if self._index in existing else set()
         self._has_old_manifest = self._is_own_manifest()
         if manifest and self._manifest in existing and not self._has_old_manifest:
@@ -70,15 +69,6 @@ class Replacement:
         self._needs_detour = not self._old_shards.isdisjoint(files)
         self.staged = {file: temporary_name(file) if self._must_wait(file) else file for file in files}
         self._ours = set(self.staged.values()) - {name, *existing}  # what a failure is to remove
-
-    def _check_replaceable(self, name: str, overwrite: bool) -> None:
-        url = self._folder.child(name).name
-        if not overwrite:
-            raise DestinationExists(url)
-        if self._existing[name]:
-            raise IsADirectoryError(f"{url} is a folder, and a file was to take its name")
-        if not self._folder.replaces_atomically:
-            raise cannot_replace(url)
 
     def _must_wait(self, file: str) -> bool:
         """Whether a file may not take its name as soon as it is complete."""
@@ -163,8 +153,7 @@ class Replacement:
         run_parallel(lambda name: self._folder.child(name).remove(), list(names), _SIDE_BY_SIDE)
 
     def abandon(self) -> None:
-        with suppress(Exception):  # the first error is the one to report
-            self._remove(self._ours)
+        self._remove(self._ours)
 
 
 class FolderReplacement:
@@ -174,7 +163,7 @@ class FolderReplacement:
     cannot replace anything.
     """
 
-    def __init__(self, parent: Location, name: str, own_files: OwnFiles, overwrite: bool) -> None:
+    def __init__(self, parent: Location, name: str, writer: FolderWriter, overwrite: bool) -> None:
         self._target = target = parent.child(name)
         self.staged = parent.child(temporary_name()) if isinstance(parent, LocalLocation) else target
         self._foreign_files: list[str] = []  # in the old folder, but no part of its checkpoint
@@ -186,9 +175,9 @@ class FolderReplacement:
         if not overwrite:
             raise DestinationExists(target.name)
         if not isinstance(target, LocalLocation) or not local.can_exchange(target.parent().path):
-            raise cannot_replace(target.name)
+            raise _cannot_replace(target.name)
         files = local.files_within(target.path)
-        owned = own_files(files, lambda file: target.child(file).read_start(_LARGEST_INDEX))
+        owned = writer.own_files(files, lambda file: target.child(file).read_start(_LARGEST_INDEX))
         if not owned:
             raise FileExistsError(f"{target.name} exists and is not a checkpoint of this format; choose another name")
         self._foreign_files = [file for file in files if file not in owned]
@@ -207,8 +196,7 @@ class FolderReplacement:
             staged.move_to(target)
 
     def abandon(self) -> None:
-        with suppress(Exception):  # the first error is the one to report
-            self.staged.remove_folder()
+        self.staged.remove_folder()
 
 
 def _carry_over(source: str, target: str) -> None:
@@ -221,7 +209,17 @@ def _carry_over(source: str, target: str) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def cannot_replace(url: str) -> OSError:
+def check_replaceable(file: Location, overwrite: bool, is_folder: bool = False) -> None:
+    """Raise unless a new file may take the name of what is there."""
+    if not overwrite:
+        raise DestinationExists(file.name)
+    if is_folder:
+        raise IsADirectoryError(f"{file.name} is a folder, and a file was to take its name")
+    if not file.replaces_atomically:
+        raise _cannot_replace(file.name)
+
+
+def _cannot_replace(url: str) -> OSError:
     return FileExistsError(
         f"{url} exists, and this store cannot replace it in one step, so a failure would lose both; "
         "save under another name, or remove it first"

@@ -2,7 +2,7 @@
 
 import re
 
-from lazyckpt._saving.commit import DestinationExists, cannot_replace
+from lazyckpt._saving.commit import check_replaceable
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.base import Location, OpenState, Source
 from lazyckpt._storage.urls import location_of
@@ -36,10 +36,7 @@ def plan(found: dict[str, Location], folder: Location, overwrite: bool) -> dict[
             target = folder.child(name)
             if target.read_start(source.size + 1) == source.read(0, source.size):
                 continue
-            if not overwrite:
-                raise DestinationExists(target.name)
-            if not folder.replaces_atomically:
-                raise cannot_replace(target.name)
+            check_replaceable(target, overwrite)
         wanted[name] = source
     return wanted
 

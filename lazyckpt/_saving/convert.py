@@ -3,10 +3,11 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
@@ -18,9 +19,6 @@ from lazyckpt._saving import companions, pruning
 from lazyckpt._saving.destination import locate
 from lazyckpt._saving.save import TreeOf, save
 from lazyckpt._threads import Lock
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
 
 #: A function as for `Checkpoint.rename`, or regular expressions with their replacements.
 Rename = Callable[[str], str | None] | Mapping[Any, str] | Iterable[tuple[Pattern, str]]
@@ -67,7 +65,7 @@ def convert(
     limits: Limits | None = None,
     cache: str | os.PathLike[str] | None = None,
     cache_size: int | str = CACHE_SIZE,
-    executor: "Executor | None" = None,
+    executor: Executor | None = None,
     progress: bool = False,
 ) -> Conversion:
     """Write a checkpoint, or a part of it, in another format or place, as `lazyckpt convert` does.
@@ -85,7 +83,8 @@ def convert(
     dest = os.fsdecode(dest)
     dest_options = storage_options if dest_options is None else dest_options
     select, exclude = _as_list(select), _as_list(exclude)
-    with _recorded_warnings() as caught, ExitStack() as opened:
+    with _RECORDING, warnings.catch_warnings(record=True) as caught, ExitStack() as opened:
+        warnings.simplefilter("always", UserWarning)
         if isinstance(source, Checkpoint):
             if limits is not None or cache is not None:
                 raise ValueError("the source is already open; give limits and cache to lazyckpt.open")
@@ -94,21 +93,28 @@ def convert(
             root = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
             opened.enter_context(root)
 
+        provenance = internals.provenance_of(root)
         beside = None
         if isinstance(source, str | os.PathLike):
-            open_state = internals.provenance_of(root).open_state
-            assert open_state is not None
-            beside = companions.find(os.fsdecode(source), open_state)
+            assert provenance.open_state is not None
+            beside = companions.find(os.fsdecode(source), provenance.open_state)
         if _means_a_new_folder(dest, format, from_folder=beside is not None):
             dest += "/"
         target, _, flavour, is_in_folder = locate(dest, format, dest_options)
         to_copy = companions.plan(beside, target, overwrite) if beside and is_in_folder else {}
 
         scope = root.under(under)
+        contents: Checkpoint | TreeOf
         if select or exclude or rename or max_shard_size or not _keeps_tree(root, flavour):
-            contents, left_out = _tensors_alone(scope, select, exclude, rename)
+            contents = _renamed(scope.select(*select, exclude=exclude), rename)
+            if not contents:
+                raise ValueError(f"{provenance.name}: there is no tensor to write")
+            left_out = pruning.left_out_of_flat(scope.tree)
+        elif flavour.format == "torch-zip":
+            tree, left_out = pruning.prune(scope.tree, provenance.limits)
+            contents = TreeOf(tree, scope)
         else:
-            contents, left_out = _whole_tree(scope, flavour)
+            contents, left_out = TreeOf(scope.tree, scope), {}
         carried, metadata_left_out = _carried_metadata(root, flavour)
 
         written = save(
@@ -131,13 +137,6 @@ def convert(
     return Conversion(flavour.name, written, left_out | metadata_left_out, [str(each.message) for each in caught])
 
 
-@contextmanager
-def _recorded_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    with _RECORDING, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        yield caught
-
-
 def _as_list(patterns: Pattern | Iterable[Pattern]) -> list[Pattern]:
     return [patterns] if isinstance(patterns, str | re.Pattern) else list(patterns)
 
@@ -153,24 +152,6 @@ def _means_a_new_folder(dest: str, format: str | None, from_folder: bool) -> boo
 def _keeps_tree(root: Checkpoint, flavour: Flavour) -> bool:
     """A torch file holds the structure of any source, and another nested format only that of its own."""
     return flavour.format == "torch-zip" or (flavour.format == root.format and flavour.writer.nested)
-
-
-def _whole_tree(scope: Checkpoint, flavour: Flavour) -> tuple[Any, dict[str, str]]:
-    """What to save, and what that leaves out."""
-    if flavour.format != "torch-zip":
-        return TreeOf(scope.tree, scope), {}
-    tree, left_out = pruning.prune(scope.tree, internals.provenance_of(scope).limits)
-    return TreeOf(tree, scope), left_out
-
-
-def _tensors_alone(
-    scope: Checkpoint, select: list[Pattern], exclude: list[Pattern], rename: Rename
-) -> tuple[Any, dict[str, str]]:
-    """What to save, and what that leaves out."""
-    chosen = _renamed(scope.select(*select, exclude=exclude), rename)
-    if not chosen:
-        raise ValueError(f"{internals.provenance_of(scope).name}: there is no tensor to write")
-    return chosen, pruning.left_out_of_flat(scope.tree)
 
 
 def _renamed(checkpoint: Checkpoint, rename: Rename) -> Checkpoint:

@@ -6,15 +6,17 @@ import posixpath
 import stat
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.internals import index_of
 from lazyckpt._formats import table
+from lazyckpt._formats.pt_loader.writer import Manifest
 from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._index.casts import CastRule
@@ -25,11 +27,6 @@ from lazyckpt._saving.gather import expansions, gather, split
 from lazyckpt._saving.tasks import Outcome, Task, run_all
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.output import TEMPORARY_PREFIX, StreamOutput
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-    from lazyckpt._formats.pt_loader.writer import Manifest
 
 Run = Callable[[Sequence[Task]], list[Outcome]]
 
@@ -53,7 +50,7 @@ def save(
     manifest: bool = False,
     overwrite: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-    executor: "Executor | None" = None,
+    executor: Executor | None = None,
     progress: bool = False,
 ) -> list[str]:
     """Stream a checkpoint, or a nested structure of arrays and tensors, to `dest`, and return the paths written.
@@ -93,30 +90,19 @@ def save(
     if destination is None:
         _warn(_spoiled(_save_stream(writer(whole), dest, progress)))
         return []
-    run = partial(_run, executor=executor, progress=progress)
+    run = partial(run_all, executor=executor, progress=progress)
     if issubclass(writer, FolderWriter):
-        written, outcomes = _save_folder(writer(whole), destination, run, overwrite)
+        folder_writer, written = writer(whole), [destination.name]
+        replacement = FolderReplacement(destination.folder, destination.name, folder_writer, overwrite)
+        with _abandoned_on_error(replacement, destination):
+            outcomes = run([Task(folder_writer, replacement.staged, hashing=False)])
+            replacement.commit()
     else:
         description = _manifest(described, whole) if manifest else None
         written, outcomes = _save_files(whole, destination, run, overwrite, shard_size=shard_size, manifest=description)
     for outcome in outcomes:
         _warn(_spoiled(outcome.spoiled))
     return [destination.folder.child(name).name for name in written]
-
-
-def _run(tasks: Sequence[Task], executor: "Executor | None", progress: bool) -> list[Outcome]:
-    with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
-        return run_all(tasks, executor, advance)
-
-
-def _save_folder(
-    writer: FolderWriter, destination: Destination, run: Run, overwrite: bool
-) -> tuple[list[str], list[Outcome]]:
-    replacement = FolderReplacement(destination.folder, destination.name, writer.own_files, overwrite)
-    with _abandoned_on_error(replacement, destination):
-        outcomes = run([Task(writer, replacement.staged, hashing=False)])
-        replacement.commit()
-    return [destination.name], outcomes
 
 
 def _save_files(
@@ -126,7 +112,7 @@ def _save_files(
     overwrite: bool,
     *,
     shard_size: int,
-    manifest: "Manifest | None",
+    manifest: Manifest | None,
 ) -> tuple[list[str], list[Outcome]]:
     folder, name, writer = destination.folder, destination.name, destination.flavour.writer
     shards = split(whole, shard_size) if shard_size else [whole]
@@ -157,16 +143,15 @@ def _abandoned_on_error(replacement: Replacement | FolderReplacement, destinatio
     try:
         yield
     except BaseException as error:
-        replacement.abandon()
+        with suppress(Exception):  # the first error is the one to report
+            replacement.abandon()
         # The system's error may name no file, as for a full disk, or a temporary one that the user never saw.
         if isinstance(error, OSError) and error.errno and (error.filename is None or TEMPORARY_PREFIX in str(error)):
             error.filename = destination.folder.child(destination.name).name
         raise
 
 
-def _manifest(obj: Any, whole: Contents) -> "Manifest":
-    from lazyckpt._formats.pt_loader.writer import Manifest
-
+def _manifest(obj: Any, whole: Contents) -> Manifest:
     return Manifest(whole, obj.tree, obj.globals) if isinstance(obj, Checkpoint) else Manifest(whole, obj, None)
 
 

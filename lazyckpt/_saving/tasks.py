@@ -2,17 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from lazyckpt._formats.writing import FileWriter, FolderWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._progress import progress_bar
 from lazyckpt._storage.base import Location
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-Advance = Callable[[int], None]
 
 
 class Outcome(NamedTuple):
@@ -35,7 +32,7 @@ class Task:
         whole = self.writer.contents.nbytes
         return min(whole, self.writer.expected_size()) if isinstance(self.writer, FileWriter) else whole
 
-    def run(self, advance: Advance | None = None) -> Outcome:
+    def run(self, advance: Callable[[int], None] | None = None) -> Outcome:
         writer, digests = self.writer, {}
         with closing(TensorStream(advance, self._hashing)) as stream:
             if isinstance(writer, FolderWriter):
@@ -55,19 +52,18 @@ class Task:
         return {name: stream.digests[tensor.identity] for name, tensor in tensors.items()}
 
 
-def run_all(tasks: Sequence[Task], executor: "Executor | None", advance: Advance) -> list[Outcome]:
+def run_all(tasks: Sequence[Task], executor: futures.Executor | None, progress: bool) -> list[Outcome]:
     """When this returns or raises an error, no task is still writing."""
-    if executor is None:
-        return [task.run(advance) for task in tasks]
-    from concurrent import futures
-
     started: dict[futures.Future[Outcome], Task] = {}
     try:
-        for task in tasks:
-            started[executor.submit(Task.run, task)] = task
-        for future in futures.as_completed(started):
-            future.result()
-            advance(started[future].nbytes)
+        with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
+            if executor is None:
+                return [task.run(advance) for task in tasks]
+            for task in tasks:
+                started[executor.submit(Task.run, task)] = task
+            for future in futures.as_completed(started):
+                future.result()
+                advance(started[future].nbytes)
     except BaseException as error:
         # Dask, for one, calls a running task cancelled and lets it write on, after the cleaning up.
         cancels_reliably = isinstance(executor, futures.ThreadPoolExecutor | futures.ProcessPoolExecutor)

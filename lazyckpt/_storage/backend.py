@@ -49,15 +49,9 @@ class Backend(ABC):
     costs = NETWORK
     #: Whether a file that is being replaced stays whole until the new one is.
     replaces_atomically = False
-    #: The attributes that a pickle leaves out, and `_start` makes anew.
-    _unpickled: tuple[str, ...] = ()
 
     def __init__(self, open_state: OpenState) -> None:
         self.open_state = open_state
-        self._start()
-
-    def _start(self) -> None:  # noqa: B027
-        pass
 
     @abstractmethod
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
@@ -71,9 +65,9 @@ class Backend(ABC):
     def name(self, path: str) -> str:
         """A URL that is fit to show."""
 
+    @abstractmethod
     def identity(self, path: str) -> str:
         """What tells a file from those of other servers, for the cache."""
-        return self.name(path)
 
     def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
         raise Unsupported(_READ_ONLY)
@@ -86,13 +80,6 @@ class Backend(ABC):
 
     def remove_folder(self, path: str) -> None:
         raise Unsupported(_READ_ONLY)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in self._unpickled}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start()
 
 
 def prefix_of(folder: str) -> str:

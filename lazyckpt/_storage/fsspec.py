@@ -38,10 +38,9 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 class FsspecBackend(Backend):
     """These cannot make a read depend on a version, so the file's details are compared after each."""
 
-    _unpickled = ("_opened",)
-
     def __init__(self, url: str, open_state: OpenState) -> None:
         self._url = url
+        self._opened: dict[int, tuple[Any, str]] = {}  # by process
         super().__init__(open_state)
         fs, path = self._open()
         self.given: str = path.rstrip("/") or path
@@ -49,8 +48,8 @@ class FsspecBackend(Backend):
         self.replaces_atomically = fs.protocol in _ATOMIC
         faults.log.debug("%s: reading through fsspec's %s", self.name(self.given), type(fs).__name__)
 
-    def _start(self) -> None:
-        self._opened: dict[int, tuple[Any, str]] = {}  # by process
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}}
 
     def _open(self) -> tuple[Any, str]:
         if os.getpid() not in self._opened:

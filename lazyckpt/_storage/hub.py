@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -43,24 +44,17 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 class HubBackend(HttpBackend):
     """huggingface_hub finds the token and lists. The commit is every file's version."""
 
-    _unpickled = (*HttpBackend._unpickled, "_headers")
-
     def __init__(self, root: str, kind: str, repo: str, revision: str, open_state: OpenState) -> None:
         super().__init__(open_state)
         self._root, self._kind, self._repo = root, kind, repo
+        self._headers: dict[str, str] | None = None
         api = self._api()
         self._endpoint: str = api.endpoint
+        describe = partial(api.repo_info, repo, revision=revision, repo_type=kind, timeout=faults.TIMEOUT)
+        self._commit: str = faults.retried(self.name(""), lambda: self._ask("", describe)).sha
 
-        def find_commit() -> str:
-            return self._ask(
-                "", lambda: api.repo_info(repo, revision=revision, repo_type=kind, timeout=faults.TIMEOUT).sha
-            )
-
-        self._commit = faults.retried(self.name(""), find_commit)
-
-    def _start(self) -> None:
-        super()._start()
-        self._headers: dict[str, str] | None = None
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_headers": None}
 
     def _api(self) -> Any:
         options = self.open_state.storage_options

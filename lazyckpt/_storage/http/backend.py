@@ -43,11 +43,13 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 class HttpBackend(Backend):
     """Ranges by GET. Where a file redirects, as to a signed URL of a delivery network, later reads go there."""
 
-    _unpickled: tuple[str, ...] = ("_client", "_redirects")
-
-    def _start(self) -> None:
+    def __init__(self, open_state: OpenState) -> None:
+        super().__init__(open_state)
         self._client: Client | None = None
         self._redirects: dict[str, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_client": None, "_redirects": {}}
 
     def _request(self, url: str, headers: Mapping[str, str], private: Mapping[str, str]) -> Response:
         if self._client is None:

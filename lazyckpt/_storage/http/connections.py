@@ -181,7 +181,7 @@ class Client:
                 if scheme not in ("http", "https") or not host:
                     raise RemoteError("the address is not that of an HTTP server")
                 tls = _tls(self._verify) if scheme == "https" else None
-                self._routes[key] = Route(host, port, tls, proxy_for(parts.geturl()))
+                self._routes[key] = Route(host, port, tls, _proxy_for(parts))
             return self._routes[key]
 
     def _connect(self, route: Route) -> socket.socket:
@@ -204,9 +204,8 @@ def basic_authorization(parts: SplitResult) -> str:
     return "Basic " + base64.b64encode(login.encode()).decode()
 
 
-def proxy_for(url: str) -> str | None:
+def _proxy_for(parts: SplitResult) -> str | None:
     """The proxy that the environment names for a URL."""
-    parts = urlsplit(url)
     proxy = urllib.request.getproxies().get(parts.scheme)
     if not proxy or urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
         return None

@@ -54,20 +54,20 @@ class S3Backend(Backend):
     """The keys of one bucket."""
 
     replaces_atomically = True
-    _unpickled = ("_session", "_client", "_signed", "_lock")
 
     def __init__(self, scheme: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        super().__init__(open_state)
         self._scheme = scheme
         self._bucket = bucket
         self._version_ids = version_ids
         self._region: str | None = None  # set if the bucket turns out to be in another
-        super().__init__(open_state)
-
-    def _start(self) -> None:
         self._session: Session | None = None
         self._client: Client | None = None  # None while the bytes come through s3fs
         self._signed: dict[str, tuple[str, float]] = {}
         self._lock = Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None, "_client": None, "_signed": {}}
 
     def name(self, path: str) -> str:
         return f"{self._scheme}://{self._bucket}/{path}".removesuffix("/")

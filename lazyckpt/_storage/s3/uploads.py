@@ -49,9 +49,7 @@ class Upload(OutputFile):
                 self._call("put_object", Body=self._part.getvalue())
                 return
             self._send_part()
-            while self._sending:
-                self._await_part()
-            self._complete(self._receipts)
+            self._complete(self._receipts + [task.result() for task in self._sending])
 
     def copy_from(self, source: Mapping[str, str]) -> None:
         """The server copies; no byte comes here. The expected size must be that of the source."""
@@ -87,15 +85,12 @@ class Upload(OutputFile):
             raise OSError("the file is too large for one S3 object; set a maximum shard size")
         self._begin()
         while len(self._sending) >= max(2, _IN_FLIGHT // self._part.tell()):
-            self._await_part()
+            self._receipts.append(self._sending[0].result())
+            self._sending.popleft()
         self._count += 1
         send = partial(self._call, "upload_part", UploadId=self._id, PartNumber=self._count, Body=self._part.getvalue())
         self._sending.append(Background(send))
         self._part = io.BytesIO()
-
-    def _await_part(self) -> None:
-        self._receipts.append(self._sending[0].result())
-        self._sending.popleft()
 
     def _complete(self, receipts: list[dict[str, Any]]) -> None:
         parts = [
