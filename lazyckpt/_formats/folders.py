@@ -1,6 +1,7 @@
 """Which file of a folder is its checkpoint."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats import sharded, unsupported
@@ -66,27 +67,21 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
 def _standard_files(folder: Location, listing: Mapping[str, Location] | None) -> Iterator[Source]:
     for name in STANDARD_NAMES:
         if listing is None:
-            try:
+            with suppress(FileNotFoundError):
                 yield folder.child(name).open()
-            except FileNotFoundError:
-                continue
         elif name in listing:
             yield listing[name].open()
 
 
 def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
     """That of a file, or of the shards that it names. `None` if damage or a missing file leaves it unknown."""
-    try:
+    with suppress(FormatError):
         found = recognise(Probe(file, limits, demanded))
         if found != "sharded" or found == demanded:
             return found
         for shard in sharded.shards_in(read_index(file, limits).records):
-            try:
+            with suppress(FileNotFoundError):
                 return recognise(Probe(shard.location.open(), limits, demanded))
-            except FileNotFoundError:
-                continue
-    except FormatError:
-        pass
     return None
 
 

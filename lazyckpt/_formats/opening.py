@@ -1,6 +1,7 @@
 """From a file, a folder or a list of shards to one index."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lazyckpt._errors import blame
 from lazyckpt._formats import folders, sharded
@@ -22,7 +23,10 @@ def open_index(target: Location | Source, limits: Limits, format: str | None = N
     index = read_index(found, limits, format)
     if format not in (None, index.format):
         # Each shard is checked when it is opened. One is opened now, so that the usual mistake shows at once.
-        sharded.open_first_shard(index)
+        for shard in sharded.shards_in(index.records):
+            with suppress(FileNotFoundError):
+                shard.prepare()
+                break
     if whole and FORMATS[index.format].is_split:
         with blame(found.name):
             index = FORMATS[index.format].reader.join_parts(found, index, limits)

@@ -1,7 +1,6 @@
 """Checkpoints in several files of any format: a JSON index with a `weight_map`, or a plain list."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -32,14 +31,6 @@ def read_index(probe: Probe) -> Index:
 
 def shards_in(entries: Mapping[str, object]) -> list[Deferred]:
     return list({entry.group: None for entry in entries.values() if isinstance(entry, Pending)})
-
-
-def open_first_shard(index: Index) -> None:
-    """Read the index of the first shard that is there."""
-    for shard in shards_in(index.records):
-        with suppress(FileNotFoundError):
-            shard.prepare()
-            return
 
 
 def join(indexes: Sequence[Index]) -> Index:

@@ -84,15 +84,15 @@ FORMATS = {
     )
 }
 FLAVOURS = [flavour for format in FORMATS.values() for flavour in format.flavours]
+_FLAVOUR_NAMED = {name: flavour for flavour in FLAVOURS for name in (flavour.name, *flavour.aliases)}
 
 
 def format_named(name: str) -> str:
     """The format that `open` is to insist on, from its own name or any that `save` takes for it."""
     if name in FORMATS:
         return name
-    for flavour in FLAVOURS:
-        if name == flavour.name or name in flavour.aliases:
-            return flavour.format
+    if name in _FLAVOUR_NAMED:
+        return _FLAVOUR_NAMED[name].format
     raise ValueError(f"{name!r} is not a format; use one of {', '.join(FORMATS)}")
 
 
@@ -109,12 +109,10 @@ def choose_flavour(format: str | None, file: str) -> Flavour:
             extensions = ", ".join(flavour.extensions[0] for flavour in FLAVOURS if flavour.extensions)
             raise ValueError(f"{file}: the name does not tell the format; end it with one of {extensions}, or give one")
         return implied
-    wanted = [format]
-    if implied:  # a format's name leaves the flavour to the extension, as for "torsh" and model.safetensors
-        wanted.insert(0, f"{format}-{implied.name.rpartition('-')[2]}")
-    for name in wanted:
-        for flavour in FLAVOURS:
-            if name == flavour.name or name in flavour.aliases:
-                return flavour
+    # A format's name leaves the flavour to the extension, as for "torsh" and model.safetensors.
+    if implied and (flavour := _FLAVOUR_NAMED.get(f"{format}-{implied.name.rpartition('-')[2]}")):
+        return flavour
+    if format in _FLAVOUR_NAMED:
+        return _FLAVOUR_NAMED[format]
     names = ", ".join(flavour.name for flavour in FLAVOURS)
     raise ValueError(f"{format!r} is not a format that can be written; use one of {names}")

@@ -24,13 +24,9 @@ def is_big_endian(metadata: dict[str, Any]) -> bool:
     return order == "big"
 
 
-def devices(metadata: dict[str, Any]) -> dict[str, str]:
-    return _by_name(metadata, "tensorplay.tensor_devices")
-
-
 def take_checksums(metadata: dict[str, Any], entries: list[DirectoryEntry]) -> None:
     """Prefer these digests to the directory's, in which tensorplay sometimes writes a CRC backwards."""
-    digests = _by_name(metadata, "tensorplay.tensor_checksums")
+    digests = by_name(metadata, "tensorplay.tensor_checksums")
     for entry in entries:
         if digest := digests.get(entry.name, "").lower():
             if not re.fullmatch("[0-9a-f]{8}|[0-9a-f]{64}", digest):
@@ -58,7 +54,7 @@ def _text(metadata: dict[str, Any], key: str) -> str:
     return value
 
 
-def _by_name(metadata: dict[str, Any], key: str) -> dict[str, str]:
+def by_name(metadata: dict[str, Any], key: str) -> dict[str, str]:
     return decode_json((_text(metadata, key) or "{}").encode(), dict[str, str], key)
 
 

@@ -1,6 +1,7 @@
 """The zip that `torch.save` writes: a pickle, and one member for each storage."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from lazyckpt._errors import FormatError
@@ -32,26 +33,18 @@ def matches(probe: Probe) -> bool:
     return probe.archive is not None and find_root(probe.archive) is not None
 
 
-class _ZipStorages:
-    """Finds the bytes of a storage from its key."""
+def _storage_blob(archive: Archive, folder: bytes, key: bytes) -> Blob:
+    member = archive.members.get(folder + key)
+    if member is None:
+        raise FormatError(f"the storage {(folder + key).decode(errors='replace')!r} is not in the zip")
+    return archive.content(member)
 
-    def __init__(self, archive: Archive, folder: bytes, big_endian: bool) -> None:
-        self._archive = archive
-        self._folder = folder
-        self._big_endian = big_endian
 
-    def blob(self, key: bytes) -> Blob:
-        member = self._archive.members.get(self._folder + key)
-        if member is None:
-            raise FormatError(f"the storage {(self._folder + key).decode(errors='replace')!r} is not in the zip")
-        return self._archive.content(member)
-
-    def load(self, identity: Any) -> Record:
-        match identity:
-            case ("storage", kind, str(key), str(device), int(count), *rest) if len(key) < 256 and rest in ([], [None]):
-                blob = self.blob(key.encode(errors="replace"))
-                return tensors.storage(kind, blob, count, device, self._big_endian)
-        raise FormatError("the pickle refers to something outside it that is not a storage")
+def _load_storage(blob_of: Callable[[bytes], Blob], big_endian: bool, identity: Any) -> Record:
+    match identity:
+        case ("storage", kind, str(key), str(device), int(count), *rest) if len(key) < 256 and rest in ([], [None]):
+            return tensors.storage(kind, blob_of(key.encode(errors="replace")), count, device, big_endian)
+    raise FormatError("the pickle refers to something outside it that is not a storage")
 
 
 class TorchArchive:
@@ -83,15 +76,16 @@ class TorchArchive:
             raise FormatError(f"the byte order {order[:20]!r} is neither 'little' nor 'big'")
         folders = (self.root + stem + b"/", self.root + b"tensors/")  # the second is torch 1.4's
         folder = next((each for each in folders if any(name.startswith(each) for name in members)), folders[0])
-        storages = _ZipStorages(self.archive, folder, order == b"big")
+        blob_of = partial(_storage_blob, self.archive, folder)
+        load_storage = partial(_load_storage, blob_of, order == b"big")
         if whole:
-            return Machine(found[name], self._vocabulary, storages.load, Shortcut(found[name], storages.blob)).run()
+            return Machine(found[name], self._vocabulary, load_storage, Shortcut(found[name], blob_of)).run()
         budget, blob = self._vocabulary.budget, self.archive.content(member)
         if blob is not member:  # to skip a part of it is to inflate that part
             enforce(budget.limits, "max_index_bytes", blob.size, "the size of the index")
         self.checksums += blob.checksums()
         cursor = Cursor(blob.source, blob.locate(), blob.offset + blob.size, budget)
-        tree = Machine(cursor, self._vocabulary, storages.load).run()
+        tree = Machine(cursor, self._vocabulary, load_storage).run()
         if cursor.crc is not None:
             member.check(blob.size, cursor.crc)
         return tree

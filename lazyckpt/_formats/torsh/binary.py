@@ -77,12 +77,6 @@ def _text(fields: Fields) -> str:
     return fields.text(_count(fields))
 
 
-def _texts(fields: Fields) -> list[str]:
-    count = _count(fields)
-    fields.expect(count)
-    return [_text(fields) for _ in range(count)]
-
-
 def _shape(fields: Fields) -> Shape:
     """The fields between a parameter's name and its data."""
     rank = checked_rank(_count(fields))
@@ -95,7 +89,10 @@ def _shape(fields: Fields) -> Shape:
 
 
 def _metadata(fields: Fields) -> dict[str, Any]:
-    return {**{field: _text(fields) for field in TEXT_FIELDS}, "tags": _texts(fields)}
+    texts = {field: _text(fields) for field in TEXT_FIELDS}
+    tag_count = _count(fields)
+    fields.expect(tag_count)
+    return {**texts, "tags": [_text(fields) for _ in range(tag_count)]}
 
 
 def _is_plausible(metadata: dict[str, Any]) -> bool:

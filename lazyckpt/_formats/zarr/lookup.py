@@ -1,22 +1,11 @@
 """Where a zarr hierarchy's documents and chunks are found by key: in a folder, or in a zip of one."""
 
 import copy
-from typing import Protocol
 
 from lazyckpt._errors import SourceChangedError
 from lazyckpt._formats.containers.zip import Archive
 from lazyckpt._index.records import Blob
 from lazyckpt._storage.base import Location
-
-
-class ChunkLookup(Protocol):
-    def find(self, key: str) -> Blob | None: ...
-
-    def children(self, path: str) -> list[str] | None:
-        """The names below a path, which is empty or ends with a slash. `None` where nothing can be listed."""
-
-    def confirm(self, key: str, document: Blob) -> None:
-        """Raise if a document has been replaced or removed since it was found."""
 
 
 class FolderLookup:
@@ -31,10 +20,12 @@ class FolderLookup:
         return Blob(source, 0, source.size)
 
     def children(self, path: str) -> list[str] | None:
+        """The names below a path, which is empty or ends with a slash. `None` where nothing can be listed."""
         listing = (self._location.child(path[:-1]) if path else self._location).listing()
         return None if listing is None else list(listing)
 
     def confirm(self, key: str, document: Blob) -> None:
+        """Raise if a document has been replaced or removed since it was found."""
         assert document.source.location is not None
         try:
             document.source.location.open().read(0, 1)
@@ -64,3 +55,6 @@ class ZipLookup:
 
     def confirm(self, key: str, document: Blob) -> None:
         """The zip is one file, which its source pins."""
+
+
+ChunkLookup = FolderLookup | ZipLookup

@@ -86,6 +86,10 @@ class Budget(Allowance):
                 raise self.refusal("the pickle's keys are chosen to collide")
         return target
 
+    def set_of(self, items: list[Any], kind: Callable[[set[Any]], Any]) -> Any:
+        self.spend(prices.SET + prices.ITEM * len(items))
+        return kind(self.fill(set(), items) if items else set())
+
     def nest(self, holder: Any, items: list[Any]) -> None:
         """Python frees a chain of deques or defaultdicts by recursion, and a long one overflows the C stack."""
         if type(holder) in _FREED_BY_RECURSION:

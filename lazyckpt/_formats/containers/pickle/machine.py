@@ -24,7 +24,6 @@ _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _F64 = struct.Struct(">d").unpack_from
 
-
 _RUNNING = object()
 _MARGIN = 16  # more than any opcode and its fixed argument
 _STEPS_PER_CHARGE = 4096  # the budget is charged in arrears, since a call for each opcode would be slow
@@ -49,10 +48,11 @@ def _quoted(line: bytes) -> str | bytes:
     return text_or_bytes(codecs.escape_decode(line[1:-1])[0])  # type: ignore[attr-defined, unused-ignore]
 
 
-def _slot(line: bytes) -> int:
+def _slot(data: bytes, pos: int) -> tuple[int, int]:
+    line, pos = _line(data, pos)
     if not line.isdigit() or len(line) > 10:
         raise ValueError("a memo slot is not a number")
-    return int(line)
+    return int(line), pos
 
 
 #: Opcodes followed by a length of so many bytes, and then the value.
@@ -144,8 +144,7 @@ class Machine:
                         elif op == 0x94:
                             slot = self.puts
                         else:
-                            line, pos = _line(data, pos)
-                            slot = _slot(line)
+                            slot, pos = _slot(data, pos)
                         if shortcut and slot + SALT in memo:
                             shortcut.forget()
                         memo[slot + SALT] = stack[-1]
@@ -159,8 +158,7 @@ class Machine:
                             (slot,) = _U32(data, pos)
                             pos += 4
                         else:
-                            line, pos = _line(data, pos)
-                            slot = _slot(line)
+                            slot, pos = _slot(data, pos)
                         value = memo[slot + SALT]
                         if type(value) is Opaque:
                             if shortcut and value.name in triggers:
@@ -262,7 +260,7 @@ class Machine:
                 raise TypeError("items are added to something that is not a set")
             vocabulary.budget.fill(stack[-1], items)
         elif op == 0x91:  # FROZENSET
-            stack.append(vocabulary.set_of(items, frozenset))
+            stack.append(vocabulary.budget.set_of(items, frozenset))
         elif op == ord("l"):  # LIST
             stack.append(items)
         elif op == ord("d"):  # DICT
@@ -303,7 +301,7 @@ class Machine:
             line, pos = _line(data, pos)
             stack.append(self._persistent(line.decode("ascii")))
         elif op == 0x8F:  # EMPTY_SET
-            stack.append(vocabulary.set_of([], set))
+            stack.append(vocabulary.budget.set_of([], set))
         elif op == ord("0"):  # POP
             stack.pop()
         elif op == ord("2"):  # DUP

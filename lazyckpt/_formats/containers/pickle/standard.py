@@ -26,8 +26,6 @@ class Reader(Protocol):
 
     def call(self, callee: Any, args: Any, kwargs: Any = None) -> Any: ...
 
-    def set_of(self, items: list[Any], kind: Callable[[set[Any]], Any]) -> Any: ...
-
     def hold(self, data: bytes | bytearray) -> Blob: ...
 
 
@@ -148,8 +146,8 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "builtins.slice": _scalars(slice, int | None),
     "builtins.list": lambda reader, items=(): items_of(reader, items),
     "builtins.tuple": lambda reader, items=(): tuple(items_of(reader, items)),
-    "builtins.set": lambda reader, items=(): reader.set_of(items_of(reader, items), set),
-    "builtins.frozenset": lambda reader, items=(): reader.set_of(items_of(reader, items), frozenset),
+    "builtins.set": lambda reader, items=(): reader.budget.set_of(items_of(reader, items), set),
+    "builtins.frozenset": lambda reader, items=(): reader.budget.set_of(items_of(reader, items), frozenset),
     "builtins.dict": _mapping(dict),
     "collections.OrderedDict": _mapping(collections.OrderedDict),
     "collections.Counter": _mapping(collections.Counter),

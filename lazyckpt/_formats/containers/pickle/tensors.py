@@ -92,16 +92,6 @@ def _dtype(name: Any) -> DType:
     return DTYPES[str.__str__(name)]
 
 
-def _view(data: Any, dtype: DType, offset: Any, shape: Any, strides: Any, requires_grad: Any, bits: Any) -> Record:
-    only(Storage, data)
-    record = strided(dtype, shape, data.blob, offset, strides)
-    if bits and (bits.get("conj") or bits.get("neg")):
-        signs = SignBits(record, bool(bits.get("conj")), bool(bits.get("neg")))
-        record = Record(dtype.native, record.shape, encoding=signs)
-    record.device, record.requires_grad = data.device, bool(requires_grad)
-    return record
-
-
 def _tensor(
     reader: Reader,
     data: Any,
@@ -112,7 +102,13 @@ def _tensor(
     hooks: Any = None,
     bits: Any = None,
 ) -> Record:
-    return _view(data, data.dtype, offset, shape, strides, requires_grad, bits)
+    only(Storage, data)
+    record = strided(data.dtype, shape, data.blob, offset, strides)
+    if bits and (bits.get("conj") or bits.get("neg")):
+        signs = SignBits(record, bool(bits.get("conj")), bool(bits.get("neg")))
+        record = Record(data.dtype.native, record.shape, encoding=signs)
+    record.device, record.requires_grad = data.device, bool(requires_grad)
+    return record
 
 
 def _tensor_v1(reader: Reader, data: Any, offset: Any, shape: Any, strides: Any) -> Record:
@@ -166,7 +162,7 @@ def _tensor_v3(
     bits: Any = None,
 ) -> Record:
     element = _dtype(dtype).big_endian if data.big_endian else _dtype(dtype)
-    return _view(data, element, offset, shape, strides, requires_grad, bits)
+    return _tensor(reader, replace(data, dtype=element), offset, shape, strides, requires_grad, hooks, bits)
 
 
 def _parameter(reader: Reader, data: Any, requires_grad: Any = True, hooks: Any = None, state: Any = None) -> Any:

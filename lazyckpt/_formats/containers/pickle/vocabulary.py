@@ -2,8 +2,6 @@
 
 import argparse
 from collections import OrderedDict
-from collections.abc import Callable
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,9 +21,7 @@ _RENAMED_MODULES = {
     "pathlib._local": "pathlib",
     "torch.tensor": "torch._tensor",
 }
-_MISFITS = (TypeError, ValueError, LookupError, OverflowError, AttributeError, ArithmeticError)
-
-
+_MISFITS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _DATA_TYPES = {**standard.CONSTRUCTORS, **arrays.CONSTRUCTORS, **tensors.DATA_TYPES}
 _BUILDERS = {**arrays.BUILDERS, **tensors.BUILDERS}
 
@@ -42,18 +38,11 @@ class Vocabulary:
         self.globals: dict[str, None] = {}
         #: Objects that turned into a value when their state came, though the memo still holds them.
         self.built: dict[Opaque, Any] = {}
-
-    @cached_property
-    def _uncounted(self) -> OpenState:
-        return OpenState()
+        self._uncounted = OpenState()
 
     def hold(self, data: bytes | bytearray) -> Blob:
         """Bytes that came with the pickle. They are counted already, so they get counters of their own."""
         return Blob(BufferSource(data, self._uncounted, self.source.name), 0, len(data))
-
-    def set_of(self, items: list[Any], kind: Callable[[set[Any]], Any]) -> Any:
-        self.budget.spend(prices.SET + prices.ITEM * len(items))
-        return kind(self.budget.fill(set(), items) if items else set())
 
     def resolve(self, module: Any, name: Any) -> Any:
         if type(module) is not str or type(name) is not str:
