@@ -1,8 +1,6 @@
 """The exceptions, and how a message comes to name its file and tensor."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -34,17 +32,24 @@ class SourceChangedError(CheckpointError, OSError):
     """The file is no longer the one that was opened."""
 
 
-@contextmanager
-def blame(file: str | None, tensor: str | None = None) -> Iterator[None]:
-    """Name the file and tensor in errors raised within, so that parsers need only state the cause."""
-    try:
-        yield
-    except CheckpointError as error:
-        if error._file is None:
-            error._file = file
-        if error._tensor is None:
-            error._tensor = tensor
-        raise
+class blame:
+    """Names the file and tensor in errors raised within, so that parsers need only state the cause."""
+
+    __slots__ = ("_file", "_tensor")
+
+    def __init__(self, file: str | None, tensor: str | None = None) -> None:
+        self._file = file
+        self._tensor = tensor
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, CheckpointError):
+            if error._file is None:
+                error._file = self._file
+            if error._tensor is None:
+                error._tensor = self._tensor
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,11 +1,11 @@
 """Reading many tensors at once."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any
-
-import msgspec
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._batching import batched
@@ -15,71 +15,103 @@ from lazyckpt._frameworks.placement import goes_by_name
 from lazyckpt._frameworks.table import get_framework, orders_into
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.view import View
+from lazyckpt._index.view import View, parts_of
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.walk import pair
 
+_PLACE = ("record.offset", "record.blob")
 _MAX_BATCH = 256 * MIB  # enough to keep the readers busy, and the first tensor is not kept waiting
 
 
-class Wanted(msgspec.Struct, gc=False):
-    name: str
-    view: View
-    dtype: DType | None
-    placed: Framework | None = None  # the framework for its device, where devices go by name
+class Wanted(NamedTuple):
+    """The results of a load, as columns: each one's view, its type if it is cast, and the framework for its device."""
+
+    views: list[View]
+    dtypes: list[DType | None]
+    frameworks: list[Framework]
+
+    def take(self, rows: Sequence[int]) -> "Wanted":
+        views, dtypes, frameworks = self
+        return Wanted([views[row] for row in rows], [dtypes[row] for row in rows], [frameworks[row] for row in rows])
 
 
-def wanted(tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any = None) -> list[Wanted]:
-    """Settle what type each tensor is to have, and on what device."""
-    rule, items = CastRule(dtype), []
+def wanted(
+    tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any = None, views: list[View] | None = None
+) -> Wanted:
+    """Settle what type each tensor is to have, and on what device. `views` are theirs, if the caller has them."""
+    rule = CastRule(dtype)
+    if views is not None and dtype is None and not framework.goes_by_name:
+        return Wanted(views, [None] * len(views), [framework] * len(views))
+    items = Wanted([], [], [])
     for name, tensor in tensors:
         record = tensor._record
         current = None if framework.keeps_quantized and record.quantized else record.dtype
-        items.append(Wanted(name, tensor._view, rule.target(name, tensor, current), framework.placing(name)))
+        items.views.append(tensor._view)
+        items.dtypes.append(rule.target(name, tensor, current))
+        items.frameworks.append(framework.placing(name))
     return items
 
 
-def read(
-    items: Sequence[Wanted], framework: Framework, progress: bool = False, also: Sequence[Order] = (), ties: bool = True
-) -> list[Any]:
-    """A result for each item, from one plan with the orders in `also`. With `ties`, tied tensors are one object."""
-    distinct: dict[Any, int] = {}
-    slots: list[int] = []
-    firsts: list[Wanted] = []
-    for item in items:
-        key = (*item.view.identity(), item.dtype, item.placed) if ties else len(slots)
-        slots.append(distinct.setdefault(key, len(firsts)))
-        if slots[-1] == len(firsts):
-            item.view.check_readable()
-            firsts.append(item)
-    del distinct
-    sizes = [framework.size(each.view, each.dtype) if (each.placed or framework).on_host else 0 for each in firsts]
-    check_room([item.view for item in firsts], sizes)
-    orders = [(item.placed or framework).order(item.view, item.dtype) for item in firsts]
-    results = carry_out([*orders, *also], progress)
-    return [results[slot] for slot in slots]
+def read(items: Wanted, progress: bool = False, also: Sequence[Order] = (), ties: bool = True) -> list[Any]:
+    """A result for each item, from one plan with the orders in `also`. With `ties`, tied tensors are one object.
+
+    A model has many tensors and few kinds of them, so all that is decided in Python is decided once for a kind.
+    """
+    kinds = [_Kind(items, rows, ties) for rows in _rows_by_kind(items)]
+    for kind in kinds:
+        kind.views[0].check_readable()
+    on_host = (kind for kind in kinds if kind.framework.on_host)
+    check_room([(kind.views[0], kind.framework.size(kind.views[0], kind.dtype), len(kind.views)) for kind in on_host])
+    orders = [kind.framework.order_all(kind.views, kind.dtype) for kind in kinds]
+    results: dict[int, Any] = {}
+    for kind, made in zip(kinds, carry_out([*orders, *also], progress)):
+        results.update(zip(kind.rows, map(made.__getitem__, kind.result_of_row)))
+    return list(map(results.__getitem__, range(len(results))))
 
 
-def stream(items: Sequence[Wanted], framework: Framework, max_memory: int) -> Iterator[tuple[str, Any]]:
+def _rows_by_kind(items: Wanted) -> Iterable[list[int]]:
+    layouts = map(attrgetter("record.dtype", "record.shape", "record.strides", "record.encoding"), items.views)
+    kinds = defaultdict(list)
+    for row, kind in enumerate(zip(layouts, parts_of(items.views), items.dtypes, items.frameworks)):
+        kinds[kind].append(row)
+    return kinds.values()
+
+
+class _Kind:
+    """Items that differ only in where their records lie. `views` has one for each result."""
+
+    def __init__(self, items: Wanted, rows: list[int], ties: bool) -> None:
+        self.rows = rows
+        self.dtype, self.framework = items.dtypes[rows[0]], items.frameworks[rows[0]]
+        self.views = list(map(items.views.__getitem__, rows))
+        self.result_of_row: Sequence[int] = range(len(rows))
+        if ties and len(rows) > 1 and self._may_be_tied():
+            firsts: dict[Any, tuple[int, View]] = {}
+            self.result_of_row = [firsts.setdefault(view.identity(), (len(firsts), view))[0] for view in self.views]
+            self.views = [view for _, view in firsts.values()]
+
+    def _may_be_tied(self) -> bool:
+        """In most files, either each tensor has a blob of its own, or each has its own offset in one."""
+        return all(len(set(map(attrgetter(field), self.views))) < len(self.views) for field in _PLACE)
+
+
+def stream(names: Sequence[str], items: Wanted, max_memory: int) -> Iterator[tuple[str, Any]]:
     """Hands out one batch while the next is read, provided that both fit in `max_memory`."""
-
-    def size_of(item: Wanted) -> int:
-        return framework.size(item.view, item.dtype)
-
-    batches = list(batched(items, size_of, min(max_memory // 2, _MAX_BATCH)))
+    sizes = [framework.size(view, dtype) for view, dtype, framework in zip(*items)]
+    batches = list(batched(range(len(sizes)), sizes.__getitem__, min(max_memory // 2, _MAX_BATCH)))
     ahead: Background[list[Any]] | None = None
     try:
         for batch, following in zip_longest(batches, batches[1:]):
-            results = ahead.result() if ahead else read(batch, framework)
+            results = ahead.result() if ahead else read(items.take(batch))
             ahead = None
-            if following and sum(map(size_of, batch + following)) <= max_memory:
-                ahead = Background(partial(read, following, framework))
+            if following and sum(map(sizes.__getitem__, batch + following)) <= max_memory:
+                ahead = Background(partial(read, items.take(following)))
             results.reverse()
-            for item in batch:
-                yield item.name, results.pop()
+            for row in batch:
+                yield names[row], results.pop()
     finally:
         if ahead:
             ahead.cancel()
@@ -109,6 +141,6 @@ def materialize(
     fresh = [tensor for tensor in tensors if tensor not in targets]
     items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
     orders = orders_into((tensor._view, target) for tensor, target in pairs)
-    results = dict(zip(fresh, read(items, chosen, progress, orders)))
+    results = dict(zip(fresh, read(items, progress, orders)))
     results.update(targets)
     return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -14,8 +14,10 @@ from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.sharded import shards_in
+from lazyckpt._frameworks.base import Framework
 from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.records import Index, Pending, Record
+from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import OpenState, Stats
@@ -106,11 +108,23 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return _Values(self)
 
     def _tensors(self) -> Iterator[LazyTensor]:
-        entries: Mapping[str, Any] = self._entries
-        if set(map(type, entries.values())) == {Record}:
-            return map(LazyTensor, entries.values(), entries)
-        self._indexes()
-        return map(self.__getitem__, entries)
+        if (records := self._records()) is not None:
+            return map(LazyTensor, records, self._entries)
+        return map(self.__getitem__, self._entries)
+
+    def _records(self) -> Collection[Record] | None:
+        """Those of its tensors, unless it was made from lazy tensors, which may be slices."""
+        entries: Collection[Any] = self._entries.values()
+        kinds = set(map(type, entries))
+        if Pending in kinds:
+            self._indexes()
+            entries = [entry.group.record(entry.name) if type(entry) is Pending else entry for entry in entries]
+        return entries if kinds <= {Record, Pending} else None
+
+    def _wanted(self, framework: Framework, dtype: Any = None) -> bulk.Wanted:
+        records = self._records()
+        views = None if records is None else View.all_whole(records, self._entries)
+        return bulk.wanted(self.items(), framework, dtype, views)
 
     def _indexes(self) -> list[Index]:
         """Its own and those of its shards, which are read side by side the first time."""
@@ -202,15 +216,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         A single `dtype` casts the floats of 16 bits or more. `dtype(name, tensor)` chooses for each.
         `device` is one device, a function of the name, or a map from prefixes of names to devices.
         """
-        chosen = get_framework(framework, device)
-        return dict(zip(self._entries, bulk.read(bulk.wanted(self.items(), chosen, dtype), chosen, progress)))
+        return dict(zip(self._entries, bulk.read(self._wanted(get_framework(framework, device), dtype), progress)))
 
     def stream(
         self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, max_memory: int | str = "1GiB"
     ) -> Iterator[tuple[str, Any]]:
         """`(name, array)` pairs in order, read ahead within `max_memory`. A larger tensor is read alone."""
-        chosen = get_framework(framework, device)
-        return bulk.stream(bulk.wanted(self.items(), chosen, dtype), chosen, parse_size(max_memory))
+        return bulk.stream(list(self), self._wanted(get_framework(framework, device), dtype), parse_size(max_memory))
 
     def load_into(
         self, module: Any, *, strict: bool = True, device: Any = None, dtype: Any = None, progress: bool = False

@@ -59,7 +59,7 @@ class Computed(Encoding):
     def _compute(self) -> np.ndarray:
         framework = get_framework(self._framework)
         items = wanted(((tensor._name, tensor) for tensor in self._tensors), framework)
-        values = dict(zip(self._tensors, read(items, framework, ties=False)))
+        values = dict(zip(self._tensors, read(items, ties=False)))
         inputs = Rebuilder(lambda leaf: values.pop(leaf) if isinstance(leaf, LazyTensor) else framework.plain(leaf))(
             self._inputs
         )

@@ -1,12 +1,26 @@
 """What the stages above may know of a `Checkpoint` or a `LazyTensor`, beyond what its users may."""
 
+from typing import Any
+
+from lazyckpt._api import bulk
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._api.tensor import record_of, view_of
 from lazyckpt._display.overview import Overview, foreign_names_in
 from lazyckpt._formats.sharded import shards_in
+from lazyckpt._frameworks.base import Framework
 from lazyckpt._index.records import Deferred, Index
 
-__all__ = ["foreign_names", "index_of", "is_whole", "overview", "provenance_of", "record_of", "shards_of", "view_of"]
+__all__ = [
+    "foreign_names",
+    "index_of",
+    "is_whole",
+    "load_with",
+    "overview",
+    "provenance_of",
+    "record_of",
+    "shards_of",
+    "view_of",
+]
 
 
 def provenance_of(checkpoint: Checkpoint) -> Provenance:
@@ -30,6 +44,11 @@ def shards_of(checkpoint: Checkpoint) -> list[Deferred]:
 def is_whole(checkpoint: Checkpoint) -> bool:
     """Whether it is what `open` returned, and not a view of that."""
     return checkpoint._is_root
+
+
+def load_with(checkpoint: Checkpoint, framework: Framework) -> dict[str, Any]:
+    """`Checkpoint.load`, for a framework that the caller has set up."""
+    return dict(zip(checkpoint, bulk.read(checkpoint._wanted(framework))))
 
 
 def overview(checkpoint: Checkpoint) -> Overview:

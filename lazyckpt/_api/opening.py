@@ -25,18 +25,20 @@ def open(
     cache: str | os.PathLike | None = None,
     cache_size: int | str = CACHE_SIZE,
     mmap: bool = True,
+    direct_io: bool | None = None,
 ) -> Checkpoint:
     """Read a checkpoint's index, and no tensor data.
 
     `source` is a path or fsspec URL of a file, a folder or a shard index, a list of shards, a bytes-like object,
     or a seekable binary file, which is read from its current position and is not closed. The format comes from
     the content; `format` insists on one. With `mmap=False` nothing is mapped, so that a file which shrinks
-    gives an exception and never a signal.
+    gives an exception and never a signal. `direct_io` says whether to read a local file past the page cache;
+    by default that is done only where it pays.
 
     `storage_options` go to a URL's filesystem. `cache` is a folder that keeps remote bytes between runs, and
     drops those used longest ago to stay within `cache_size`.
     """
-    open_state, limits = OpenState(mmap, storage_options), limits or Limits()
+    open_state, limits = OpenState(mmap, storage_options, direct_io=direct_io), limits or Limits()
     if cache is not None:
         from lazyckpt._storage.cache import cache_at
 

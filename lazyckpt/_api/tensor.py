@@ -145,7 +145,7 @@ class LazyTensor(TensorLeaf):
             tensor = torch_module().map_privately(self._view)
             if tensor is not None:
                 return tensor
-        return read_one(self, framework, target)
+        return read_one(self, framework, None if as_saved and not self._record.encoding else target)
 
     def raw(self) -> memoryview:
         """The stored bytes of its elements, in C order and in the file's byte order."""
@@ -188,6 +188,8 @@ def view_of(tensor: LazyTensor) -> View:
 
 def read_one(tensor: LazyTensor, framework: Framework, dtype: DType | None = None) -> Any:
     view = tensor._view
+    if dtype is None and (result := framework.read_quickly(view)) is not None:
+        return result
     view.check_readable()
     with blame(view.record.file, view.name):
         order = framework.placing(view.name).order(view, dtype)

@@ -10,8 +10,8 @@ from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._batching import batched
+from lazyckpt._engine.copies import Copy
 from lazyckpt._engine.memory import empty
-from lazyckpt._engine.plan import Transfer
 from lazyckpt._engine.reading import fill
 from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._frameworks.bits import dense, record_in_memory
@@ -50,7 +50,7 @@ def scan(jobs: Sequence[Job], title: str, progress: bool) -> None:
             for parts in _rounds(batch):
                 check_cancelled()
                 outs = [[empty(view.shape, view.record.dtype.stored) for view in views] for views in parts]
-                fill([Transfer.of(*pair) for views, arrays in zip(parts, outs) for pair in zip(views, arrays)])
+                fill([Copy(*pair) for views, arrays in zip(parts, outs) for pair in zip(views, arrays)])
                 for job, arrays in zip(batch, outs):
                     job.take(*arrays)
                     advance(sum(array.nbytes for array in arrays))

@@ -1,6 +1,5 @@
 """Where a box of a strided record lies in its file, and how to cut it into pieces worth a read each."""
 
-import math
 from collections.abc import Iterator
 
 import msgspec
@@ -19,14 +18,6 @@ class Axis(msgspec.Struct, frozen=True, gc=False):
 
 
 Axes = tuple[Axis, ...]
-
-
-def start_of_rows(shape: Shape, box: Box) -> int | None:
-    """For a box of whole rows that follow each other, which is the usual read: the elements before it in C order."""
-    if not all(type(pick) is range for pick in box) or box[1:] != tuple(map(range, shape[1:])):
-        return None
-    rows = box[0] if box else range(1)
-    return rows[0] * math.prod(shape[1:]) if isinstance(rows, range) and rows.step == 1 else None
 
 
 def lay_out(record: Record, box: Box) -> tuple[int, Axes]:
@@ -71,6 +62,19 @@ def is_dense(axes: Axes, itemsize: int) -> bool:
             return False
         itemsize *= axis.count
     return True
+
+
+def split_at_runs(axes: Axes, target_strides: Shape, itemsize: int) -> tuple[Axes, int]:
+    """The outer axes, and the length in bytes of the run that the others make in both the file and the target."""
+    count, run = len(axes), itemsize
+    while (
+        count
+        and is_dense(axes[count - 1 : count], run)
+        and (target_strides[count - 1] == run or axes[count - 1].count == 1)
+    ):
+        count -= 1
+        run *= axes[count].count
+    return axes[:count], run
 
 
 def cut(

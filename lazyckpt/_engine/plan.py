@@ -1,52 +1,30 @@
-"""From transfers to requests: cut, sorted and merged. No I/O."""
+"""From a table of segments to requests: numpy sorts, joins and cuts its rows. No I/O."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from operator import attrgetter
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
-from lazyckpt._engine import geometry
-from lazyckpt._index.records import Blob, Box, Guess, Record
-from lazyckpt._index.view import View
+from lazyckpt._engine.segments import GATHERED, USUAL_GAP, Segments
+from lazyckpt._index.records import Blob, Guess
 from lazyckpt._storage.base import Source
 
-#: Casts the first array into the second. Both are C-contiguous, aligned, and in native byte order.
-Convert = Callable[[np.ndarray, np.ndarray], None]
-
-
-class Transfer(msgspec.Struct, gc=False):
-    """A box of a record, and the memory to put it in, which has an axis for each pick."""
-
-    record: Record
-    name: str
-    box: Box
-    out: np.ndarray
-    convert: Convert | None = None
-
-    @classmethod
-    def of(cls, view: View, out: np.ndarray, convert: Convert | None = None) -> "Transfer":
-        return cls(view.record, view.name, view.box, view.in_box_order(out), convert)
-
-
-class Segment(msgspec.Struct, gc=False):
-    """A range of a source and where its elements go. With no axes, the bytes go to `out` as they are."""
-
-    offset: int
-    size: int
-    out: np.ndarray
-    transfer: Transfer | None = None  # None for the bytes that confirm an offset
-    axes: geometry.Axes | None = None
+#: For an owner: the bytes confirm the guessed offset of a blob.
+PROOF = -1
 
 
 class Request(msgspec.Struct, gc=False):
+    """One read: a range of a source, and the rows of the plan that lie in it."""
+
     source: Source
     offset: int
     end: int
-    segments: list[Segment]
-    overlapping: bool = False
+    rows: slice
+    overlapping: bool  # some of its bytes are wanted twice
+    gathers: bool  # some of its rows are `GATHERED`
+    wanted: int  # the sum of its rows' lengths
 
     @property
     def size(self) -> int:
@@ -54,100 +32,137 @@ class Request(msgspec.Struct, gc=False):
 
 
 class Plan:
-    """The requests that fill transfers of strided records."""
+    """A load's segments in the order of their sources, and the requests that fetch them.
 
-    def __init__(self, transfers: Iterable[Transfer]) -> None:
-        #: Blobs whose offset is not certain, and the bytes that will settle it.
-        self.guesses: dict[Blob, tuple[Guess, np.ndarray]] = {}
-        segments: dict[Source, list[Segment]] = {}
-        for transfer in transfers:
-            blob = transfer.record.blob
-            assert blob is not None
-            of_source = segments.setdefault(blob.source, [])
-            of_source.extend(_segments(transfer, self._start(blob, of_source), blob.source))
-        self.requests = {source: _merge(source, of_source) for source, of_source in segments.items()}
-        left = 0
-        for source, requests in reversed(self.requests.items()):
-            if source.costs.longest:
-                left += sum(request.size for request in requests)
-                self.requests[source] = _lengthen(requests, left)
+    Requests are independent, so they can be divided among threads, or anything else.
+    """
 
-    def _start(self, blob: Blob, segments: list[Segment]) -> int:
-        if blob in self.guesses:
-            return self.guesses[blob][0].offset
-        guess = blob.guess()
-        if guess is None:
-            return blob.offset
-        proof = np.empty(guess.proof_size, np.uint8)
-        self.guesses[blob] = guess, proof
-        segments.append(Segment(guess.proof_offset, guess.proof_size, proof))
-        return guess.offset
+    def __init__(self, segments: Segments, blobs: Sequence[Blob]) -> None:
+        #: By its number, each blob whose offset is not certain. `proofs` has the bytes that will settle them, in turn.
+        self.guesses = {
+            number: guess for number in np.unique(segments.holder).tolist() if (guess := blobs[number].guess())
+        }
+        self.proofs = np.empty(sum(guess.proof_size for guess in self.guesses.values()), np.uint8)
+        numbers: dict[Source, int] = defaultdict(count().__next__)
+        source_of_blob = np.array([numbers[blob.source] for blob in blobs])
+        self._sources = list(numbers)
+
+        rows = self._in_sources(segments, blobs, source_of_blob)
+        rows = rows.take(np.lexsort((rows.offset, rows.holder)))
+        self.rows = self._cut(rows)
+        self.requests = _lengthened(list(self._requests()))
+
+    def _cost(self, field: str) -> np.ndarray:
+        return np.array([getattr(source.costs, field) for source in self._sources])
+
+    def _in_sources(self, segments: Segments, blobs: Sequence[Blob], source_of_blob: np.ndarray) -> Segments:
+        """The segments as ranges of sources, with the proofs added."""
+        starts = np.array([blob.offset for blob in blobs])
+        guessed, guesses = list(self.guesses), self.guesses.values()
+        starts[guessed] = [guess.offset for guess in guesses]
+        source, usual_gap = source_of_blob[segments.holder], self._cost("gap")
+        gap = np.where(segments.gap == USUAL_GAP, usual_gap[source], segments.gap)
+        rows = segments._replace(holder=source, offset=segments.offset + starts[segments.holder], gap=gap)
+        if not guessed:
+            return rows
+        source, lengths = source_of_blob[guessed], np.array([guess.proof_size for guess in guesses])
+        proofs = Segments(
+            holder=source,
+            offset=np.array([guess.proof_offset for guess in guesses]),
+            length=lengths,
+            address=self.proofs.ctypes.data + np.cumsum(lengths) - lengths,
+            # A slice must not cost the bytes between it and the header that confirms its offset.
+            gap=np.minimum(usual_gap, self._cost("peek"))[source],
+            owner=np.full(len(guessed), PROOF),
+        )
+        return Segments(*map(np.concatenate, zip(proofs, rows)))
+
+    def _cut(self, rows: Segments) -> Segments:
+        """Cut what is longer than a request into even parts. Gathered segments come short enough."""
+        parts = np.where(rows.address == GATHERED, 1, -(-rows.length // self._cost("piece")[rows.holder]))
+        if parts.max() == 1:
+            return rows
+        origin = np.repeat(np.arange(len(parts)), parts)
+        number = np.arange(len(origin)) - (np.cumsum(parts) - parts)[origin]
+        rows, parts = rows.take(origin), parts[origin]
+        step = -(-rows.length // parts)
+        skipped = number * step
+        rows = rows._replace(
+            offset=rows.offset + skipped,
+            length=np.minimum(step, rows.length - skipped),
+            address=rows.address + skipped,
+        )
+        return rows.take(np.lexsort((rows.offset, rows.holder)))
+
+    def _requests(self) -> Iterator[Request]:
+        rows = self.rows
+        ends = rows.offset + rows.length
+        is_new_source = rows.holder[1:] != rows.holder[:-1]
+        reach = ends.copy()  # how far each row and those before it in its source go
+        for first, stop in pairwise(_bounds(is_new_source)):
+            np.maximum.accumulate(reach[first:stop], out=reach[first:stop])
+        gaps = rows.offset[1:] - reach[:-1]
+
+        firsts = []
+        for first, stop in pairwise(_bounds(is_new_source | (gaps > rows.gap[:-1]))):
+            # With some slack, a full segment still takes its small neighbours along.
+            largest = self._sources[rows.holder[first]].costs.piece * 5 // 4
+            while first < stop - 1:
+                firsts.append(first)
+                limit = max(rows.offset[first] + largest, reach[first])
+                first += int(np.searchsorted(reach[first:stop], limit, "right"))
+            firsts += range(first, stop)
+
+        overlaps = np.concatenate([[False], gaps < 0])
+        overlaps[firsts] = False
+        columns = (
+            rows.holder[firsts],
+            rows.offset[firsts],
+            np.maximum.reduceat(ends, firsts),
+            np.logical_or.reduceat(overlaps, firsts),
+            np.logical_or.reduceat(rows.address == GATHERED, firsts),
+            np.add.reduceat(rows.length, firsts),
+        )
+        spans = map(slice, firsts, [*firsts[1:], len(ends)])
+        for span, source, offset, end, overlapping, gathers, wanted in zip(spans, *map(np.ndarray.tolist, columns)):
+            yield Request(self._sources[source], offset, end, span, overlapping, gathers, wanted)
+
+    def proof_bytes(self) -> Iterator[tuple[int, Guess, bytes]]:
+        """Once the requests are done: each guessed blob's number, its guess, and the bytes that settle it."""
+        data, start = self.proofs.tobytes(), 0
+        for number, guess in self.guesses.items():
+            yield number, guess, data[start : start + guess.proof_size]
+            start += guess.proof_size
 
 
-def _segments(transfer: Transfer, start: int, source: Source) -> Iterator[Segment]:
-    record, out = transfer.record, transfer.out
-    itemsize = record.dtype.itemsize
-    as_stored = transfer.convert is None and out.dtype == record.dtype.stored
-    usual = as_stored and record.strides is None and out.flags.c_contiguous and out.nbytes <= source.costs.piece
-    if usual and (first := geometry.start_of_rows(record.shape, transfer.box)) is not None:
-        yield Segment(start + record.offset + first * itemsize, out.nbytes, out, transfer)
-        return
-    offset, axes, out = geometry.in_file_order(*geometry.lay_out(record, transfer.box), out)
-    costs = source.costs
-    if costs.wide_gap:
-        # Requests that run side by side are nearly free. Those that have to queue are worth a wider gap.
-        narrow = replace(costs, piece=max(costs.piece, geometry.measure(axes, itemsize)[0]))
-        if next(islice(geometry.cut(0, axes, out, itemsize, narrow), costs.workers, None), None):
-            costs = replace(costs, gap=costs.wide_gap)
-    for at, span, part, into in geometry.cut(start + offset, axes, out, itemsize, costs):
-        in_place = as_stored and into.flags.c_contiguous and geometry.is_dense(part, itemsize)
-        yield Segment(at, span, into, transfer, None if in_place else part)
+def _bounds(starts_anew: np.ndarray) -> list[int]:
+    """Where each group of rows starts, and where the last ends, given which rows after the first start one."""
+    return [0, *(np.flatnonzero(starts_anew) + 1).tolist(), len(starts_anew) + 1]
 
 
-def _merge(source: Source, segments: list[Segment]) -> list[Request]:
-    largest = source.costs.piece * 5 // 4  # slack, so that a full piece still takes its small neighbours along
-    requests: list[Request] = []
-    last = None
-    for segment in sorted(segments, key=attrgetter("offset")):
-        end = segment.offset + segment.size
-        if last is not None and _reaches(last, segment.offset) and (end - last.offset <= largest or end <= last.end):
-            last.segments.append(segment)
-            last.overlapping |= segment.offset < last.end
-            last.end = max(last.end, end)
-        else:
-            last = Request(source, segment.offset, end, [segment])
-            requests.append(last)
-    return requests
-
-
-def _reaches(request: Request, offset: int) -> bool:
-    costs = request.source.costs
-    # A slice must not cost the bytes between it and the header that confirms its offset.
-    return offset - request.end <= (costs.gap if request.segments[-1].transfer else min(costs.gap, costs.peek))
-
-
-def _lengthen(requests: list[Request], left: int) -> list[Request]:
-    """Join neighbours that land in place. `left` counts their bytes and those that are read after them.
+def _lengthened(requests: list[Request]) -> list[Request]:
+    """Join neighbours that land in place, where the source takes long requests.
 
     Long requests spend less time waiting for replies. They shorten as the end nears, so that the workers end together.
     """
+    left = sum(request.size for request in requests if request.source.costs.longest)
     joined: list[Request] = []
-    last, most = None, 0
+    growing, most = None, 0
     for request in requests:
-        costs, in_place = request.source.costs, _lands_in_place(request)
-        fits = last is not None and last.end <= request.offset and request.end - last.offset <= most
-        if last is not None and fits and in_place and _reaches(last, request.offset):
-            last.segments += request.segments
-            last.end = request.end
+        costs = request.source.costs
+        # It needs scratch memory only for gaps, and those are under an eighth of it.
+        in_place = not request.overlapping and not request.gathers and 8 * request.wanted >= 7 * request.size
+        if growing and in_place and _follows(growing, request) and request.end - growing.offset <= most:
+            growing.end, growing.rows = request.end, slice(growing.rows.start, request.rows.stop)
+            growing.wanted += request.wanted
         else:
             joined.append(request)
-            last, most = request if in_place else None, min(costs.longest, left // (2 * costs.workers))
-        left -= request.size
+            growing, most = request if in_place else None, min(costs.longest, left // (2 * costs.workers))
+        if costs.longest:
+            left -= request.size
     return joined
 
 
-def _lands_in_place(request: Request) -> bool:
-    """Whether it needs scratch memory only for gaps, and those are small."""
-    if request.overlapping or any(segment.axes is not None for segment in request.segments):
-        return False
-    return 8 * sum(segment.size for segment in request.segments) >= 7 * request.size
+def _follows(first: Request, second: Request) -> bool:
+    costs = first.source.costs
+    return second.source is first.source and 0 <= second.offset - first.end <= min(costs.gap, costs.peek)

@@ -1,15 +1,63 @@
-"""The two ways to a single tensor's bytes that decode nothing: a view of the map, and the stored bytes."""
+"""Short paths to a single tensor, which make no plan: a map, one small read, a list of rows, and the stored bytes."""
 
 import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._engine import geometry
-from lazyckpt._engine.memory import empty
-from lazyckpt._engine.plan import Transfer
+from lazyckpt._engine.copies import Copy
+from lazyckpt._engine.memory import ALIGNMENT, SMALL, empty
 from lazyckpt._engine.reading import as_bytes, fill
 from lazyckpt._errors import blame
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
+from lazyckpt._sizes import MIB
+from lazyckpt._storage.pages import ADDRESS_SPACE
+
+_MOST_TAKEN = 16 * MIB  # a longer list of rows is worth a plan and its threads
+
+
+def small_run(view: View) -> tuple[int, int] | None:
+    """Its offset in its source and its length, if one small read gives its values."""
+    record, run = view.record, view.run()
+    blob = record.blob
+    if run is None or blob is None or run[1] >= SMALL or record.dtype.stored != record.dtype.carrier:
+        return None
+    if blob.guess() is None:
+        return blob.offset + record.offset + run[0], run[1]
+    if blob.source.costs.remote:  # a plan fetches the proof of the offset along with the data
+        return None
+    with blame(blob.source.name, view.name):
+        return blob.locate() + record.offset + run[0], run[1]
+
+
+def read_run(view: View, run: tuple[int, int], address: int) -> None:
+    """Read what `small_run` found."""
+    blob = view.record.blob
+    assert blob is not None
+    try:
+        blob.source.read_small(run[0], ADDRESS_SPACE[address : address + run[1]])
+    except Exception:
+        with blame(blob.source.name, view.name):
+            raise
+
+
+def take_rows(view: View) -> np.ndarray | None:
+    """A list of whole rows in their carrier, if they can be copied straight from the page cache."""
+    record, dtype, blob = view.record, view.record.dtype, view.record.blob
+    rows = view.box[0] if view.box else None
+    if not isinstance(rows, np.ndarray) or blob is None or not blob.source.may_map or dtype.stored != dtype.carrier:
+        return None
+    all_rows = replace(view, box=(range(record.shape[0]), *view.box[1:])) if record.shape else view
+    nbytes = view.size * dtype.itemsize
+    if not 0 < nbytes <= _MOST_TAKEN or view.axes[0] or all_rows.run() != (0, record.nbytes):
+        return None
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)  # from malloc, which hands a loop the same pages again
+    start = -block.ctypes.data % ALIGNMENT
+    taken = block[start : start + nbytes].reshape(len(rows), -1)
+    with blame(blob.source.name, view.name):
+        if not blob.source.take_rows(blob.locate() + record.offset, record.nbytes, rows, taken):
+            return None
+    return np.ndarray(view.shape, dtype.carrier, taken)
 
 
 def mapped(view: View, private: bool = False) -> np.ndarray | None:
@@ -72,5 +120,5 @@ def raw(view: View) -> memoryview:
         data = empty((sum(sizes),), np.dtype(np.uint8))
     starts = np.cumsum([0, *sizes])
     outs = [np.ndarray(part.shape, part.record.dtype.stored, data, start) for part, start in zip(parts, starts)]
-    fill([Transfer.of(part, out) for part, out in zip(parts, outs)])
+    fill([Copy(part, out) for part, out in zip(parts, outs)])
     return as_bytes(data).data.toreadonly()

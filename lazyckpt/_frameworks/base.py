@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from lazyckpt._engine.plan import Transfer
+from lazyckpt._engine.copies import Copy, RunCopies
 from lazyckpt._engine.reading import fill
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
@@ -17,25 +17,45 @@ if TYPE_CHECKING:
 
 
 class Order(msgspec.Struct, gc=False):
-    """The transfers for one result, and how to make the result once they are filled."""
+    """The copies that a result needs, and how to make the result once they are done."""
 
-    transfers: list[Transfer]
+    copies: list[Copy]
     finish: Callable[[], Any]
     deliveries: "Sequence[Delivery]" = ()  # what goes to a device's memory instead
+    runs: Sequence[RunCopies] = ()
+
+
+def combined(orders: Sequence[Order]) -> Order:
+    """One order for the list of their results."""
+    return Order(
+        [copy for order in orders for copy in order.copies],
+        lambda: [order.finish() for order in orders],
+        [delivery for order in orders for delivery in order.deliveries],
+        [runs for order in orders for runs in order.runs],
+    )
 
 
 def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
-    """The orders' results."""
-    transfers = [transfer for order in orders for transfer in order.transfers]
-    deliveries = [delivery for order in orders for delivery in order.deliveries]
-    total = progress and sum(each.out.nbytes for each in transfers) + sum(each.target.nbytes for each in deliveries)
+    """The orders' results, from one plan."""
+    order = combined(orders)
+    total = 0
+    if progress:
+        total += sum(copy.target.nbytes for copy in order.copies)
+        total += sum(delivery.target.nbytes for delivery in order.deliveries)
+        total += sum(runs.length * len(runs.views) for runs in order.runs)
     with progress_bar(progress, "Reading", total) as advance:
-        fill(transfers, advance if progress else None)
-        if deliveries:
+        fill(order.copies, advance if progress else None, runs=order.runs)
+        if order.deliveries:
             from lazyckpt._engine.devices.transfer import deliver
 
-            deliver(deliveries, advance if progress else None)
-    return [order.finish() for order in orders]
+            deliver(order.deliveries, advance if progress else None)
+    return order.finish()
+
+
+def run_as_stored(view: View, dtype: DType | None) -> tuple[int, int] | None:
+    """`View.run`, if its bytes are the values as they are wanted."""
+    own = view.record.dtype
+    return view.run() if own.stored == own.carrier and (dtype is None or dtype.name == own.name) else None
 
 
 class Framework(ABC):
@@ -44,6 +64,8 @@ class Framework(ABC):
     on_host = True
     #: Whether it has quantized tensors of its own.
     keeps_quantized = False
+    #: Whether `placing` depends on the name.
+    goes_by_name = False
 
     def placing(self, name: str) -> "Framework":
         """The framework that puts the tensor of this name on its device."""
@@ -52,6 +74,14 @@ class Framework(ABC):
     @abstractmethod
     def order(self, view: View, dtype: DType | None) -> Order:
         """Read into new memory, as `dtype` or else as saved."""
+
+    def order_all(self, views: Sequence[View], dtype: DType | None) -> Order:
+        """A list of results for views that differ only in where their records lie."""
+        return combined([self.order(view, dtype) for view in views])
+
+    def read_quickly(self, view: View) -> Any:
+        """The result as saved, by a short path, or `None` if it needs an order."""
+        return None
 
     def size(self, view: View, dtype: DType | None) -> int:
         """The memory that `order` takes."""

@@ -30,7 +30,7 @@ class Jax(Framework):
         if isinstance(self.device, jax.sharding.Sharding):
             return self._sharded(view, dtype, self.device)
         order = self._host.order(view, dtype)
-        return Order(order.transfers, lambda: self._put(view, order.finish, self.device))
+        return Order(order.copies, lambda: self._put(view, order.finish, self.device))
 
     def _sharded(self, view: View, dtype: DType | None, sharding: jax.sharding.Sharding) -> Order:
         """Each part that a device of this process holds is read once."""
@@ -50,7 +50,7 @@ class Jax(Framework):
                 arrays.append(self._put(view, orders[part.identity()].finish, place))
             return jax.make_array_from_single_device_arrays(view.shape, sharding, arrays)
 
-        return Order([transfer for order in orders.values() for transfer in order.transfers], finish)
+        return Order([copy for order in orders.values() for copy in order.copies], finish)
 
     def _put(self, view: View, finish: Callable[[], np.ndarray], place: Any) -> jax.Array:
         array = finish()

@@ -1,13 +1,15 @@
 """Results as numpy arrays."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lazyckpt._engine.memory import empty_for
-from lazyckpt._engine.plan import Convert, Transfer
-from lazyckpt._frameworks.base import Framework, Order
+from lazyckpt._engine.copies import Convert, Copy, RunCopies
+from lazyckpt._engine.memory import empty, empty_for, empty_for_all, unstacked
+from lazyckpt._engine.single import read_run, small_run, take_rows
+from lazyckpt._frameworks.base import Framework, Order, run_as_stored
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import DType, from_numpy
 from lazyckpt._index.view import View
@@ -21,7 +23,27 @@ class Numpy(Framework):
     def order(self, view: View, dtype: DType | None) -> Order:
         target = dtype or view.record.dtype
         out = empty_for(view, target.carrier)
-        return Order([Transfer.of(view, out, converter(view, target))], partial(out.view, target.numpy))
+        return Order([Copy(view, out, converter(view, target))], partial(out.view, target.numpy))
+
+    def order_all(self, views: Sequence[View], dtype: DType | None) -> Order:
+        if not (run := run_as_stored(views[0], dtype)):
+            return super().order_all(views, dtype)
+        own = views[0].record.dtype
+        stacks, addresses = empty_for_all(views, own.carrier)
+
+        def finish() -> list[np.ndarray]:
+            return list(unstacked(stack.view(own.numpy) for stack in stacks))
+
+        return Order([], finish, runs=[RunCopies(views, *run, addresses, stacks)])
+
+    def read_quickly(self, view: View) -> np.ndarray | None:
+        dtype = view.record.dtype
+        if run := small_run(view):
+            array = empty(view.shape, dtype.numpy)
+            read_run(view, run, array.ctypes.data)
+            return array
+        rows = take_rows(view)
+        return None if rows is None else rows.view(dtype.numpy)
 
 
 def order_into(view: View, array: np.ndarray) -> Order:
@@ -29,7 +51,7 @@ def order_into(view: View, array: np.ndarray) -> Order:
         raise ValueError(f"the array for {view.name!r} is read-only")
     target = from_numpy(array.dtype)
     out = np.asarray(array).view(target.stored if not array.dtype.isnative else target.carrier)
-    return Order([Transfer.of(view, out, converter(view, target))], lambda: array)
+    return Order([Copy(view, out, converter(view, target))], lambda: array)
 
 
 def needs_cast(view: View, target: DType) -> bool:

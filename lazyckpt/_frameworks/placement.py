@@ -27,6 +27,8 @@ def device_of(name: str, device: Any) -> Any:
 class Placed(Framework):
     """One framework for each device that the names lead to."""
 
+    goes_by_name = True
+
     def __init__(self, make: Callable[[Any], Framework], device: Any) -> None:
         self._make = make
         self._device = device

@@ -28,6 +28,18 @@ def get_framework(name: str, device: Any = None, resizable: bool = False) -> Fra
 
     With `resizable`, torch allocates its tensors' memory itself, which direct I/O cannot fill in place.
     """
+    if name != "jax" and (device is None or (type(device) is str and device == "cpu")):
+        return _on_cpu(name, resizable)
+    return _make(name, device, resizable)
+
+
+@cache
+def _on_cpu(name: str, resizable: bool) -> Framework:
+    """These have no state, and a loop over tensors asks for one at each turn."""
+    return _make(name, None, resizable)
+
+
+def _make(name: str, device: Any, resizable: bool) -> Framework:
     make: Callable[[Any], Framework]
     if name in ("numpy", "np"):
         make = numpy.Numpy

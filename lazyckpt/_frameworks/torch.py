@@ -1,27 +1,30 @@
 """Results as torch tensors. This module imports torch, so it is itself imported on demand."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
+from lazyckpt._engine.copies import Convert, Copy, RunCopies
 from lazyckpt._engine.devices import table as devices
 from lazyckpt._engine.devices.copier import Delivery, DeviceCopier
-from lazyckpt._engine.memory import check_memory, empty_for
-from lazyckpt._engine.plan import Convert, Transfer
-from lazyckpt._engine.single import mapped, stored_size
+from lazyckpt._engine.memory import SMALL, check_memory, empty_for, empty_for_all, unstacked
+from lazyckpt._engine.single import mapped, read_run, small_run, stored_size, take_rows
 from lazyckpt._frameworks import torch_native, torch_shards
-from lazyckpt._frameworks.base import Framework, Order
+from lazyckpt._frameworks.base import Framework, Order, run_as_stored
 from lazyckpt._frameworks.numpy import needs_cast
-from lazyckpt._index.dtypes import DType, parse_dtype
+from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
 from lazyckpt._storage.pages import advise_huge_pages
 from lazyckpt._tree.values import TorchDevice, TorchSize, TorchValue
 
 _CAST_ON_DEVICE = {"float16", "bfloat16", "float32"}  # every device has these, and rounds them as the CPU does
+
+_TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 
 Copiers = dict[torch.device, DeviceCopier | None]
 
@@ -31,7 +34,7 @@ class Torch(Framework):
 
     def __init__(self, device: Any = None, resizable: bool = False) -> None:
         self.device = parse_device(device)
-        self._copier = devices.copier_for(self.device)
+        self._copier = None if device is None else devices.copier_for(self.device)
         self._resizable = resizable
         self.on_host = self._copier is None
 
@@ -48,7 +51,33 @@ class Torch(Framework):
         else:
             tensor = self.empty(view, dtype)
             return _filling(view, tensor, dtype or view.record.dtype, copier, lambda: tensor)
-        return order if copier is None else Order(order.transfers, lambda: order.finish().to(copier.device))
+        return order if copier is None else Order(order.copies, lambda: order.finish().to(copier.device))
+
+    def order_all(self, views: Sequence[View], dtype: DType | None) -> Order:
+        own = views[0].record.dtype
+        if self._copier is not None or not (run := run_as_stored(views[0], dtype)):
+            return super().order_all(views, dtype)
+        _check_supported(views[0], own)
+        if self._resizable:
+            first = self.empty(views[0], None)
+            tensors = [first, *map(torch.empty_like, repeat(first, len(views) - 1))]
+            if run[1] >= SMALL:
+                tensors = list(map(about_to_be_filled, tensors))
+            addresses = list(map(torch.Tensor.data_ptr, tensors))
+            return Order([], lambda: tensors, runs=[RunCopies(views, *run, addresses, tensors)])
+        stacks, addresses = empty_for_all(views, own.carrier)
+        return Order([], partial(_wrap_all, stacks, own), runs=[RunCopies(views, *run, addresses, stacks)])
+
+    def read_quickly(self, view: View) -> torch.Tensor | None:
+        dtype = _TORCH_DTYPES.get(view.record.dtype.name)
+        if self._copier is not None or dtype is None:
+            return None
+        if run := small_run(view):
+            tensor = torch.empty_like(_template(view.shape, dtype))
+            read_run(view, run, tensor.data_ptr())
+            return tensor
+        rows = None if self._resizable else take_rows(view)
+        return None if rows is None else wrap(rows, view.record.dtype)
 
     def empty(self, view: View, dtype: DType | None) -> torch.Tensor:
         """A tensor for the view, from torch's own allocator."""
@@ -71,6 +100,12 @@ class Torch(Framework):
         return torch.Size(value) if isinstance(value, TorchSize) else value
 
 
+@lru_cache(maxsize=32)
+def _template(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """`empty_like` takes half the time of `empty`. These are small, and their memory is never touched."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
 def has_own_form(record: Record) -> bool:
     """Whether torch holds it as something other than a dense array."""
     return bool(record.sparse or record.quantized)
@@ -80,7 +115,7 @@ def dense_order(view: View, dtype: DType | None) -> Order:
     target = dtype or view.record.dtype
     _check_supported(view, target)
     out = empty_for(view, target.carrier)
-    return Order([Transfer.of(view, out, _converter(view, target))], partial(wrap, out, target))
+    return Order([Copy(view, out, _converter(view, target))], partial(wrap, out, target))
 
 
 def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
@@ -94,7 +129,7 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
         for step in key:
             view = view.index(step)
         order = order_into(view, local, copiers)
-        return Order(order.transfers, lambda: (order.finish(), _touched(tensor))[1], order.deliveries)
+        return Order(order.copies, lambda: (order.finish(), _touched(tensor))[1], order.deliveries)
     if is_ordinary(tensor):
         if tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
             raise ValueError(f"the storage of the tensor for {view.name!r} has been freed")
@@ -108,7 +143,7 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
         with torch.no_grad():
             return tensor.copy_(whole.finish())
 
-    return Order(whole.transfers, copied)
+    return Order(whole.copies, copied)
 
 
 def _reach(tensor: torch.Tensor) -> int:
@@ -144,7 +179,7 @@ def _filling(
     if not view.size:
         return Order([], finish)
     if copier is None:
-        return Order([Transfer.of(view, np.asarray(_Memory(tensor, target)).view(target.carrier), convert)], finish)
+        return Order([Copy(view, np.asarray(_Memory(tensor, target)).view(target.carrier), convert)], finish)
     if convert and copier.is_async and {source.name, target.name} <= _CAST_ON_DEVICE:
         return Order([], finish, [Delivery(view, tensor, copier, source)])
     return Order([], finish, [Delivery(view, tensor, copier, target, convert)])
@@ -201,6 +236,14 @@ def wrap(array: np.ndarray, dtype: DType) -> torch.Tensor:
     if dtype.in_ml_dtypes or dtype.is_packed:
         return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
     return torch.from_numpy(array)
+
+
+def _wrap_all(stacks: list[np.ndarray], dtype: DType) -> list[torch.Tensor]:
+    """`wrap` of each array in the stacks, without a loop in Python. Each tensor has a storage of its own."""
+    if not dtype.in_ml_dtypes and not dtype.is_packed:
+        return list(map(torch.from_numpy, unstacked(stacks)))
+    integers = map(torch.from_numpy, unstacked(stack.view(f"i{dtype.itemsize}") for stack in stacks))
+    return list(map(torch.Tensor.view, integers, repeat(_TORCH_DTYPES[dtype.name])))
 
 
 def _check_supported(view: View, dtype: DType) -> None:

@@ -23,7 +23,7 @@ def _combined(view: View, orders: list[Order], build: Callable[..., torch.Tensor
         with blame(view.record.file, view.name), _checked_by_torch():
             return build(*(order.finish() for order in orders))
 
-    return Order([transfer for order in orders for transfer in order.transfers], finish)
+    return Order([copy for order in orders for copy in order.copies], finish)
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def sparse(view: View, encoding: Sparse, dtype: DType | None, dense: DenseOrder)
 def quantized(view: View, encoding: Quantized, dense: DenseOrder) -> Order:
     codes, scales, zeros = encoding.parts
     channels = () if encoding.axis is None else (view.box[encoding.axis],)
-    parts = [replace(view, record=codes), *(View.whole(part, view.name, channels) for part in (scales, zeros))]
+    parts = [replace(view, record=codes), *(View.of_box(part, view.name, channels) for part in (scales, zeros))]
     dtype = getattr(torch, encoding.stored_as)
 
     def build(ints: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:

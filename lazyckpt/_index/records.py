@@ -26,13 +26,12 @@ Box = tuple[Pick, ...]
 MAX_RANK = 64  # numpy's
 
 
-class Guess(msgspec.Struct, frozen=True):
+class Guess(msgspec.Struct, frozen=True, gc=False):
     """A likely offset, and the few bytes that settle it. They are fetched along with the data."""
 
     offset: int
     proof_offset: int
     proof_size: int
-    settle: Callable[[bytes], None]
 
 
 class Checksum(msgspec.Struct, frozen=True):
@@ -54,12 +53,15 @@ class Blob(msgspec.Struct, eq=False, gc=False):
         """`None` once `offset` is certain."""
         return None
 
+    def settle(self, proof: bytes) -> None:
+        """Make `offset` certain, given the bytes that `guess` named, or raise."""
+
     def checksums(self) -> tuple[Checksum, ...]:
         return ()
 
     def locate(self) -> int:
         if guess := self.guess():
-            guess.settle(bytes(self.source.read(guess.proof_offset, guess.proof_size)))
+            self.settle(bytes(self.source.read(guess.proof_offset, guess.proof_size)))
         return self.offset
 
 

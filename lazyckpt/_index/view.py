@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -25,9 +26,19 @@ class View(msgspec.Struct, eq=False, gc=False):
     axes: tuple[int, ...]
 
     @classmethod
-    def whole(cls, record: Record, name: str, box: Box | None = None) -> "View":
-        whole, axes = _all_of(record.shape)
-        return cls(record, name, whole if box is None else box, axes)
+    def whole(cls, record: Record, name: str) -> "View":
+        box, axes = _all_of(record.shape)
+        return cls(record, name, box, axes)
+
+    @classmethod
+    def all_whole(cls, records: Collection[Record], names: Iterable[str]) -> list["View"]:
+        """`whole` of each record, without a loop in Python."""
+        wholes = list(map(_all_of, map(operator.attrgetter("shape"), records)))
+        return list(map(cls, records, names, map(operator.itemgetter(0), wholes), map(operator.itemgetter(1), wholes)))
+
+    @classmethod
+    def of_box(cls, record: Record, name: str, box: Box) -> "View":
+        return cls(record, name, box, tuple(range(len(box))))
 
     @property
     def shape(self) -> Shape:
@@ -52,8 +63,30 @@ class View(msgspec.Struct, eq=False, gc=False):
         record = self.record
         # Empty tensors have no bytes to share, though their offsets may agree.
         holder = record if 0 in record.shape else record.encoding or record.blob
-        part = None if self.is_untouched or self.is_whole else (_frozen(self.box), self.axes)
-        return holder, record.offset, record.strides, record.shape, record.dtype, part
+        return holder, record.offset, record.strides, record.shape, record.dtype, self.part()
+
+    def part(self) -> Any:
+        """Equal for views that take the same positions in the same arrangement. `None` for a whole one."""
+        return None if self.is_untouched or self.is_whole else (_frozen(self.box), self.axes)
+
+    def run(self) -> tuple[int, int] | None:
+        """The offset within the record and the length, in bytes, if its elements lie end to end in the file."""
+        record = self.record
+        shape, itemsize = record.shape, record.dtype.itemsize
+        if record.encoding or record.strides is not None:
+            return None
+        box, axes = _all_of(shape)
+        if self.box is box and self.axes is axes:
+            length = math.prod(shape) * itemsize
+            return (0, length) if length else None
+        if len(self.box) != len(shape) or (len(self.axes) > 1 and list(self.axes) != sorted(self.axes)):
+            return None
+        start, length, stride = 0, itemsize, itemsize
+        for pick, size in zip(reversed(self.box), reversed(shape)):
+            if type(pick) is not range or (len(pick) != 1 and (length != stride or pick.step != 1)):
+                return None
+            start, length, stride = start + pick.start * stride, length * len(pick), stride * size
+        return (start, length) if length else None
 
     def check_readable(self) -> None:
         self.record.check_readable(self.name)
@@ -74,6 +107,10 @@ class View(msgspec.Struct, eq=False, gc=False):
         return array.transpose([*self.axes, *dropped]).squeeze(tuple(range(len(self.axes), len(self.box))))
 
     def index(self, key: Any) -> "View":
+        if type(key) is int and self.axes and -len(pick := self.box[self.axes[0]]) <= key < len(pick):
+            box, position = list(self.box), int(pick[key])  # one row, which a loop asks for very often
+            box[self.axes[0]] = range(position, position + 1)
+            return View(self.record, self.name, tuple(box), self.axes[1:])
         items = [_parse(item) for item in (key if isinstance(key, tuple) else (key,))]
         box, axes = list(self.box), []
         remaining = iter(self.axes)
@@ -119,6 +156,17 @@ class View(msgspec.Struct, eq=False, gc=False):
 def _all_of(shape: Shape) -> tuple[Box, tuple[int, ...]]:
     """A model has many tensors and few shapes."""
     return tuple(map(range, shape)), tuple(range(len(shape)))
+
+
+def parts_of(views: Sequence[View]) -> Iterable[Any]:
+    """`View.part` of each, without a loop in Python where all are whole."""
+    wholes = list(map(_all_of, map(operator.attrgetter("record.shape"), views)))
+    for position, field in enumerate(("box", "axes")):
+        if not all(
+            map(operator.is_, map(operator.attrgetter(field), views), map(operator.itemgetter(position), wholes))
+        ):
+            return map(View.part, views)
+    return repeat(None)
 
 
 def blocks(shape: Shape, most: int) -> Iterator[tuple[Any, ...]]:

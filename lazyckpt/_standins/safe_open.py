@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from lazyckpt._api import bulk
+from lazyckpt._api.internals import load_with
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor, read_one, record_of
 from lazyckpt._formats.safetensors import CODES
@@ -58,9 +58,8 @@ class safe_open:
 
     def get_tensors(self) -> dict[str, Any]:
         """All the tensors, read in one plan."""
-        names, framework = self.offset_keys(), self._framework()
-        items = bulk.wanted(((name, self._checkpoint[name]) for name in names), framework)
-        return dict(zip(names, bulk.read(items, framework)))
+        tensors = load_with(self._checkpoint, self._framework())
+        return {name: tensors[name] for name in self.offset_keys()}
 
     def get_slice(self, name: str) -> "Slice":
         return Slice(self._checkpoint[name], self._framework)

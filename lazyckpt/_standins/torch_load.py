@@ -75,7 +75,7 @@ class Restorer:
                 shared.setdefault(view.identity(), []).append(record)
         wholes = [(self._storage(key, users[0]), users) for key, users in shared.items()]
         needs += [(view, view.record.nbytes) for view, _ in wholes if self._takes_memory(view.record)]
-        check_room([view for view, _ in needs], [size for _, size in needs])
+        check_room([(view, size, 1) for view, size in needs])
         fills = []
         for view, users in wholes:
             may_map = self._mmap and self._locations.framework(view.record.device).on_host

@@ -14,7 +14,9 @@ from lazyckpt._storage.faults import RemoteError, Unsupported
 from lazyckpt._storage.output import OutputFile
 
 #: A request costs tens of milliseconds and a connection gives under 100 MB/s, so many run at once.
-NETWORK = Costs(gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB, longest=64 * MIB)
+NETWORK = Costs(
+    gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB, longest=64 * MIB, remote=True
+)
 _READ_ONLY = "this storage can only be read"
 
 

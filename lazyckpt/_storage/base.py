@@ -11,6 +11,7 @@ import numpy as np
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
 from lazyckpt._storage.output import Bytes, OutputFile
+from lazyckpt._storage.pages import ADDRESS_SPACE
 from lazyckpt._threads import Lock
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Costs(msgspec.Struct, frozen=True):
     sequential: bool = False  # requests must come one at a time, in order
     wide_gap: int = 0  # replaces `gap` within a slice that would take more requests than can be in flight
     ahead: int = 0  # bytes worth reading past the end of an index, where a small part of it may follow
+    remote: bool = False  # a request waits for a server
     longest: int = 0  # what requests may grow to in a very large read
 
 
@@ -46,19 +48,29 @@ class OpenState:
         storage_options: Mapping[str, Any] | None = None,
         cache: "Cache | None" = None,
         is_saving: bool = False,
+        direct_io: bool | None = None,
+        read_ahead: int = 0,
     ) -> None:
         self.is_saving = is_saving
         self.mmap = mmap
+        self.direct_io = direct_io
+        self.read_ahead = read_ahead
         self.storage_options = dict(storage_options or {})
         self.cache = cache
-        self.stats = Stats()
+        self._requests = self._bytes_read = 0
         self.closed = False
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self._lock = Lock()
 
+    @property
+    def stats(self) -> Stats:
+        with self._lock:
+            return Stats(self._requests, self._bytes_read)
+
     def count(self, nbytes: int, requests: int = 1) -> None:
         with self._lock:
-            self.stats = Stats(self.stats.requests + requests, self.stats.bytes_read + nbytes)
+            self._requests += requests
+            self._bytes_read += nbytes
 
     def adopt(self, source: "Source") -> None:
         with self._lock:
@@ -72,7 +84,7 @@ class OpenState:
             source.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenState, (self.mmap, self.storage_options, self.cache, self.is_saving)
+        return OpenState, (self.mmap, self.storage_options, self.cache, self.is_saving, self.direct_io, self.read_ahead)
 
 
 class Location(ABC):
@@ -178,6 +190,19 @@ class Source(ABC):
         if length:
             with blame(self.name):
                 self._fill(offset, length, buffers)
+
+    def read_to_addresses(self, offset: int, spans: np.ndarray) -> None:
+        """`read_into` for buffers that are given as rows of an address and a length."""
+        starts, stops = spans[:, 0].tolist(), spans.sum(axis=1).tolist()
+        self.read_into(offset, list(map(ADDRESS_SPACE.__getitem__, map(slice, starts, stops))))
+
+    def read_small(self, offset: int, buffer: memoryview) -> None:
+        """`read_into` for one short buffer, where the time goes to Python and not to the bytes."""
+        self.read_into(offset, [buffer])
+
+    def take_rows(self, offset: int, length: int, rows: np.ndarray, target: np.ndarray) -> bool:
+        """Copy some rows of a range to those of a matrix of bytes, if that takes no wait. Else return False."""
+        return False
 
     def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
         """The range as bytes that are paged in on use, or `None` where it has to be read.

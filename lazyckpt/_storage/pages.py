@@ -21,6 +21,10 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 # Linux allows a process 65,530 mappings, and malloc needs its share.
 _MAX_MAPPINGS = 16_384
 
+#: A slice of this is the memory between two addresses. That is how a row of a plan becomes a buffer.
+ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+MAX_BUFFERS = 1024  # IOV_MAX
+
 _mappings: "weakref.WeakSet[_Mapping]" = weakref.WeakSet()
 
 
@@ -34,6 +38,9 @@ def _libc() -> ctypes.CDLL | None:
     libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
     libc.munmap.argtypes = [pointer, size]
     libc.madvise.argtypes = [pointer, size, integer]
+    if sys.platform == "linux":
+        libc.preadv.restype = ctypes.c_ssize_t
+        libc.preadv.argtypes = [integer, pointer, integer, ctypes.c_int64]
     libc.mincore.argtypes = [pointer, size, pointer]
     return libc
 
@@ -77,6 +84,19 @@ def is_cached(fd: int, offset: int, may_map: bool) -> bool:
         return True
     resident = ctypes.c_ubyte()
     return libc.mincore(address(page), 1, ctypes.byref(resident)) != 0 or bool(resident.value & 1)
+
+
+def read_to_addresses(fd: int, offset: int, spans: np.ndarray) -> bool:
+    """`preadv` into rows of an address and a length, with no object for each. False if that did not fill them."""
+    if sys.platform != "linux" or (libc := _libc()) is None:
+        return False
+    for first in range(0, len(spans), MAX_BUFFERS):
+        vector = np.ascontiguousarray(spans[first : first + MAX_BUFFERS], np.int64)
+        length = int(vector[:, 1].sum())
+        if libc.preadv(fd, vector.ctypes.data, len(vector), offset) != length:
+            return False
+        offset += length
+    return True
 
 
 def address(buffer: np.ndarray | memoryview) -> int:

@@ -42,7 +42,7 @@ def test_the_late_copier_catches_a_buffer_that_is_reused_too_early(saved, tensor
     late = Rig("cpu", "cpu")
     monkeypatch.setattr(table, "copier_for", lambda device: LateDeviceCopier(device, late))
     monkeypatch.setattr(Buffer, "copy", property(lambda self: None, lambda self, copy: None), raising=False)
-    assert not torch.equal(lazyckpt.open(saved(tensors)).load("torch")["rows"], tensors["rows"])
+    assert not torch.equal(lazyckpt.open(saved(tensors)).load("torch", device="cpu:0")["rows"], tensors["rows"])
 
 
 def test_small_tensors_share_a_buffer_and_a_large_one_spans_several(rig, saved, tensors):

@@ -16,7 +16,13 @@ from lazyckpt._storage.pages import Scratch
 from tests.reference import assert_all_same, assert_same, random_tensor
 
 
-def test_small_tensors_share_requests_and_large_ones_are_split_evenly(saved, monkeypatch):
+@pytest.fixture
+def through_fill(monkeypatch):
+    """Makes every request pass through `_fill`, where a test can see it."""
+    monkeypatch.delattr(LocalFile, "read_to_addresses")
+
+
+def test_small_tensors_share_requests_and_large_ones_are_split_evenly(saved, monkeypatch, through_fill):
     tensors = {f"small{n}": torch.randn(100) for n in range(3000)} | {"large": torch.randn(9, 1_000_000)}
     checkpoint = lazyckpt.open(saved(tensors))
     lengths, fill = [], LocalFile._fill
@@ -28,7 +34,7 @@ def test_small_tensors_share_requests_and_large_ones_are_split_evenly(saved, mon
     assert max(lengths) <= 10 << 20
 
 
-def test_a_large_read_starts_with_long_requests_and_takes_no_more_scratch(saved, monkeypatch):
+def test_a_large_read_starts_with_long_requests_and_takes_no_more_scratch(saved, monkeypatch, through_fill):
     tensors = {str(n): torch.randn(1000 + n) for n in range(600)}
     tensors |= {"view": tensors["40"][5:], "large": torch.randn(100_000), "turned": torch.randn(300, 300).T}
     checkpoint = lazyckpt.open(saved(tensors))

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import torch
 
+from lazyckpt._engine.copies import Convert
 from lazyckpt._engine.devices.pool import Event, Pool
-from lazyckpt._engine.plan import Convert
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 from lazyckpt._threads import Lock

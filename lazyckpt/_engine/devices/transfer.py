@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from lazyckpt._engine.copies import Advance, Copy
 from lazyckpt._engine.devices.copier import Delivery
 from lazyckpt._engine.devices.packing import Batch, Queue, is_divisible, pack, sources
 from lazyckpt._engine.devices.pool import Buffer, Event
 from lazyckpt._engine.memory import empty
-from lazyckpt._engine.plan import Transfer
-from lazyckpt._engine.reading import Advance, fill
+from lazyckpt._engine.reading import fill
 from lazyckpt._errors import blame
 from lazyckpt._threads import check_cancelled, run_parallel
 
@@ -47,7 +47,7 @@ def _run(queues: list[Queue], advance: Advance | None, pooled: bool) -> None:
     readers = max(1, min(advised, room, len(queues)))
 
     def send(batch: Batch, buffer: Buffer) -> Event | None:
-        fill(_transfers(batch, buffer.array), workers=-(-advised // readers))
+        fill(_copies(batch, buffer.array), workers=-(-advised // readers))
         return batch.copier.submit(partial(_unload, batch, buffer.memory))
 
     def work(queue: Queue) -> None:
@@ -70,13 +70,13 @@ def _own_buffer(batch: Batch) -> Buffer:
         return Buffer(torch.from_numpy(empty((batch.size,), np.dtype(np.uint8))))
 
 
-def _transfers(batch: Batch, memory: np.ndarray) -> list[Transfer]:
-    transfers = []
+def _copies(batch: Batch, memory: np.ndarray) -> list[Copy]:
+    copies = []
     for slot in batch.slots:
         each = slot.delivery
         out: np.ndarray = np.ndarray(each.view.shape, each.dtype.carrier, memory, slot.start)
-        transfers.append(Transfer.of(each.view, out, each.convert))
-    return transfers
+        copies.append(Copy(each.view, out, each.convert))
+    return copies
 
 
 def _unload(batch: Batch, memory: torch.Tensor) -> None:

@@ -126,7 +126,7 @@ class _Tensors:
             scheme = Global("torch.per_tensor_affine"), float(scale), int(zero)
         else:
             channels = (view.box[encoding.axis],)
-            parts = (_part(tensor, record, View.whole(record, tensor.name, channels)) for record in numbers)
+            parts = (_part(tensor, record, View.of_box(record, tensor.name, channels)) for record in numbers)
             scheme = Global("torch.per_channel_affine"), *map(self._tensor, parts), view.axes.index(encoding.axis)
         if encoding.packed_bits:
             stored = _part(tensor, encoding.stored()[0])

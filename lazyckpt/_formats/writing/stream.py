@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyckpt._batching import batched
+from lazyckpt._engine.copies import Copy
 from lazyckpt._engine.memory import empty
-from lazyckpt._engine.plan import Transfer
 from lazyckpt._engine.reading import as_bytes, fill
 from lazyckpt._errors import blame
 from lazyckpt._formats.writing.tensor import TensorToWrite
@@ -158,13 +158,13 @@ class TensorStream:
                 task.cancel()
 
     def _read(self, batch: _Chunks, buffer: np.ndarray) -> None:
-        transfers = []
+        copies = []
         for chunk, out in batch.within(buffer):
             tensor = chunk.tensor
             convert = partial(self._cast, tensor) if tensor.is_cast else None
             if tensor.view is not None:
                 view = tensor.view if chunk.shape == tensor.shape else tensor.view.index(chunk.block)
-                transfers.append(Transfer.of(view, out, convert))
+                copies.append(Copy(view, out, convert))
                 continue
             values = as_bits(tensor.value[chunk.block] if chunk.block else tensor.value)
             if convert is None:
@@ -175,7 +175,7 @@ class TensorStream:
                 result = np.empty(part.shape, tensor.dtype.carrier)
                 convert(part, result)
                 out[(*block, ...)] = result.reshape(out[(*block, ...)].shape)
-        fill(transfers)
+        fill(copies)
 
     def _cast(self, tensor: TensorToWrite, values: np.ndarray, out: np.ndarray) -> None:
         cast(values, tensor.source_dtype, out, tensor.dtype)

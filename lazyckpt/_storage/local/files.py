@@ -9,6 +9,7 @@ import stat
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,10 @@ from lazyckpt._threads import Lock
 _BLOCK = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
 _DIRECT_FROM = MIB  # smaller reads gain more from the kernel's read-ahead
 _LEND_FROM = MIB  # smaller ranges are copied sooner than they are mapped
+_SAMPLED_ROWS = 3  # of a list, to learn whether the page cache has them
 _SEPARATORS = "/" + os.sep
 _IN_PLACE_FROM = 16 * _BLOCK  # a shorter buffer is not worth its own entry in a direct read
-_MAX_BUFFERS = 1024  # IOV_MAX
+_MANY_BUFFERS = 64  # from here on, making a memoryview of each takes longer than a look at the page cache
 _MAX_HELD = 48  # files of listed folders kept open, at two descriptors each: fits a limit of 256
 
 Stamp = tuple[int, int, int]  # the version of a file: its inode, size and time
@@ -37,9 +39,8 @@ _held: "collections.deque[weakref.ref[LocalFile]]" = collections.deque()
 _held_lock = Lock()
 
 
-def _version(status: os.stat_result) -> Stamp:
-    # The device number is left out: it differs between machines that mount the same share.
-    return status.st_ino, status.st_size, status.st_mtime_ns
+# The device number is left out: it differs between machines that mount the same share.
+_version: Callable[[os.stat_result], Stamp] = attrgetter("st_ino", "st_size", "st_mtime_ns")
 
 
 class LocalLocation(Location):
@@ -130,6 +131,8 @@ class Handle:
                 raise FormatError("a pipe or device cannot be read by range; save it to a file first")
         self.version = _version(status)
         self.map: np.ndarray | None = None
+        #: Another map, which no caller sees and so none can have written to.
+        self.map_for_rows: np.ndarray | None = None
         self.direct: Handle | None = None
         self._seek_lock = Lock()
 
@@ -138,22 +141,21 @@ class Handle:
             raise SourceChangedError("the file was rewritten in place after it was opened; open it again")
 
     def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        pending = [buffer for buffer in buffers if buffer]
-        first = 0
-        while first < len(pending):
-            count = self._read_some(offset, pending[first : first + _MAX_BUFFERS])
-            if not count:
-                raise SourceChangedError("the file has shrunk since it was opened")
-            offset += count
-            while first < len(pending) and count >= len(pending[first]):
-                count -= len(pending[first])
-                first += 1
-            if count:
-                pending[first] = pending[first][count:]
+        for first in range(0, len(buffers), pages.MAX_BUFFERS):
+            pending = buffers[first : first + pages.MAX_BUFFERS]
+            end = offset + sum(map(len, pending))
+            while offset < end:
+                count = self._read_some(offset, pending)
+                if not count:
+                    raise SourceChangedError("the file has shrunk since it was opened")
+                offset += count
+                if offset < end:
+                    pending = _after(pending, count)
 
-    def _read_some(self, offset: int, buffers: list[memoryview]) -> int:
+    def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self.fd, buffers, offset)
+        buffers = _after(buffers, 0)
         if hasattr(os, "pread"):
             data = os.pread(self.fd, len(buffers[0]), offset)
         else:
@@ -162,6 +164,15 @@ class Handle:
                 data = os.read(self.fd, len(buffers[0]))
         buffers[0][: len(data)] = data
         return len(data)
+
+
+def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
+    """What is left of buffers once so many bytes, which are not all, have been filled."""
+    first = 0
+    while count >= len(buffers[first]):
+        count -= len(buffers[first])
+        first += 1
+    return [buffers[first][count:], *buffers[first + 1 :]]
 
 
 class LocalFile(Source):
@@ -188,6 +199,44 @@ class LocalFile(Source):
         self._may_go_direct = hasattr(os, "O_DIRECT") and hasattr(os, "preadv")
         if handle and listed:
             self._hold()
+
+    def read_to_addresses(self, offset: int, spans: np.ndarray) -> None:
+        if len(spans) >= _MANY_BUFFERS:
+            length = int(spans[:, 1].sum())
+            self._admit(offset, length)
+            handle, start = self._open(), self._start + offset
+            if not self._goes_direct(handle, start, length) and pages.read_to_addresses(handle.fd, start, spans):
+                with blame(self.name):
+                    handle.check()
+                self.open_state.count(length)
+                return
+        super().read_to_addresses(offset, spans)
+
+    def read_small(self, offset: int, buffer: memoryview) -> None:
+        handle, length = self._handle, len(buffer)
+        is_usual = hasattr(os, "preadv") and 0 <= offset <= self.size - length and not self.open_state.closed
+        if handle and is_usual and os.preadv(handle.fd, (buffer,), self._start + offset) == length:
+            handle.check()
+            self.open_state.count(length)
+        else:
+            self.read_into(offset, [buffer])
+
+    def take_rows(self, offset: int, length: int, rows: np.ndarray, target: np.ndarray) -> bool:
+        self._admit(offset, length)
+        handle, row_size = self._open(), target.shape[1]
+        samples = _sampler.choices(rows, k=_SAMPLED_ROWS)
+        if any(self._is_cold(handle, self._start + offset + int(row) * row_size, row_size) for row in samples):
+            return False
+        handle.check()
+        if handle.map_for_rows is None:
+            handle.map_for_rows = pages.map_file(handle.fd, self._start, self.size)
+        if handle.map_for_rows is None:
+            return False
+        # The rows are in range. Any mode but the default spares numpy a second buffer.
+        handle.map_for_rows[offset : offset + length].reshape(-1, row_size).take(rows, 0, target, "clip")
+        handle.check()
+        self.open_state.count(row_size * (1 + int(np.count_nonzero(np.diff(np.sort(rows))))))
+        return True
 
     def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
         if not self.may_map or (self._start + offset) % alignment:
@@ -227,11 +276,13 @@ class LocalFile(Source):
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         handle = self._open()
         offset += self._start
-        direct = self._may_go_direct and length >= _DIRECT_FROM and self._is_cold(handle, offset, length)
-        if not (direct and self._fill_direct(handle, offset, length, buffers)):
+        if not (self._goes_direct(handle, offset, length) and self._fill_direct(handle, offset, length, buffers)):
             handle.read(offset, buffers)
         handle.check()
         self.open_state.count(length)
+
+    def _goes_direct(self, handle: Handle, offset: int, length: int) -> bool:
+        return self._may_go_direct and length >= _DIRECT_FROM and self._is_cold(handle, offset, length)
 
     def _is_cold(self, handle: Handle, offset: int, length: int) -> bool:
         # Asking can bring the page in, so a fixed spot would look warm the next time.
@@ -289,7 +340,7 @@ def _read_blocks(fd: int, offset: int, length: int, buffers: Sequence[memoryview
         lead = -offset % _BLOCK
         body = (len(buffer) - lead) // _BLOCK * _BLOCK
         copy_from = used + offset - covered
-        has_room = len(vector) + 3 <= _MAX_BUFFERS  # for these two entries and the last
+        has_room = len(vector) + 3 <= pages.MAX_BUFFERS  # for these two entries and the last
         if body >= _IN_PLACE_FROM and (pages.address(buffer) + lead) % _BLOCK == 0 and has_room:
             vector += (bounce[used : copy_from + lead], buffer[lead : lead + body])
             covered, used = offset + lead + body, copy_from + lead

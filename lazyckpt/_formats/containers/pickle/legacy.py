@@ -25,9 +25,9 @@ class _Elements(Blob):
 
     def guess(self) -> Guess | None:
         header = self.header
-        return None if header < 0 else Guess(self.offset, header, _COUNT_SIZE, self._settle)
+        return None if header < 0 else Guess(self.offset, header, _COUNT_SIZE)
 
-    def _settle(self, proof: bytes) -> None:
+    def settle(self, proof: bytes) -> None:
         if (count := int.from_bytes(proof, "little")) != self.count:
             raise FormatError(f"a storage has {count:,} elements, and the pickle says {self.count:,}")
         self.header = -1

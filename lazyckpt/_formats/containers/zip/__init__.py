@@ -49,12 +49,12 @@ class Member(Blob):
         earliest = self.header + proof
         likely = self.limit - descriptor - self.size
         # An extra field is under 64 KiB: a larger gap is dead space after the data.
-        return Guess(likely if 0 <= likely - earliest <= _LONGEST_FIELD else earliest, self.header, proof, self._settle)
+        return Guess(likely if 0 <= likely - earliest <= _LONGEST_FIELD else earliest, self.header, proof)
 
-    def _settle(self, header: bytes) -> None:
-        magic, name_size, extra_size = _LOCAL.unpack_from(header)
+    def settle(self, proof: bytes) -> None:
+        magic, name_size, extra_size = _LOCAL.unpack_from(proof)
         offset = self.header + _LOCAL.size + name_size + extra_size
-        named = name_size == len(self.name) and header[_LOCAL.size :].replace(b"\\", b"/") == self.name
+        named = name_size == len(self.name) and proof[_LOCAL.size :].replace(b"\\", b"/") == self.name
         if magic != b"PK\x03\x04" or not named or offset + self.size > self.limit:
             raise FormatError(f"the header of the zip member {self.text!r} disagrees with the directory")
         self.offset = offset
@@ -196,7 +196,7 @@ class Archive:
 def _stored_in(fetched: memoryview, member: Member) -> memoryview:
     """As much of a member's stored bytes as were fetched, by a read that began at its header."""
     if guess := member.guess():
-        guess.settle(bytes(fetched[: guess.proof_size]))
+        member.settle(bytes(fetched[: guess.proof_size]))
     return fetched[member.offset - member.header :][: member.size]
 
 
