@@ -162,6 +162,8 @@ class Encoding(ABC):
     stored_as: str | None = None
     #: Whether a part of a box costs only its share, so that large reads may be cut up.
     divisible = True
+    #: Whether the planner sees through it, so that its parts' reads join the plan of whatever is read with it.
+    is_transparent = False
     #: False for a tensor that can only be listed. `is_meta` if that is because torch saved none.
     has_values = True
     is_meta = False
