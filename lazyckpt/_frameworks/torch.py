@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import repeat
+from itertools import filterfalse, repeat
+from operator import attrgetter, sub
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from lazyckpt._engine.devices.copier import Delivery, DeviceCopier
 from lazyckpt._engine.memory import SMALL, check_memory, empty_for, empty_for_all, unstacked
 from lazyckpt._engine.single import mapped, read_run, small_run, stored_size, take_rows
 from lazyckpt._frameworks import torch_native, torch_shards
-from lazyckpt._frameworks.base import Framework, Order, run_as_stored
+from lazyckpt._frameworks.base import Framework, Order, combined, run_as_stored
 from lazyckpt._frameworks.numpy import needs_cast
 from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
 from lazyckpt._index.records import Record
@@ -133,10 +134,8 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
     if is_ordinary(tensor):
         if tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
             raise ValueError(f"the storage of the tensor for {view.name!r} has been freed")
-        if tensor.device not in copiers:
-            copiers[tensor.device] = devices.copier_for(tensor.device)
         target = parse_dtype(tensor.dtype)
-        return _filling(view, tensor.detach(), target, copiers[tensor.device], lambda: _touched(tensor))
+        return _filling(view, tensor.detach(), target, _copier_of(tensor, copiers), lambda: _touched(tensor))
     whole = dense_order(view, parse_dtype(tensor.dtype)) if _is_dense(tensor) else Torch().order(view, None)
 
     def copied() -> torch.Tensor:
@@ -144,6 +143,41 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
             return tensor.copy_(whole.finish())
 
     return Order(whole.copies, copied)
+
+
+def order_all_into(views: Sequence[View], tensors: Sequence[torch.Tensor], copiers: Copiers) -> Order:
+    """`order_into` for views that differ only in where their records lie. The result is the list of the tensors.
+
+    It takes no Python for each, if the tensors are ordinary, contiguous and alike, and the bytes can go in as stored.
+    """
+    run = _are_alike(tensors, views[0].shape) and run_as_stored(views[0], parse_dtype(tensors[0].dtype))
+    if not run or _copier_of(tensors[0], copiers) is not None:
+        return combined([order_into(view, tensor, copiers) for view, tensor in zip(views, tensors, strict=True)])
+    addresses = list(map(torch.Tensor.data_ptr, tensors))
+    return Order([], partial(_all_touched, tensors), runs=[RunCopies(views, *run, addresses, tensors)])
+
+
+def _copier_of(tensor: torch.Tensor, copiers: Copiers) -> DeviceCopier | None:
+    if tensor.device not in copiers:
+        copiers[tensor.device] = devices.copier_for(tensor.device)
+    return copiers[tensor.device]
+
+
+def _are_alike(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> bool:
+    """Whether all are ordinary and contiguous, of this shape and of one type and device, and have their memory."""
+    first = tensors[0]
+    one_of_each_class = dict(zip(map(type, tensors), tensors)).values()
+    if not all(map(is_ordinary, one_of_each_class)) or first.is_meta:
+        return False
+    if set(map(attrgetter("layout", "dtype", "device"), tensors)) != {(torch.strided, first.dtype, first.device)}:
+        return False
+    if set(map(attrgetter("shape"), tensors)) != {shape} or not all(map(torch.Tensor.is_contiguous, tensors)):
+        return False
+    if any(map(torch.Tensor.is_neg, tensors)) or (first.is_complex() and any(map(torch.Tensor.is_conj, tensors))):
+        return False
+    sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
+    starts = map(first.element_size().__mul__, map(torch.Tensor.storage_offset, tensors))
+    return bool(min(map(sub, sizes, starts)) >= first.nbytes)
 
 
 def _reach(tensor: torch.Tensor) -> int:
@@ -170,6 +204,11 @@ def _touched(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)  # autograd must learn that it has changed
     return tensor
+
+
+def _all_touched(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    torch.autograd.graph.increment_version(list(filterfalse(torch.Tensor.is_inference, tensors)))
+    return list(tensors)
 
 
 def _filling(
