@@ -6,6 +6,16 @@ import torch
 from tests.servers import s3, s3_server  # noqa: F401
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take long or download models")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture
 def saved(tmp_path):
     """Saves an object with torch and gives the path."""
