@@ -1,15 +1,12 @@
 """Memory for results."""
 
-import functools
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
+from lazyckpt import _machine
 from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.records import Shape, c_strides
 from lazyckpt._index.view import View
@@ -21,25 +18,11 @@ ALIGNMENT = 64
 SMALL = MIB
 
 
-@functools.cache
-def _capacity() -> float:
-    """The most that this process could ever hold: its memory, or its container's, and swap."""
-    bounds, swap = [math.inf], 0
-    with suppress(AttributeError, ValueError, OSError):
-        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(ValueError, OSError):
-            bounds.append(int(Path(path).read_text()))
-    with suppress(ValueError, IndexError, OSError):
-        swap = 1024 * int(Path("/proc/meminfo").read_text().partition("SwapTotal:")[2].split()[0])
-    return min(bounds) + swap
-
-
 def check_memory(nbytes: int) -> None:
     """Refuse now what the system would grant, and kill the process for later."""
-    if nbytes > 64 * MIB and nbytes > _capacity():
+    if nbytes > 64 * MIB and nbytes > (capacity := _machine.memory() + _machine.swap()):
         raise LimitError(
-            f"this needs {format_size(nbytes)} of memory, and the machine has {format_size(_capacity())}; "
+            f"this needs {format_size(nbytes)} of memory, and this process can have {format_size(capacity)}; "
             "select fewer tensors, take slices, or use stream()"
         )
 

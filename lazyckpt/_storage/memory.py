@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from lazyckpt import _machine
 from lazyckpt._errors import SourceChangedError
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import Costs, OpenState, Source
@@ -16,7 +17,7 @@ from lazyckpt._threads import Lock
 class BufferSource(Source):
     """Bytes in memory. It hands out no views, since a write through one would change the caller's bytes."""
 
-    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=min(8, os.cpu_count() or 1), peek=512)
+    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=min(8, _machine.cores()), peek=512)
 
     def __init__(self, data: Any, open_state: OpenState, name: str = "<bytes>") -> None:
         view = memoryview(data)

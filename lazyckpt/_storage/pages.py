@@ -48,9 +48,16 @@ def _libc() -> ctypes.CDLL | None:
 class _Mapping:
     """Lasts as long as the arrays over it. Unlike `mmap.mmap`, it holds no descriptor and cannot be closed."""
 
-    def __init__(self, libc: ctypes.CDLL, start: int, length: int) -> None:
-        self.__array_interface__ = {"version": 3, "data": (start, False), "shape": (length,), "typestr": "|u1"}
+    def __init__(self, libc: ctypes.CDLL, start: int, length: int, lead: int = 0) -> None:
+        """The array leaves out the first `lead` bytes. It is the base of every view, and so outlives them."""
+        shape = (length - lead,)
+        self.__array_interface__ = {"version": 3, "data": (start + lead, False), "shape": shape, "typestr": "|u1"}
         weakref.finalize(self, libc.munmap, start, length).atexit = False
+
+
+def can_map() -> bool:
+    """Whether this kind of system is one on which files are mapped."""
+    return _libc() is not None
 
 
 def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
@@ -63,8 +70,8 @@ def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
     start = libc.mmap(None, lead + length, protection, flags, fd, offset - lead)
     if start == -1:
         return None
-    _mappings.add(mapping := _Mapping(libc, start, lead + length))
-    return np.asarray(mapping)[lead:]
+    _mappings.add(mapping := _Mapping(libc, start, lead + length, lead))
+    return np.asarray(mapping)
 
 
 def is_cached(fd: int, offset: int, may_map: bool) -> bool:

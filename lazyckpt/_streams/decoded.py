@@ -1,11 +1,11 @@
 """A compressed source as the source of what it holds, for any codec that can decode into a buffer."""
 
 import collections
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from lazyckpt import _machine
 from lazyckpt._errors import FormatError, require
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import Source
@@ -57,7 +57,7 @@ class Decoded(Derived):
 
     def __init__(self, stored: Source, size: int, codec: Callable[[CompressedInput], Decoder]) -> None:
         workers = stored.costs.workers
-        super().__init__(stored, size, sequential=True, piece=8 * MIB, workers=max(workers, os.cpu_count() or 1))
+        super().__init__(stored, size, sequential=True, piece=8 * MIB, workers=max(workers, _machine.cores()))
         self._codec = codec
         self._lock = Lock()
 

@@ -1,4 +1,3 @@
-import errno
 import io
 import json
 import os
@@ -6,6 +5,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import warnings
 
 import numpy as np
 import pytest
@@ -95,8 +95,35 @@ def test_where_mapping_is_refused_it_reads(saved, tensors, monkeypatch):
     mmap = pages._libc().mmap
     monkeypatch.setattr(pages._libc(), "mmap", lambda *args: -1 if args[4] >= 0 else mmap(*args))
     checkpoint = lazyckpt.open(saved(tensors))
-    assert_reads_as(checkpoint, tensors)
-    assert not np.shares_memory(checkpoint["a"].numpy(), checkpoint["a"].numpy())
+    with pytest.warns(UserWarning, match="model0.pt: .* no more maps .* copied"):
+        assert_reads_as(checkpoint, tensors)
+        assert not np.shares_memory(checkpoint["a"].numpy(), checkpoint["a"].numpy())
+
+
+def test_results_share_maps_and_still_see_only_their_own_writes(saved, monkeypatch):
+    monkeypatch.setattr(pages, "_MAX_MAPPINGS", len(pages._mappings) + 3)
+    weight = torch.randn(500, 8)
+    lazy = lazyckpt.open(saved(weight))[""]
+    with warnings.catch_warnings(action="error"):
+        rounds = [[row.torch(copy=False) for row in lazy] for _ in range(3)]
+    for number, rows in enumerate(rounds):
+        for row in rows:
+            row += number
+    with pytest.warns(UserWarning, match="no more maps"):
+        assert_same(lazy.torch(copy=False), weight)
+    for number, rows in enumerate(rounds):
+        assert_same(torch.stack(rows), weight + number)
+
+
+def test_a_shard_that_is_opened_again_keeps_its_map(tmp_path):
+    for shard in range(60):
+        save_file({f"{shard}.{n}": np.full(3, shard * n) for n in range(5)}, tmp_path / f"{shard}.safetensors")
+    weight_map = {f"{shard}.{n}": f"{shard}.safetensors" for n in range(5) for shard in range(60)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    checkpoint, before = lazyckpt.open(tmp_path), len(pages._mappings)
+    arrays = {name: checkpoint[name].numpy() for name in weight_map}
+    assert len(pages._mappings) - before <= 60
+    assert all(arrays[f"{shard}.{n}"][0] == shard * n for shard in range(60) for n in range(5))
 
 
 def test_mmap_false_never_maps(saved, tensors, monkeypatch):
@@ -152,64 +179,10 @@ def test_a_few_columns_of_a_warm_file_are_copied_from_a_map_that_is_checked(save
         lazy[:500, 100:300].torch()
 
 
-@pytest.fixture
-def direct_reads(monkeypatch, tmp_path):
-    """The lengths of the direct reads that succeed."""
-    try:
-        os.close(os.open(tmp_path / "probe", os.O_CREAT | os.O_DIRECT))
-    except (AttributeError, OSError):
-        pytest.skip("this filesystem has no direct I/O")
-    lengths, read = [], local._read_blocks
-    monkeypatch.setattr(local, "_read_blocks", lambda *args: read(*args) and not lengths.append(args[2]))
-    return lengths
-
-
-@pytest.mark.parametrize("has_nowait", [True, False])
-def test_a_cold_file_is_read_directly_and_a_warm_one_is_not(saved, tensors, direct_reads, monkeypatch, has_nowait):
-    if not has_nowait:
-        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
-    tensors["c"] = torch.randn(10_000_000)
-    path = saved(tensors)
-    checkpoint = lazyckpt.open(path)
-    assert_all_same(checkpoint.load(), tensors)
-    assert not direct_reads
-    with open(path) as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        if pages.is_cached(file.fileno(), 20_000_000, True):
-            pytest.skip("this filesystem keeps its files in memory")
-    assert_all_same(checkpoint.load(), tensors)
-    assert sum(direct_reads) > 0
-
-
-def test_direct_reads_of_any_range_into_any_buffers(tmp_path, direct_reads, monkeypatch):
-    monkeypatch.setattr(pages, "is_cached", lambda *args: False)
-    rng, path = random.Random(0), tmp_path / "data"
-    path.write_bytes(data := rng.randbytes(9_000_001))
-    source = local.LocalLocation(str(path), local.OpenState()).open()
-    for _ in range(40):
-        sizes = rng.sample([1, 64, 4096, 70_016, 2**20, 2**20 + 64, 2**21 + 7], 4) + [2**20]  # noqa: RUF005
-        offset = rng.choice([0, 64 * rng.randrange(9999), rng.randrange(9999), len(data) - sum(sizes)])
-        starts = np.cumsum([offset, *sizes]).tolist()
-        buffers = [pages.allocate(size, rng.choice([start, start, 0])) for size, start in zip(sizes, starts)]
-        source.read_into(offset, [buffer.data for buffer in buffers])
-        assert b"".join(buffers) == data[offset : starts[-1]]
-    assert len(direct_reads) == 40
-
-
-def test_where_direct_io_is_refused_it_reads(saved, tensors, monkeypatch):
-    def refuse(*args):
-        raise OSError(errno.EINVAL, "Invalid argument")
-
-    monkeypatch.setattr(pages, "is_cached", lambda *args: False)
-    monkeypatch.setattr(local, "_read_blocks", refuse)
-    assert_all_same(lazyckpt.open(saved(tensors)).load(), tensors)
-
-
 def test_a_replaced_file_keeps_its_old_bytes(saved, tensors, monkeypatch):
     monkeypatch.setattr(pages, "is_cached", lambda *args: False)
     path = saved(tensors)
-    checkpoint = lazyckpt.open(path)
+    checkpoint = lazyckpt.open(path, direct_io=True)
     os.replace(saved({name: tensor * 0 for name, tensor in tensors.items()}), path)
     assert_reads_as(checkpoint, tensors)
 

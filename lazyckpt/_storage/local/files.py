@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import stat
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -14,26 +15,25 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt import _machine
 from lazyckpt._errors import FormatError, SourceChangedError, blame
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage import pages
 from lazyckpt._storage.base import Costs, Location, OpenState, Source
-from lazyckpt._storage.local import writing
+from lazyckpt._storage.local import direct, writing
+from lazyckpt._storage.local.maps import FileMaps
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Lock
 
-_BLOCK = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
 _DIRECT_FROM = MIB  # smaller reads gain more from the kernel's read-ahead
 _LEND_FROM = MIB  # smaller ranges are copied sooner than they are mapped
 _SAMPLED_ROWS = 3  # of a list, to learn whether the page cache has them
 _SEPARATORS = "/" + os.sep
-_IN_PLACE_FROM = 16 * _BLOCK  # a shorter buffer is not worth its own entry in a direct read
 _MANY_BUFFERS = 64  # from here on, making a memoryview of each takes longer than a look at the page cache
 _MAX_HELD = 48  # files of listed folders kept open, at two descriptors each: fits a limit of 256
 
 Stamp = tuple[int, int, int]  # the version of a file: its inode, size and time
 
-_bounce = pages.Scratch()
 _sampler = random.Random()  # of our own, to leave the program's seeded sequence alone
 _held: "collections.deque[weakref.ref[LocalFile]]" = collections.deque()
 _held_lock = Lock()
@@ -70,7 +70,7 @@ class LocalLocation(Location):
             number = errno.EISDIR if os.path.isdir(self.path) else error.errno or errno.EIO
             raise OSError(number, os.strerror(number), self.name) from None
         handle = Handle(fd, self.name)
-        if self.version not in (None, handle.version):
+        if self.version is not None and not handle.is_of(self.version):
             with blame(self.name):
                 raise SourceChangedError("the file has changed since the checkpoint was opened; open it again")
         return handle
@@ -130,11 +130,17 @@ class Handle:
             with blame(name):
                 raise FormatError("a pipe or device cannot be read by range; save it to a file first")
         self.version = _version(status)
+        self.device = status.st_dev
+        #: Keeps the file's shared map for as long as the file is open.
         self.map: np.ndarray | None = None
         #: Another map, which no caller sees and so none can have written to.
         self.map_for_rows: np.ndarray | None = None
         self.direct: Handle | None = None
         self._seek_lock = Lock()
+
+    def is_of(self, version: Stamp) -> bool:
+        """For a version that was seen earlier, perhaps on another machine. FUSE mounts make up their inode numbers."""
+        return version == self.version or (version[1:] == self.version[1:] and _machine.is_fuse(self.device))
 
     def check(self) -> None:
         if _version(os.fstat(self.fd)) != self.version:
@@ -178,7 +184,7 @@ def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
 class LocalFile(Source):
     """A regular file from `start` on. It keeps giving the old bytes if another file takes its name."""
 
-    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=max(8, min(16, os.cpu_count() or 1)), peek=512)
+    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=max(8, min(16, _machine.cores())), peek=512)
 
     def __init__(
         self,
@@ -196,16 +202,18 @@ class LocalFile(Source):
         self._start = start
         self._handle = handle
         self._listed = listed
-        self._may_go_direct = hasattr(os, "O_DIRECT") and hasattr(os, "preadv")
-        if handle and listed:
-            self._hold()
+        self._maps = FileMaps(name, start, self.size)
+        self._choice = direct.DirectChoice.of(open_state)
+        self._refuses_direct = False
+        if handle:
+            self._take(handle)
 
     def read_to_addresses(self, offset: int, spans: np.ndarray) -> None:
         if len(spans) >= _MANY_BUFFERS:
             length = int(spans[:, 1].sum())
             self._admit(offset, length)
             handle, start = self._open(), self._start + offset
-            if not self._goes_direct(handle, start, length) and pages.read_to_addresses(handle.fd, start, spans):
+            if not self._might_go_direct(handle, start, length) and pages.read_to_addresses(handle.fd, start, spans):
                 with blame(self.name):
                     handle.check()
                 self.open_state.count(length)
@@ -246,10 +254,9 @@ class LocalFile(Source):
         with blame(self.name):
             handle.check()
         if private:
-            view = pages.map_file(handle.fd, self._start + offset, length)
+            view = self._maps.private(handle.fd, offset, length)
         else:
-            if handle.map is None:
-                handle.map = pages.map_file(handle.fd, self._start, self.size)
+            handle.map = self._maps.shared(handle.fd)
             view = None if handle.map is None else handle.map[offset : offset + length]
         if view is not None:
             self.open_state.count(length)
@@ -263,8 +270,11 @@ class LocalFile(Source):
         if self._is_cold(handle, self._start + offset, length):
             return False
         # A map of its own, so that its pages stop counting as this process's when it goes.
-        if (view := self.map(offset, length, private=True)) is None:
+        if (view := pages.map_file(handle.fd, self._start + offset, length)) is None:
             return False
+        with blame(self.name):
+            handle.check()  # touching a page that the file has lost would kill the process
+        self.open_state.count(length)
         use(view)
         with blame(self.name):
             handle.check()
@@ -276,29 +286,37 @@ class LocalFile(Source):
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         handle = self._open()
         offset += self._start
-        if not (self._goes_direct(handle, offset, length) and self._fill_direct(handle, offset, length, buffers)):
+        if self._might_go_direct(handle, offset, length):
+            started = time.perf_counter()
+            went_direct = self._choice.pays() and self._fill_direct(handle, offset, length, buffers)
+            if not went_direct:
+                handle.read(offset, buffers)
+            self._choice.note(went_direct, length, time.perf_counter() - started)
+        else:
             handle.read(offset, buffers)
         handle.check()
         self.open_state.count(length)
 
-    def _goes_direct(self, handle: Handle, offset: int, length: int) -> bool:
-        return self._may_go_direct and length >= _DIRECT_FROM and self._is_cold(handle, offset, length)
+    def _might_go_direct(self, handle: Handle, offset: int, length: int) -> bool:
+        if length < _DIRECT_FROM or self._refuses_direct or not self._choice.is_allowed(handle.device):
+            return False
+        return self._is_cold(handle, offset, length)
 
     def _is_cold(self, handle: Handle, offset: int, length: int) -> bool:
         # Asking can bring the page in, so a fixed spot would look warm the next time.
         return not pages.is_cached(handle.fd, offset + _sampler.randrange(length), self.open_state.mmap)
 
     def _fill_direct(self, handle: Handle, offset: int, length: int, buffers: Sequence[memoryview]) -> bool:
-        """Read past the page cache, which is faster when it has nothing to give. False if that is refused."""
+        """False if the filesystem refuses."""
         try:
             if handle.direct is None:
                 # By descriptor, since the path may name another file by now.
                 handle.direct = Handle(os.open(f"/proc/self/fd/{handle.fd}", os.O_RDONLY | os.O_DIRECT), self.name)
-            if _read_blocks(handle.direct.fd, offset, length, buffers):
+            if direct.read_blocks(handle.direct.fd, offset, length, buffers):
                 return True
         except OSError:
             pass
-        self._may_go_direct = False
+        self._refuses_direct = True
         return False
 
     def _open(self) -> Handle:
@@ -307,9 +325,14 @@ class LocalFile(Source):
             self._admit(0, 0)
             assert isinstance(self.location, LocalLocation)
             handle = self._handle = self.location.open_handle()
-            if self._listed:
-                self._hold()
+            self._take(handle)
         return handle
+
+    def _take(self, handle: Handle) -> None:
+        inode, size, _ = handle.version
+        self._choice.add_file(handle.device, inode, size)
+        if self._listed:
+            self._hold()
 
     def _hold(self) -> None:
         """A folder can have more shards than a process has descriptors: close the oldest, to reopen on use."""
@@ -323,34 +346,3 @@ class LocalFile(Source):
         if self.location is None:
             raise TypeError(f"{self.name} was opened from a file object and cannot be pickled; open it by path")
         return LocalFile, (self.name, self.open_state, None, self.location, self._start, True)
-
-
-def _read_blocks(fd: int, offset: int, length: int, buffers: Sequence[memoryview]) -> bool:
-    """One direct read of the blocks that cover a range. False if it came up short.
-
-    Whole blocks land in place where a buffer is in step with the file. The rest, which is little more
-    than the buffers' ragged ends, goes through a bounce buffer.
-    """
-    first, end = offset - offset % _BLOCK, offset + length
-    bounce = _bounce.take(end - first + -end % _BLOCK)
-    vector: list[Any] = []
-    copies: list[tuple[memoryview, int]] = []
-    covered, used = first, 0  # how far the vector reaches, in the file and in the bounce buffer
-    for buffer in buffers:
-        lead = -offset % _BLOCK
-        body = (len(buffer) - lead) // _BLOCK * _BLOCK
-        copy_from = used + offset - covered
-        has_room = len(vector) + 3 <= pages.MAX_BUFFERS  # for these two entries and the last
-        if body >= _IN_PLACE_FROM and (pages.address(buffer) + lead) % _BLOCK == 0 and has_room:
-            vector += (bounce[used : copy_from + lead], buffer[lead : lead + body])
-            covered, used = offset + lead + body, copy_from + lead
-            copies += ((buffer[:lead], copy_from), (buffer[lead + body :], used))
-        else:
-            copies.append((buffer, copy_from))
-        offset += len(buffer)
-    vector.append(bounce[used : used + end - covered + -end % _BLOCK])
-    if os.preadv(fd, [part for part in vector if len(part)], first) < end - first:
-        return False
-    for buffer, start in copies:
-        np.frombuffer(buffer, np.uint8)[:] = bounce[start : start + len(buffer)]
-    return True
