@@ -3,12 +3,12 @@
 The layout is `lazyckpt-v1/<digest of the file and its version>-<zone>/<start>-<stop>`. A zone is a stretch of the
 file, which keeps each folder short. An entry is the range in blocks, each followed by a CRC-32 that also covers its
 offset. It is written under another name and renamed when whole, and is never changed, so processes need no lock.
+`zones.py` finds the entries that a range needs.
 """
 
 import functools
 import hashlib
 import os
-import re
 import time
 import uuid
 import zlib
@@ -19,11 +19,13 @@ from typing import Any, BinaryIO
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.faults import log
 from lazyckpt._storage.scatter import ScatterBuffer
+from lazyckpt._storage.zones import Zone, holes, zone_at
 from lazyckpt._threads import Lock, check_cancelled
 
 LAYOUT = "lazyckpt-v1"
 _ZONE = 256 * MIB
 _BLOCK = 256 * KIB
+_GAP = MIB  # fewer bytes than this are fetched again, sooner than wait for another request after them
 _CRC_SIZE = 4
 _ABANDONED = 3600  # seconds after which an unfinished entry has no writer
 
@@ -43,24 +45,42 @@ class Cache:
         self._allowance = 0  # bytes that may be written before the folder is measured again
         self._lock = Lock()
 
+    def make_folder(self) -> None:
+        try:
+            os.makedirs(self.root, exist_ok=True)
+        except OSError as error:
+            cause = f"The cache's folder cannot be made ({error.strerror}); name another, or use no cache"
+            raise OSError(error.errno, cause, self._folder) from None
+
     def fill(self, key: str, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> None:
         """Fill the buffers up to `stop`. `fetch` does the same for the parts that are not here, which are then kept."""
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:40]
         while scatter.position < stop:
-            zone = scatter.position // _ZONE
-            folder = os.path.join(self.root, f"{digest}-{zone}")
-            end = min(stop, (zone + 1) * _ZONE)
-            for first, last in sorted(_ranges(folder), key=lambda entry: (entry[0], -entry[1])):
-                if scatter.position < min(last, end) and first < end:
-                    self._fetch_and_keep(folder, scatter, first, fetch)
-                    _read(os.path.join(folder, f"{first}-{last}"), first, last, scatter, min(last, end))
-            self._fetch_and_keep(folder, scatter, end, fetch)
+            number = scatter.position // _ZONE
+            zone, end = zone_at(os.path.join(self.root, f"{digest}-{number}")), min(stop, (number + 1) * _ZONE)
+            # If an entry has gone, another process may have put a larger one in its place.
+            if not self._fill_from(zone, scatter, end, fetch) and not self._fill_from(zone, scatter, end, fetch):
+                self._fetch_and_keep(zone, scatter, end, fetch)
 
-    def _fetch_and_keep(self, folder: str, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> None:
+    def _fill_from(self, zone: Zone, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> bool:
+        """Read the entries and fetch the holes. Stops and returns False at an entry that is damaged or has gone."""
+        entries = zone.find(scatter.position, stop)
+        hole_ends = dict(holes(entries, scatter.position, stop, _GAP))
+        for first, last in entries:
+            self._fetch_and_keep(zone, scatter, hole_ends.get(scatter.position, 0), fetch)
+            if scatter.position < (end := min(last, stop)):
+                _read(zone.path(first, last), first, last, scatter, end)
+                if scatter.position < end:
+                    zone.forget()
+                    return False
+        self._fetch_and_keep(zone, scatter, stop, fetch)
+        return True
+
+    def _fetch_and_keep(self, zone: Zone, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> None:
         start = scatter.position
         if start >= stop:
             return
-        path = os.path.join(folder, f"{start}-{stop}")
+        path = zone.path(start, stop)
         blocks = len(range(start, stop, _BLOCK))
         file = self._create(f"{path}.{uuid.uuid4().hex}.part", stop - start + blocks * _CRC_SIZE)
         if file is None:
@@ -73,6 +93,8 @@ class Cache:
                 file.close()
                 if not writer.failed:
                     os.replace(file.name, path)
+                    for needless in zone.add(start, stop):
+                        _remove(zone.path(*needless))
         finally:
             scatter.tap = None
             with suppress(OSError):
@@ -95,6 +117,7 @@ class Cache:
                 return open(path, "r+b")
             except OSError as error:  # a full or read-only cache does not stop a read
                 log.debug("not caching in %s: %s", self._folder, error)
+                _remove(path)
                 return None
 
     def _shrink(self, goal: int, needed: int) -> None:
@@ -160,14 +183,6 @@ def _read(path: str, first: int, last: int, scatter: ScatterBuffer, stop: int) -
                 return _remove(path)
             scatter.write(block[scatter.position - start : min(size, stop - start)])
         os.utime(path)
-
-
-def _ranges(folder: str) -> list[tuple[int, int]]:
-    try:
-        names = os.listdir(folder)
-    except OSError:
-        return []
-    return [(int(match[1]), int(match[2])) for name in names if (match := re.fullmatch(r"(\d+)-(\d+)", name))]
 
 
 def _seed(offset: int) -> int:

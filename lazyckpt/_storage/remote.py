@@ -1,6 +1,7 @@
 """Files and folders of any `Backend`: pinned to a version, resumed after faults, and cached."""
 
 import posixpath
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
@@ -13,6 +14,7 @@ from lazyckpt._storage.backend import Backend, RangeReply, Version, prefix_of
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._storage.faults import Backoff, RemoteError, TransientError, Unsupported
 from lazyckpt._storage.output import OutputFile
+from lazyckpt._storage.pace import is_slow_but_alive
 from lazyckpt._storage.scatter import ScatterBuffer
 
 _MOST_SKIPPED = 32 * MIB  # of a reply that starts before the range that was asked for
@@ -156,7 +158,7 @@ class RemoteFile(Source):
         backoff = Backoff(self.name)
         while (start := scatter.position) < stop:
             self._admit(start, 0)
-            fault = None
+            fault, began = None, time.monotonic()
             try:
                 self._receive(self._backend.get(self._path, start, stop, self._version), scatter, stop)
             except FileNotFoundError:
@@ -164,7 +166,8 @@ class RemoteFile(Source):
             except TransientError as error:
                 fault = error
             # A trickle does not count, or a server could keep a read going without end.
-            if scatter.position - start > min(64 * KIB, (stop - start) // 64):
+            count = scatter.position - start
+            if count > min(64 * KIB, (stop - start) // 64) or is_slow_but_alive(count, time.monotonic() - began):
                 backoff.progressed()
             if fault and scatter.position < stop:
                 backoff.wait(fault)

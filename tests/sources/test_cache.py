@@ -1,14 +1,18 @@
+import errno
 import os
 import random
+import resource
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 
 import lazyckpt
 from lazyckpt._storage import cache as caching
+from lazyckpt._storage import zones
 from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.resolve import resolve
 from tests.endpoint import Endpoint
@@ -38,6 +42,7 @@ def test_a_second_run_fetches_no_tensor_bytes(endpoint, weights, cache):
 def test_any_ranges_are_fetched_once(endpoint, folder, cache, monkeypatch):
     monkeypatch.setattr(caching, "_ZONE", 30_000)
     monkeypatch.setattr(caching, "_BLOCK", 1000)
+    monkeypatch.setattr(caching, "_GAP", 0)
     rng = random.Random(0)
     (folder / "data.bin").write_bytes(data := rng.randbytes(100_000))
     source = resolve("s3://models/data.bin", OpenState(cache=caching.cache_at(str(cache), 10**9))).open()
@@ -141,3 +146,113 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_read(endpoint, weights, 
     cache.rename(cache.with_name("moved"))
     cache.touch()
     assert_all_same(checkpoint.load(), weights)
+
+
+def test_a_folder_that_cannot_be_made_is_a_clear_error(cache):
+    cache.touch()
+    with pytest.raises(OSError, match="cache's folder cannot be made .*Not a directory.*name another"):
+        caching.Cache(str(cache), 1000).make_folder()
+
+
+def test_a_read_only_cache_gives_what_is_sound(endpoint, weights, cache, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    assert_same(lazyckpt.open(URL, cache=cache)["a"].numpy(), weights["a"])
+    largest = entries(cache)[-1]
+    largest.write_bytes(largest.read_bytes()[:600_000])
+    before = entries(cache)
+    with monkeypatch.context() as disk:  # permissions would not stop root
+        for name in ("mkdir", "remove", "rmdir", "replace", "utime"):
+            disk.setattr(os, name, refuse)
+        disk.setattr(caching, "open", lambda p, mode, **k: open(p, mode, **k) if mode == "rb" else refuse(), False)
+        checkpoint = lazyckpt.open(URL, cache=cache)
+        assert_all_same(checkpoint.load(), weights)
+    assert checkpoint.stats.bytes_read < checkpoint.nbytes - 500_000
+    assert entries(cache) == before
+
+
+@pytest.mark.parametrize("fills_up", ["at once", "during a reply"])
+def test_a_full_disk_gives_right_values_and_keeps_no_part(endpoint, weights, cache, fills_up):
+    checkpoint, limits = lazyckpt.open(URL, cache=cache), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = entries(cache)
+
+    def fill_up(_=None):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+
+    endpoint.then(fill_up)
+    try:
+        if fills_up == "at once":
+            fill_up()
+        loaded = checkpoint["a"].numpy()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same(loaded, weights["a"])
+    assert entries(cache) == before
+
+
+@pytest.fixture
+def table(endpoint, folder, cache):
+    """The values of an embedding, a lazy tensor of it, and the 400 rows that are cached."""
+    values = np.random.default_rng(0).random((4000, 16))
+    lazyckpt.save({"w": values}, folder / "table.safetensors")
+    with lazyckpt.open(f"{endpoint.url}/models/table.safetensors", cache=cache) as checkpoint:
+        rows = random.Random(0).sample(range(1100, 4000), 400)  # past what came with the header
+        for row in rows:
+            checkpoint["w"][row].numpy()
+        endpoint.log.clear()
+        yield values, checkpoint["w"], rows
+
+
+def test_a_read_does_not_list_the_cache(endpoint, table, monkeypatch):
+    values, tensor, rows = table
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.extend(names := listdir(path)) or names)
+    for row in rows:
+        assert_same(tensor[row].numpy(), values[row])
+    assert not listed and not endpoint.log
+    for row in sorted(set(range(1100, 4000)) - set(rows))[:100]:
+        assert_same(tensor[row].numpy(), values[row])
+    assert len(endpoint.log) == 100 and 0 < len(listed) < 100 * 25
+
+
+def test_small_holes_are_fetched_together(endpoint, table, cache):
+    values, tensor, rows = table
+    for _ in range(2):
+        assert_same(tensor.numpy(), values)
+        assert_same(tensor[rows[0]].numpy(), values[rows[0]])
+        assert len(endpoint.log) == 1
+    assert len(entries(cache)) < 10  # the rows have made way for the whole
+
+
+def test_what_another_process_adds_and_removes_is_noticed(endpoint, table, cache, monkeypatch):
+    values, tensor, rows = table
+
+    def read_elsewhere(index):
+        with monkeypatch.context() as other:
+            other.setattr(caching, "zone_at", zones.Zone)
+            tensor[index].numpy()
+        endpoint.log.clear()
+
+    new = min(set(range(2000, 4000)) - set(rows))
+    for theirs, ours in ((new, new), (slice(None), rows[0])):
+        read_elsewhere(theirs)
+        assert_same(tensor[ours].numpy(), values[ours])
+        assert not endpoint.log
+    for path in entries(cache):
+        path.unlink()
+    assert_same(tensor.numpy(), values)
+
+
+@pytest.mark.parametrize("gap", [0, 300, 10**6])
+def test_processes_that_know_different_entries_give_right_bytes(tmp_path, monkeypatch, gap):
+    monkeypatch.setattr(caching, "_GAP", gap)
+    rng, known = random.Random(gap), {}
+    data, shared = rng.randbytes(20_000), caching.Cache(str(tmp_path), 15_000)
+    monkeypatch.setattr(caching, "zone_at", lambda at: known.setdefault((rng.randrange(3), at), zones.Zone(at)))
+    for _ in range(500):
+        start = rng.randrange(len(data))
+        stop = min(len(data), start + rng.choice([1, 50, 200, 3000]))
+        scatter = caching.ScatterBuffer(start, [memoryview(got := bytearray(stop - start))])
+        shared.fill("key", scatter, stop, lambda into, end: into.write(data[into.position : end]))
+        assert got == data[start:stop]

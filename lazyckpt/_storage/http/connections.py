@@ -21,6 +21,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from lazyckpt._sizes import KIB
 from lazyckpt._storage.faults import RemoteError, TransientError, described
 from lazyckpt._storage.http.receiving import SocketStream
+from lazyckpt._storage.pace import Pace
 from lazyckpt._threads import POLL, Lock, interruptible
 from lazyckpt._version import __version__
 
@@ -43,11 +44,11 @@ class Route(NamedTuple):
 class Response:
     """A reply whose headers have arrived. Closing it after the whole body keeps its connection."""
 
-    def __init__(self, url: str, route: Route, sock: socket.socket, timeout: float) -> None:
+    def __init__(self, url: str, route: Route, sock: socket.socket, timeout: float, pace: Pace) -> None:
         self.url = url
         self._route = route
         self._sock: socket.socket | None = sock
-        self._stream = SocketStream(sock, timeout)
+        self._stream = SocketStream(sock, timeout, pace)
         self._message = http.client.HTTPResponse(self._stream, method="GET")  # type: ignore[arg-type]
         try:
             self._message.begin()
@@ -133,6 +134,7 @@ class Client:
     def __init__(self, verify: Any, timeout: float, count: Callable[[], None], advice: str) -> None:
         self._verify = verify
         self._timeout = timeout
+        self._pace = Pace(timeout)
         self._count = count
         self._advice = advice
         self._routes: dict[tuple[str, str], Route] = {}
@@ -162,7 +164,7 @@ class Client:
             sock = kept or self._connect(route)
             try:
                 sock.sendall(request)
-                response = Response(url, route, sock, self._timeout)
+                response = Response(url, route, sock, self._timeout, self._pace)
             except BaseException as error:
                 sock.close()
                 if kept and isinstance(error, OSError):

@@ -6,11 +6,13 @@ import select
 import socket
 import ssl
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.faults import described
+from lazyckpt._storage.pace import Meter, Pace
 from lazyckpt._threads import POLL, check_cancelled
 
 _BULK_FROM = 64 * KIB  # smaller reads, such as of headers, do not take turns
@@ -33,15 +35,22 @@ class SocketStream(io.RawIOBase):
     """A socket whose waits end when the work is cancelled. After a failure it reads as ended, and keeps the
     cause, so that the buffered reader above it gives up the bytes that did arrive."""
 
-    def __init__(self, sock: socket.socket, timeout: float) -> None:
+    def __init__(self, sock: socket.socket, timeout: float, pace: Pace) -> None:
         self.failure: str | None = None
         self._sock = sock
         self._timeout = timeout
+        self._meter = Meter(pace)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        since = time.monotonic()
+        if count := self._receive(buffer):
+            self.failure = self.failure or self._meter.received(count, since)
+        return count
+
+    def _receive(self, buffer: Any) -> int:
         waited = 0.0
         while self.failure is None:
             check_cancelled()
