@@ -158,6 +158,9 @@ def test_a_read_only_cache_gives_what_is_sound(endpoint, weights, cache, monkeyp
     def refuse(*_, **__):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
+    def open_to_read(path, mode, **options):
+        return open(path, mode, **options) if mode == "rb" else refuse()
+
     assert_same(lazyckpt.open(URL, cache=cache)["a"].numpy(), weights["a"])
     largest = entries(cache)[-1]
     largest.write_bytes(largest.read_bytes()[:600_000])
@@ -165,7 +168,7 @@ def test_a_read_only_cache_gives_what_is_sound(endpoint, weights, cache, monkeyp
     with monkeypatch.context() as disk:  # permissions would not stop root
         for name in ("mkdir", "remove", "rmdir", "replace", "utime"):
             disk.setattr(os, name, refuse)
-        disk.setattr(caching, "open", lambda p, mode, **k: open(p, mode, **k) if mode == "rb" else refuse(), False)
+        disk.setattr(caching, "open", open_to_read, raising=False)
         checkpoint = lazyckpt.open(URL, cache=cache)
         assert_all_same(checkpoint.load(), weights)
     assert checkpoint.stats.bytes_read < checkpoint.nbytes - 500_000

@@ -16,6 +16,7 @@ from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.faults import TransientError, log
 from lazyckpt._storage.http.connections import Client
 from lazyckpt._storage.output import OutputFile
+from lazyckpt._storage.pace import Meter, Pace
 from lazyckpt._storage.remote import RemoteLocation
 from lazyckpt._storage.s3 import session as s3_session
 from lazyckpt._storage.s3 import uploads
@@ -63,6 +64,7 @@ class S3Backend(Backend):
         self._region: str | None = None  # set if the bucket turns out to be in another
         self._session: Session | None = None
         self._client: Client | None = None  # None while the bytes come through s3fs
+        self._pace = Pace(faults.TIMEOUT)  # of the bytes that come through s3fs
         self._signed: dict[str, tuple[str, float]] = {}
         self._lock = Lock()
 
@@ -155,7 +157,7 @@ class S3Backend(Backend):
                 if self.open_state.is_saving:
                     options["config_kwargs"] = {"read_timeout": _SAVE_TIMEOUT, **(options.get("config_kwargs") or {})}
                 session = s3_session.session_for(options, self._region, stale)
-                self._signed = {}
+                self._signed, self._pace = {}, Pace(session.timeout)
                 if reason := session.obstacle():
                     self._use_s3fs(reason)
                 else:
@@ -217,16 +219,17 @@ class S3Backend(Backend):
                 return ranged(416, answer[2], "", BytesBody(b""))
             raise
         about = result["ResponseMetadata"]
-        body = _StreamedBody(session, result["Body"])
+        body = _StreamedBody(session, result["Body"], self._pace)
         return ranged(about["HTTPStatusCode"], about["HTTPHeaders"], _tag(result.get("ETag")), body)
 
 
 class _StreamedBody:
     """The body of a reply to s3fs, brought over from its event loop a little at a time."""
 
-    def __init__(self, session: Session, stream: Any) -> None:
+    def __init__(self, session: Session, stream: Any, pace: Pace) -> None:
         self._session = session
         self._stream = stream
+        self._meter = Meter(pace)
         self._held = BytesBody(b"")
         self._failure: str | None = None
 
@@ -239,10 +242,11 @@ class _StreamedBody:
         return count
 
     async def _next(self) -> bytearray:
-        data = bytearray()
+        data, since = bytearray(), time.monotonic()
         try:
-            while len(data) < MIB and (chunk := await self._stream.read(MIB)):
+            while len(data) < MIB and not self._failure and (chunk := await self._stream.read(MIB)):
                 data += chunk
+                self._failure, since = self._meter.received(len(chunk), since), time.monotonic()
         except Exception as error:
             self._failure = faults.described(error)
         return data
