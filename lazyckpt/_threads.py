@@ -1,9 +1,13 @@
 """Running tasks side by side, in a way that stops promptly and survives `fork`.
 
-Threads live for one call, so a forked child inherits no pool that has lost its workers.
+Threads live for one call, so a forked child inherits no pool that has lost its workers. A call that has no thread,
+because the system gave none or a fork left it behind, is made by whoever asks for its result.
 """
 
+import atexit
+import mmap
 import os
+import sys
 import threading
 import time
 import weakref
@@ -14,6 +18,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 POLL = 0.1  # seconds between looks at whether a wait was cancelled
+_WAIT_AT_EXIT = 2.0  # seconds
+_THREAD_ROOM = 256 << 20  # bytes of address space: a stack, a heap of malloc's, and some to work in
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,14 +42,31 @@ class Lock:
         return Lock, ()
 
 
-def _free_locks() -> None:
+_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+_running: "set[Background[Any]]" = set()
+
+
+def _after_fork() -> None:
     for lock in _locks:
         lock._lock = threading.Lock()
+    while _running:
+        _running.pop()._lose_thread()
 
 
-_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+def _before_exit() -> None:
+    """Stop the calls that nobody waits for. Python is about to end their threads, which aborts some native code."""
+    calls = [call for call in _running.copy() if not call._awaited]
+    for call in calls:
+        call._stop.set()
+    deadline = time.monotonic() + _WAIT_AT_EXIT
+    for call in calls:
+        if call.done.wait(deadline - time.monotonic()):
+            call._lose_thread()  # a later exit handler may still want the result
+
+
+atexit.register(_before_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Cancelled(BaseException):
@@ -53,9 +76,14 @@ class Cancelled(BaseException):
 _local = threading.local()
 
 
+def _stops() -> tuple[threading.Event, ...]:
+    """The events that cancel the work which this thread serves."""
+    return getattr(_local, "stops", ())
+
+
 def check_cancelled() -> None:
     """Raise if the work that this thread serves was abandoned. Slow tasks call it between steps."""
-    for stop in getattr(_local, "stops", ()):
+    for stop in _stops():
         if stop.is_set():
             raise Cancelled
 
@@ -89,44 +117,94 @@ def wait_for(future: "Future[R]") -> R:
 
 def interruptible(function: Callable[[], R], timeout: float = float("inf")) -> R:
     """Make a call that blocks, and leave it behind if cancelled. It must not write to the caller's memory."""
-    call = Background(function)
+    call = Background(function, awaited=True)
     _wait(call.done, timeout)
     return call.result()
 
 
-class Background(Generic[R]):
-    """One call in a thread of its own. Cancelling it also cancels the threads that it starts."""
+def _has_room_for_thread() -> bool:
+    """A thread that starts with the last of a limited address space hangs its starter, or aborts the process."""
+    if sys.platform != "linux":
+        return True
+    import resource
 
-    def __init__(self, function: Callable[[], R], stop: threading.Event | None = None) -> None:
+    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        return True
+    try:
+        mmap.mmap(-1, _THREAD_ROOM, mmap.MAP_PRIVATE, prot=0).close()
+    except OSError:
+        return False
+    return True
+
+
+class Background(Generic[R]):
+    """One call in a thread of its own. Cancelling it also cancels the threads that it starts.
+
+    Where it has no thread, `done` is set and `result` makes the call. So wait for nothing else that the function
+    does, and let it bear being started again. `awaited` says that its maker waits for it at once.
+    """
+
+    def __init__(
+        self, function: Callable[[], R], stop: threading.Event | None = None, *, awaited: bool = False
+    ) -> None:
+        self._function: Callable[[], R] | None = function
         self._stop = stop or threading.Event()
+        self._awaited = awaited
         self.done = threading.Event()
         self._outcome: list[Any] = []
-        stops = (*getattr(_local, "stops", ()), self._stop)
-        threading.Thread(target=self._run, args=(function, stops), name="lazyckpt", daemon=True).start()
+        if sys.is_finalizing() or not _has_room_for_thread() or not self._start():
+            self.done.set()
 
-    def _run(self, function: Callable[[], R], stops: tuple[threading.Event, ...]) -> None:
-        _local.stops = stops
+    def _start(self) -> bool:
+        _running.add(self)
         try:
-            self._outcome += (function(), None)
+            threading.Thread(target=self._run, args=(_stops(),), name="lazyckpt", daemon=True).start()
+        except RuntimeError:  # the system has no more threads to give
+            _running.discard(self)
+            return False
+        return True
+
+    def _run(self, stops_above: tuple[threading.Event, ...]) -> None:
+        assert self._function is not None
+        _local.stops = (*stops_above, self._stop)
+        try:
+            self._outcome += (self._function(), None)
+            self._function = None
         except BaseException as error:
             self._outcome += (None, error)
             self._stop.set()
         finally:
+            _local.stops = stops_above
             self.done.set()
+            _running.discard(self)
+
+    def _lose_thread(self) -> None:
+        """Leave the call to `result`, unless it has succeeded. The events are new, since that thread may hold theirs."""
+        self._stop, self.done = threading.Event(), threading.Event()
+        self.done.set()
+        if self._function is not None:
+            self._outcome.clear()
 
     def result(self) -> R:
         """Wait for the result and give it up, keeping no reference to it."""
         self.done.wait()
+        if not self._outcome:
+            self._run(_stops())
         value, error = self._outcome
         self._outcome.clear()
+        self._function = None
         if error is not None:
             raise error
         return value
 
     def cancel(self) -> None:
         """Ask the call to stop, and wait until it has: nothing writes to a buffer afterwards."""
+        if sys.is_finalizing():
+            return  # its thread will never run again
         self._stop.set()
-        self.done.wait()
+        # The garbage collector may close the generator that owns this call on one of the call's own threads.
+        if self._stop not in _stops():
+            self.done.wait()
 
 
 def run_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
@@ -152,7 +230,7 @@ def run_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -
     cancelled = False
     try:
         for _ in range(min(workers, len(items))):
-            threads.append(Background(work, stop))
+            threads.append(Background(work, stop, awaited=True))
         for thread in threads:
             try:
                 thread.result()
