@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from lazyckpt._api import bulk
 from lazyckpt._api.patterns import Pattern, UnknownName, matching
+from lazyckpt._api.read_ahead import ReadAhead
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._formats.files import SIDE_BY_SIDE
@@ -63,6 +65,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self._index = Index("", {})
         self._tree: Any = msgspec.UNSET
         self._is_root = False
+        self._read_ahead: ReadAhead | None = None
 
     @classmethod
     def _opened(cls, index: Index, provenance: Provenance) -> Self:
@@ -70,12 +73,17 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self._entries, self._index = index.records, replace(index, records={})
         self.format, self.metadata = index.format, index.metadata
         self._provenance, self._is_root = provenance, True
+        open_state = provenance.open_state
+        if open_state is not None and open_state.is_remote and open_state.read_ahead:
+            self._read_ahead = ReadAhead(self._entries, open_state)
         return self
 
     def _derive(self, entries: Mapping[str, Entry], saved_tree: Any = msgspec.UNSET) -> Self:
         view = copy.copy(self)
         view._entries, view._is_root = entries, False
         view._index = replace(self._index, tree=saved_tree, checksums=(), remarks=())
+        if self._read_ahead is not None:
+            view._read_ahead = self._read_ahead.over(entries)
         return view
 
     @property
@@ -85,11 +93,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def __getitem__(self, name: str) -> LazyTensor:
         entry = self._entries.get(name)
         if type(entry) is Record:
-            return LazyTensor(entry, name)
+            return LazyTensor(entry, name, None, self._read_ahead)
         if entry is None:
             raise UnknownName(name, f"{self._provenance.name} has no tensor {name!r}", self._entries)
         if isinstance(entry, Pending):
-            return LazyTensor(entry.group.record(entry.name), name)
+            return LazyTensor(entry.group.record(entry.name), name, None, self._read_ahead)
         return entry if isinstance(entry, LazyTensor) else LazyTensor(entry, name)
 
     def __iter__(self) -> Iterator[str]:
@@ -109,7 +117,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def _tensors(self) -> Iterator[LazyTensor]:
         if (records := self._records()) is not None:
-            return map(LazyTensor, records, self._entries)
+            return map(LazyTensor, records, self._entries, repeat(None), repeat(self._read_ahead))
         return map(self.__getitem__, self._entries)
 
     def _records(self) -> Collection[Record] | None:
@@ -163,7 +171,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         names = {entry: name for name, entry in reversed(list(self._entries.items()))}
 
         def lazy(leaf: Any) -> Any:
-            return LazyTensor(leaf, names.get(leaf, "(unnamed)")) if isinstance(leaf, Record) else leaf
+            if not isinstance(leaf, Record):
+                return leaf
+            return LazyTensor(leaf, names.get(leaf, "(unnamed)"), None, self._read_ahead)
 
         with blame(self._provenance.name):
             return Rebuilder(lazy, keys=True, limits=self._provenance.limits)(self._saved_tree)

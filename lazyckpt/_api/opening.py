@@ -14,6 +14,7 @@ from lazyckpt._storage.resolve import resolve
 from lazyckpt._threads import run_parallel
 
 CACHE_SIZE = "100GB"
+READ_AHEAD = "256MiB"
 
 
 def open(
@@ -26,6 +27,7 @@ def open(
     cache_size: int | str = CACHE_SIZE,
     mmap: bool = True,
     direct_io: bool | None = None,
+    read_ahead: int | str = READ_AHEAD,
 ) -> Checkpoint:
     """Read a checkpoint's index, and no tensor data.
 
@@ -36,9 +38,12 @@ def open(
     by default that is done only where it pays.
 
     `storage_options` go to a URL's filesystem. `cache` is a folder that keeps remote bytes between runs, and
-    drops those used longest ago to stay within `cache_size`.
+    drops those used longest ago to stay within `cache_size`. `read_ahead` is the most that may be fetched ahead of
+    a loop over a remote checkpoint, and 0 turns that off.
     """
-    open_state, limits = OpenState(mmap, storage_options, direct_io=direct_io), limits or Limits()
+    most_ahead = 0 if read_ahead in (0, "0") else parse_size(read_ahead)
+    open_state = OpenState(mmap, storage_options, direct_io=direct_io, read_ahead=most_ahead)
+    limits = limits or Limits()
     if cache is not None:
         from lazyckpt._storage.cache import cache_at
 

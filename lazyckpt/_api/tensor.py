@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._api.read_ahead import ReadAhead, ResultKind
 from lazyckpt._engine import single
 from lazyckpt._errors import blame
 from lazyckpt._frameworks.base import Framework, carry_out
@@ -23,14 +24,17 @@ from lazyckpt._tree.values import TorchValue
 class LazyTensor(TensorLeaf):
     """A tensor, or a slice of one, in a checkpoint. Only `numpy`, `torch` and `raw` read anything."""
 
-    __slots__ = ("_name", "_record", "_slice", "shape")
+    __slots__ = ("_name", "_read_ahead", "_record", "_slice", "shape")
 
     shape: Shape
 
-    def __init__(self, record: Record, name: str, view: View | None = None) -> None:
+    def __init__(
+        self, record: Record, name: str, view: View | None = None, read_ahead: ReadAhead | None = None
+    ) -> None:
         self._record = record
         self._name = name
         self._slice = view
+        self._read_ahead = read_ahead  # only a whole tensor of a remote checkpoint has one
         self.shape = record.shape if view is None else view.shape
 
     @property
@@ -187,7 +191,11 @@ def view_of(tensor: LazyTensor) -> View:
 
 
 def read_one(tensor: LazyTensor, framework: Framework, dtype: DType | None = None) -> Any:
-    view = tensor._view
+    view = tensor._slice or View.whole(tensor._record, tensor._name)  # `_view`, without the cost of a call
+    if tensor._read_ahead is not None:
+        result, view = tensor._read_ahead.take(view, ResultKind(framework, dtype))
+        if result is not None:
+            return result
     if dtype is None and (result := framework.read_quickly(view)) is not None:
         return result
     view.check_readable()

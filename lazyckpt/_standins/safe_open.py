@@ -27,7 +27,10 @@ class safe_open:
         name = _FRAMEWORKS.get(framework, framework)
         # As in safetensors, JAX arrays go to the default device.
         self._choice = name, None if name == "jax" and device == "cpu" else device
-        self._framework()
+        first = self._framework()
+        self._on_cpu = (
+            first if self._choice[1] == "cpu" else None
+        )  # it has no stream to follow, so one serves all reads
         self._checkpoint = open(filename, **options)
 
     def _framework(self) -> Framework:
@@ -54,7 +57,7 @@ class safe_open:
         return dict(self._checkpoint.metadata) or None
 
     def get_tensor(self, name: str) -> Any:
-        return read_one(self._checkpoint[name], self._framework())
+        return read_one(self._checkpoint[name], self._on_cpu or self._framework())
 
     def get_tensors(self) -> dict[str, Any]:
         """All the tensors, read in one plan."""

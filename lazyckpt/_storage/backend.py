@@ -54,6 +54,7 @@ class Backend(ABC):
 
     def __init__(self, open_state: OpenState) -> None:
         self.open_state = open_state
+        open_state.is_remote = True
 
     @abstractmethod
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:

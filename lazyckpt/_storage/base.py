@@ -4,7 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 import numpy as np
@@ -39,6 +39,12 @@ class Costs(msgspec.Struct, frozen=True):
     longest: int = 0  # what requests may grow to in a very large read
 
 
+class Releasable(Protocol):
+    """What holds descriptors, buffers or threads until its checkpoint is closed."""
+
+    def release(self) -> None: ...
+
+
 class OpenState:
     """What the locations and sources of one `open`, or of one `save`, share: options, counters and a lifetime."""
 
@@ -59,7 +65,9 @@ class OpenState:
         self.cache = cache
         self._requests = self._bytes_read = 0
         self.closed = False
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        #: Whether any of its files is on a server. A `Backend` sets it.
+        self.is_remote = False
+        self._adopted: weakref.WeakSet[Releasable] = weakref.WeakSet()
         self._lock = Lock()
 
     @property
@@ -72,16 +80,16 @@ class OpenState:
             self._requests += requests
             self._bytes_read += nbytes
 
-    def adopt(self, source: "Source") -> None:
+    def adopt(self, holder: Releasable) -> None:
         with self._lock:
-            self._sources.add(source)
+            self._adopted.add(holder)
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            sources = list(self._sources)
-        for source in sources:
-            source.release()
+            adopted = list(self._adopted)
+        for holder in adopted:
+            holder.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenState, (self.mmap, self.storage_options, self.cache, self.is_saving, self.direct_io, self.read_ahead)
