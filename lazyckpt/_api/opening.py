@@ -48,7 +48,7 @@ def open(
         from lazyckpt._storage.cache import cache_at
 
         open_state.cache = cache_at(os.path.abspath(os.path.expanduser(cache)), parse_size(cache_size))
-        os.makedirs(open_state.cache.root, exist_ok=True)
+        open_state.cache.make_folder()
     try:
         if not isinstance(source, list | tuple):
             target = resolve(source, open_state)

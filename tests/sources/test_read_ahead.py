@@ -88,15 +88,14 @@ def test_views(saved):
 
 @pytest.mark.parametrize("through_view", [True, False])
 def test_a_selection_fetches_nothing_outside_it(endpoint, folder, through_view):
-    tensors = {f"{kind}.{n:03}": array for n, array in enumerate(experts(200).values()) for kind in "ab"}
-    save_file(tensors, folder / "model.safetensors")
+    tensors = {f"{n:02}.small": array for n, array in enumerate(experts(30).values())}
+    unwanted = {f"{n:02}.large": np.zeros(16 * SIZE, np.int16) for n in range(30)}  # too large to be read through
+    save_file(tensors | unwanted, folder / "model.safetensors")
     with lazyckpt.open(URL) as ck:
-        interleaved = ck.rename(lambda name: f"{name[2:]}.{name[0]}")
-        chosen = interleaved.select("*.a")
-        expected = {name: tensors[f"a.{name[:3]}"] for name in chosen}
-        requests, nbytes = read(chosen if through_view else interleaved, chosen, expected)
-    assert requests < 20
-    assert nbytes == 200 * SIZE
+        source, names = ck.select("*.small") if through_view else ck, list(tensors)
+        early, late = read(source, names[:10], tensors)[1], read(source, names[10:], tensors)[1]
+    assert early > 10 * SIZE
+    assert early + late == 30 * SIZE
 
 
 def test_shards(endpoint, folder):
