@@ -1,0 +1,156 @@
+"""Seeing through tensors that are made of tensors: a copy of one becomes copies of its parts, into the same memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from lazyckpt._engine.copies import Convert, Copy
+from lazyckpt._engine.memory import empty
+from lazyckpt._errors import blame
+from lazyckpt._index.casts import cast
+from lazyckpt._index.encodings import Cast
+from lazyckpt._index.records import positions
+from lazyckpt._index.reshaping import Reshaped, reshaped_strides
+from lazyckpt._index.tiles import Share, Tiled
+from lazyckpt._index.view import View, blocks
+from lazyckpt._threads import run_parallel
+
+_DEALT_ELEMENTS = 1 << 20  # at a time, which bounds the temporary that numpy's indexing makes
+
+
+class Expansion:
+    """Copies that do the work of the given ones, with nothing transparent left. Call `finish` once they are done.
+
+    It reads nothing but what finds tiles, and finds those of all the copies side by side.
+    """
+
+    def __init__(self, copies: Iterable[Copy], workers: int | None = None) -> None:
+        #: Of records with strides. They are in box order, and their lists of positions ascend.
+        self.strided: list[Copy] = []
+        #: Of records that must be decoded. They are in box order.
+        self.encoded: list[Copy] = []
+        self._afterwards: list[Callable[[], None]] = []
+        self._waiting: list[tuple[Copy, Tiled, dict[int, Share]]] = []  # for their tiles to be found
+        for copy in copies:
+            self._add(copy)
+        while self._waiting:
+            waiting, self._waiting = self._waiting, []
+            _find([(copy.view, tiling, shares) for copy, tiling, shares in waiting], workers)
+            for copy, tiling, shares in waiting:
+                for number, (place, box) in shares.items():
+                    view = tiling.tile(number).narrowed(box, copy.view.name)
+                    self._add(Copy(view, copy.target[(*place, ...)], copy.convert))
+
+    def finish(self) -> None:
+        """Move what went to temporaries on to its targets, the innermost first."""
+        while self._afterwards:
+            self._afterwards.pop()()
+
+    def _add(self, copy: Copy) -> None:
+        copy.view.check_readable()
+        if not copy.target.size:
+            return
+        copy, encoding = copy.in_box_order(), copy.view.record.encoding
+        if encoding is None:
+            self.strided.append(self._ascending(copy))
+        elif isinstance(encoding, Cast):
+            view = View.of_box(encoding.parts[0], copy.view.name, copy.view.box)
+            self._add(Copy(view, copy.target, partial(_cast_then, encoding, copy.convert)))
+        elif isinstance(encoding, Tiled):
+            copy = _forward(self._ascending(copy))
+            with blame(copy.view.record.file, copy.view.name):
+                self._waiting.append((copy, encoding, encoding.shares(copy.view.box)))
+        elif isinstance(encoding, Reshaped):
+            self._add_reshaped(_forward(self._ascending(copy)), encoding)
+        else:
+            self.encoded.append(copy)
+
+    def _add_reshaped(self, copy: Copy, encoding: Reshaped) -> None:
+        view, target = copy.view, copy.target
+        if (shares := encoding.shares(view.box)) is None:
+            self.encoded.append(copy)
+            return
+        shape = encoding.flat_shape(view.box)
+        if (strides := reshaped_strides(target.shape, target.strides, shape)) is None:
+            flat = empty(shape, target.dtype)
+            self._afterwards.append(partial(np.copyto, target, flat.reshape(target.shape)))
+        else:
+            flat = as_strided(target.view(f"V{target.itemsize}"), shape, strides).view(target.dtype)
+        for place, box in shares:
+            into = flat[(*place, ...)].reshape(tuple(map(len, box)))  # which only splits axes, and so copies nothing
+            self._add(Copy(View.of_box(encoding.parts[0], view.name, box), into, copy.convert))
+
+    def _ascending(self, copy: Copy) -> Copy:
+        """The planner takes positions in order. Others are read once each, in order, and then dealt out."""
+        view = copy.view
+        if all(type(pick) is range or (np.diff(pick) > 0).all() for pick in view.box):
+            return copy
+        box, order = list(view.box), []
+        for axis, pick in enumerate(box):
+            if isinstance(pick, range):
+                order.append(positions(range(len(pick))))
+            else:
+                box[axis], inverse = np.unique(pick, return_inverse=True)
+                order.append(inverse)
+        ordered = empty(tuple(map(len, box)), copy.target.dtype)
+        self._afterwards.append(partial(_deal, ordered, order, copy.target))
+        return Copy(View.of_box(view.record, view.name, tuple(box)), ordered, copy.convert)
+
+
+def _deal(ordered: np.ndarray, order: list[np.ndarray], target: np.ndarray) -> None:
+    for block in blocks(target.shape, _DEALT_ELEMENTS):
+        target[block] = ordered[np.ix_(*(along[part] for along, part in zip(order, block)))]
+
+
+def _forward(copy: Copy) -> Copy:
+    """The same copy, with no range that runs backward and none of the axes that `None` added."""
+    view = copy.view
+    box = view.box[: len(view.record.shape)]
+    turns = [slice(None, None, -1 if pick[0] > pick[-1] else 1) for pick in box]
+    box = tuple(pick[turn] for pick, turn in zip(box, turns))
+    target = copy.target[(*turns, *[0] * (len(view.box) - len(box)), ...)]
+    return Copy(View.of_box(view.record, view.name, box), target, copy.convert)
+
+
+def _cast_then(encoding: Cast, convert: Convert | None, values: np.ndarray, out: np.ndarray) -> None:
+    between = out if convert is None else np.empty(values.shape, encoding.target.carrier)
+    cast(values, encoding.parts[0].dtype, between, encoding.target)
+    if convert is not None:
+        convert(between, out)
+
+
+def find_tiles(views: Iterable[View]) -> None:
+    """Find the tiles of all these views side by side, for a reader that will go on to take them a few at a time."""
+    _find([touched for view in views for touched in _touched(view)], None)
+
+
+def _touched(view: View) -> Iterator[tuple[View, Tiled, Iterable[int]]]:
+    encoding, rank = view.record.encoding, len(view.record.shape)
+    if encoding is None or not encoding.is_transparent or not view.size:
+        return
+    box = tuple(pick[:: 1 if pick.step > 0 else -1] if type(pick) is range else np.unique(pick) for pick in view.box)
+    if isinstance(encoding, Tiled):
+        with blame(view.record.file, view.name):
+            shares = encoding.shares(box[:rank])
+        yield view, encoding, shares
+        for number, (_, part) in shares.items():
+            if encoding.is_found(number):
+                yield from _touched(encoding.tile(number).narrowed(part, view.name))
+    elif isinstance(encoding, Reshaped):
+        for _, part in encoding.shares(box[:rank]) or ():
+            yield from _touched(View.of_box(encoding.parts[0], view.name, part))
+    else:
+        yield from _touched(View.of_box(encoding.parts[0], view.name, box))
+
+
+def _find(touched: Sequence[tuple[View, Tiled, Iterable[int]]], workers: int | None) -> None:
+    views = {(tiling, n): view for view, tiling, numbers in touched for n in numbers if not tiling.is_found(n)}
+
+    def find(tile: tuple[Tiled, int]) -> None:
+        with blame(views[tile].record.file, views[tile].name):
+            tile[0].tile(tile[1])
+
+    if views:
+        run_parallel(find, list(views), workers or max(tiling.workers() for tiling in {tiling for tiling, _ in views}))
