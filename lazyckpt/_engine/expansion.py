@@ -108,7 +108,7 @@ def _forward(copy: Copy) -> Copy:
     """The same copy, with no range that runs backward and none of the axes that `None` added."""
     view = copy.view
     box = view.box[: len(view.record.shape)]
-    turns = [slice(None, None, -1 if pick[0] > pick[-1] else 1) for pick in box]
+    turns = [slice(None, None, -1 if type(pick) is range and pick.step < 0 else 1) for pick in box]
     box = tuple(pick[turn] for pick, turn in zip(box, turns))
     target = copy.target[(*turns, *[0] * (len(view.box) - len(box)), ...)]
     return Copy(View.of_box(view.record, view.name, box), target, copy.convert)

@@ -1,20 +1,18 @@
 """Carrying out copies: every read of tensor data that is not a short path comes through `fill`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
 from lazyckpt._engine.copies import Advance, Copy, RunCopies
 from lazyckpt._engine.decoding import decode_all
+from lazyckpt._engine.expansion import Expansion
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.requests import read_table
 from lazyckpt._engine.segments import SegmentTable
 from lazyckpt._errors import blame
-from lazyckpt._index.records import Box, Record, positions
-from lazyckpt._index.view import View, blocks
-
-_DEALT_ELEMENTS = 1 << 20  # at a time, which bounds the temporary that numpy's indexing makes
+from lazyckpt._index.records import Box, Record
+from lazyckpt._index.view import View
 
 
 def fill(
@@ -24,21 +22,13 @@ def fill(
     table = SegmentTable()
     for each in runs:
         table.add_runs(each)
-    encoded: list[Copy] = []
-    afterwards: list[Callable[[], None]] = []
-    for copy in copies:
-        copy.view.check_readable()
-        if not copy.target.size:
-            continue
-        if copy.view.record.encoding:
-            encoded.append(copy.in_box_order())
-        else:
-            table.add(_ascending(copy.in_box_order(), afterwards))
+    expansion = Expansion(copies, workers)
+    for copy in expansion.strided:
+        table.add(copy)
     read_table(table, advance, workers)
-    for task in afterwards:
-        task()
-    if encoded:
-        decode_all(encoded, fetch, advance, workers)
+    if expansion.encoded:
+        decode_all(expansion.encoded, fetch, advance, workers)
+    expansion.finish()
 
 
 def fetch(wanted: Sequence[tuple[Record, Box]], name: str, workers: int | None = None) -> list[np.ndarray]:
@@ -49,28 +39,6 @@ def fetch(wanted: Sequence[tuple[Record, Box]], name: str, workers: int | None =
             copies.append(Copy(View.of_box(record, name, box), empty(tuple(map(len, box)), record.dtype.carrier)))
     fill(copies, workers=workers)
     return [copy.target for copy in copies]
-
-
-def _ascending(copy: Copy, afterwards: list[Callable[[], None]]) -> Copy:
-    """The planner takes positions in order. Others are read once each, in order, and then dealt out."""
-    view = copy.view
-    if all(type(pick) is range or (np.diff(pick) > 0).all() for pick in view.box):
-        return copy
-    box, order = list(view.box), []
-    for axis, pick in enumerate(box):
-        if isinstance(pick, range):
-            order.append(positions(range(len(pick))))
-        else:
-            box[axis], inverse = np.unique(pick, return_inverse=True)
-            order.append(inverse)
-    ordered = empty(tuple(map(len, box)), copy.target.dtype)
-    afterwards.append(partial(_deal, ordered, order, copy.target))
-    return Copy(View.of_box(view.record, view.name, tuple(box)), ordered, copy.convert)
-
-
-def _deal(ordered: np.ndarray, order: list[np.ndarray], target: np.ndarray) -> None:
-    for block in blocks(target.shape, _DEALT_ELEMENTS):
-        target[block] = ordered[np.ix_(*(along[part] for along, part in zip(order, block)))]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Tensors whose values follow element by element from what is stored, and those with no values."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -64,13 +65,33 @@ class SignBits(Encoding):
         return carried
 
 
-class Cast(Encoding):
+class Transparent(Encoding):
+    """A tensor made of tensors. `_engine/expansion.py` turns a copy of it into copies of its parts."""
+
+    is_transparent = True
+
+    def __init__(self, parts: Sequence[Record]) -> None:
+        self.parts = tuple(parts)
+        self._inner = [part.encoding for part in parts if part.encoding]
+        self._lacking = next((encoding for encoding in self._inner if not encoding.has_values), None)
+        self.has_values = self._lacking is None
+        self.divisible = all(encoding.divisible for encoding in self._inner)
+
+    def check_readable(self) -> None:
+        if self._lacking:
+            self._lacking.check_readable()
+
+    def portion(self, usual: int) -> int:
+        return max((encoding.portion(usual) for encoding in self._inner), default=usual)
+
+
+class Cast(Transparent):
     """Values stored in another type than their own."""
 
     def __init__(self, stored: Record, target: DType) -> None:
         check_castable(stored.dtype, target)
-        self.parts = (stored,)
-        self.stored_as = stored.dtype.name
+        super().__init__([stored])
+        self.stored_as = stored.stored_as
         self.target = target
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
@@ -78,6 +99,13 @@ class Cast(Encoding):
         out = np.empty(values.shape, self.target.carrier)
         cast(values, self.parts[0].dtype, out, self.target)
         return out
+
+
+def as_type(record: Record, dtype: DType) -> Record:
+    """A record that is cast as it is read. It has the same axes, so a view can take it in place of its own."""
+    if record.dtype.native == dtype.native:
+        return record
+    return Record(dtype.native, record.shape, encoding=Cast(record, dtype.native))
 
 
 class PackedBits(Encoding):

@@ -129,6 +129,12 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
             with blame(self.file, name):
                 self.encoding.check_readable()
 
+    def restrided(self, shape: Shape, strides: Sequence[int], skipped: int = 0) -> "Record":
+        """Some of a strided record's elements in another arrangement. The strides and `skipped` count bytes."""
+        dense = c_strides(shape, self.dtype.itemsize)
+        used = tuple(stride if length > 1 else usual for length, stride, usual in zip(shape, strides, dense))
+        return Record(self.dtype, shape, self.blob, self.offset + skipped, None if used == dense else used, self.device)
+
     def _held(self) -> tuple[Any]:
         return (self.attributes,)
 

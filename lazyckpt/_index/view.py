@@ -94,6 +94,17 @@ class View(msgspec.Struct, eq=False, gc=False):
     def transposed(self) -> "View":
         return View(self.record, self.name, self.box, self.axes[::-1])
 
+    def narrowed(self, picks: Box, name: str) -> "View":
+        """A box of this view, under another name. The picks are within its shape, and their ranges run forward."""
+        box = list(self.box)
+        for axis, pick in zip(self.axes, picks):
+            box[axis] = (
+                box[axis][pick.start : pick.stop : pick.step]
+                if type(pick) is range
+                else _take(box[axis], positions(pick))
+            )
+        return View(self.record, name, tuple(box), self.axes)
+
     def in_box_order(self, array: np.ndarray) -> np.ndarray:
         """An array of this view's shape, seen with one axis for each pick."""
         if self.axes == tuple(range(len(self.box))):
