@@ -17,6 +17,7 @@ from lazyckpt._tree.values import Opaque, TorchDevice, TorchSize, TorchValue
 from lazyckpt._tree.walk import path_below
 
 _TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
+_NUMBERS_AND_NONE = frozenset({int, float, bool, type(None)})
 
 
 class Global(NamedTuple):
@@ -65,17 +66,16 @@ class Pickler:
 
     def _save(self, value: Any, name: str) -> None:
         kind = type(value)
-        if kind is int:
-            self._integer(value, name)
+        if kind in _NUMBERS_AND_NONE:
+            opcodes = pickle.dumps(value, 2)[2:-1]  # without PROTO and STOP
+            if opcodes.startswith(pickle.LONG4):
+                raise TypeError(f"{name!r} is an integer too large for torch's safe loader; leave it out")
+            self._out += opcodes
         elif kind is str:
             if not self._get(value):
                 encoded = value.encode("utf-8", "surrogatepass")
                 self._out += pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
                 self._put(value)
-        elif value is None or kind is bool:
-            self._out += pickle.NONE if value is None else pickle.NEWTRUE if value else pickle.NEWFALSE
-        elif kind is float:
-            self._out += pickle.BINFLOAT + struct.pack(">d", value)
         elif kind is Global:
             if not self._get(value):
                 module, _, attribute = value.dotted.rpartition(".")
@@ -88,16 +88,6 @@ class Pickler:
             self._out += pickle.BINPERSID
         elif not self._get(id(value)):
             self._object(value, name)
-
-    def _integer(self, value: int, name: str) -> None:
-        if 0 <= value < 1 << 16:
-            self._out += pickle.BININT1 + bytes([value]) if value < 256 else pickle.BININT2 + struct.pack("<H", value)
-        elif -(1 << 31) <= value < 1 << 31:
-            self._out += pickle.BININT + struct.pack("<i", value)
-        elif len(encoded := pickle.encode_long(value)) < 256:
-            self._out += pickle.LONG1 + bytes([len(encoded)]) + encoded
-        else:
-            raise TypeError(f"{name!r} is an integer too large for torch's safe loader; leave it out")
 
     def _call(self, call: Call, name: str, value: Any = None) -> None:
         self._save(Global(call.callee), name)
