@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._formats.ranges import read_ranges
-from lazyckpt._index.records import Blob, Checksum, Guess, byte_record
+from lazyckpt._index.records import Blob, Checksum, ChecksummedBlob, Guess, byte_record
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._storage.base import Source
 from lazyckpt._streams.inflate import inflated
@@ -75,13 +75,6 @@ class Member(Blob):
             return self.name.decode("cp437")
 
 
-class _InflatedMember(Blob):
-    crc: int
-
-    def checksums(self) -> tuple[Checksum, ...]:
-        return _crc(self, self.crc)
-
-
 def _crc(blob: Blob, crc: int) -> tuple[Checksum, ...]:
     # torch writes 0 when it is told not to compute one.
     return (Checksum("crc32", f"{crc:08x}", byte_record(blob, 0, blob.size)),) if crc or not blob.size else ()
@@ -117,7 +110,9 @@ class Archive:
             )
         if member not in self._inflated:
             source = inflated(self._source, member.locate, member.size, member.decoded_size, member.crc)
-            self._inflated[member] = _InflatedMember(source, 0, source.size, member.crc)
+            self._inflated[member] = ChecksummedBlob(
+                source, 0, source.size, _crc(Blob(source, 0, source.size), member.crc)
+            )
         return self._inflated[member]
 
     def read(self, members: Sequence[Member]) -> list[bytes]:
