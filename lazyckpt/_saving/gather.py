@@ -11,7 +11,7 @@ from lazyckpt._batching import batched
 from lazyckpt._formats.writing import Contents, Writer
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.casts import CastRule
-from lazyckpt._index.dtypes import parse_dtype
+from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.nodes import tensor_types
@@ -72,16 +72,8 @@ def expansions(contents: Contents, writer: type[Writer]) -> Iterator[str]:
             continue
         if record.sparse:
             yield f"tensor {name!r} is sparse, and is written dense"
-        elif record.encoding.stored_as and _is_quantized(record.stored_as):
+        elif record.encoding.stored_as and record.stored_as not in DTYPES:
             yield f"tensor {name!r} is quantized as {record.stored_as}, and is written as {tensor.dtype.name}"
-
-
-def _is_quantized(stored_as: str) -> bool:
-    try:
-        parse_dtype(stored_as)
-    except ValueError:
-        return True
-    return False
 
 
 def split(whole: Contents, max_shard_size: int) -> list[Contents]:
