@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
                 **source_options(arguments),
             )
     except DestinationExists as error:
-        raise FileExistsError(f"{error.path} exists; pass --force to replace it") from None
+        raise FileExistsError(f"{error.args[0]} exists; pass --force to replace it") from None
     _report("warning", result.warnings)
     _report("left out", [f"{name} ({what})" for name, what in result.left_out.items()])
     if arguments.json:

@@ -26,14 +26,10 @@ _LARGEST_INDEX = 256 * MIB  # of a shard index, a manifest or a zarr document; a
 
 
 class DestinationExists(FileExistsError):
-    """Overwriting would have got past it."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-        self.path = path
+    """Overwriting would have got past it. Its one argument is the path."""
 
     def __str__(self) -> str:
-        return f"{self.path} exists; pass overwrite=True to replace it"
+        return f"{self.args[0]} exists; pass overwrite=True to replace it"
 
 
 class _WeightMap(msgspec.Struct):
