@@ -8,14 +8,11 @@ examples:
 import argparse
 import dataclasses
 import sys
-from typing import TYPE_CHECKING
 
+from lazyckpt._checks.diff import Change, Difference, diff
 from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import column_width, print_json, print_lines
 from lazyckpt._tree.printing import format_shape, printable
-
-if TYPE_CHECKING:
-    from lazyckpt._checks.diff import Change, Difference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lazyckpt._checks.diff import diff
-
     with open_source(arguments.a, arguments) as root_a, open_source(arguments.b, arguments) as root_b:
         first, second = root_a.under(arguments.under_a), root_b.under(arguments.under_b)
         found = diff(first, second, rtol=arguments.rtol, atol=arguments.atol, progress=sys.stderr.isatty())
@@ -40,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if found else 0
 
 
-def _lines(found: "Difference", tensors_in_first: int) -> list[str]:
+def _lines(found: Difference, tensors_in_first: int) -> list[str]:
     width = column_width(found.changed)
     same = tensors_in_first - len(found.removed) - len(found.changed)
     return [
@@ -51,7 +46,7 @@ def _lines(found: "Difference", tensors_in_first: int) -> list[str]:
     ]
 
 
-def _describe(change: "Change") -> str:
+def _describe(change: Change) -> str:
     pairs = (list(map(format_shape, change.shapes)), change.dtypes)
     parts = [f"{old} -> {new}" for old, new in pairs if old != new]
     if change.max_abs is not None:

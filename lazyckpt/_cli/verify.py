@@ -9,15 +9,12 @@ examples:
 import argparse
 import dataclasses
 import sys
-from typing import TYPE_CHECKING
 
+from lazyckpt._checks.verify import Verification, verify
 from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._tree.printing import plural, printable
-
-if TYPE_CHECKING:
-    from lazyckpt._checks.verify import Verification
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lazyckpt._checks.verify import Verification, verify
-
     try:
         checkpoint = open_source(arguments.source, arguments)
     except (FormatError, IntegrityError) as error:  # to find that out is what was asked
@@ -46,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if result.ok else 1
 
 
-def _verdict(result: "Verification") -> str:
+def _verdict(result: Verification) -> str:
     if result.ok:
         verdict = "No damage found"
     elif result.damaged:
