@@ -4,12 +4,10 @@ import json
 import math
 import sys
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 from lazyckpt._tree.printing import brief
 
-_LINES_PER_WRITE = 1000
 _WIDEST_COLUMN = 72  # so that one very long name does not push every row aside
 
 # Metadata comes from the file, and a hostile one must not make the output endless. Beyond these, a value is summarised.
@@ -23,9 +21,7 @@ def column_width(cells: Iterable[str]) -> int:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    remaining = iter(lines)
-    while batch := list(islice(remaining, _LINES_PER_WRITE)):
-        sys.stdout.write("\n".join(batch) + "\n")
+    sys.stdout.writelines(f"{line}\n" for line in lines)
 
 
 def print_json(value: Any) -> None:
