@@ -12,7 +12,7 @@ import re
 import sys
 import warnings
 
-from lazyckpt._cli.options import SOURCE_HELP, add_repeated, nested, source_options, storage_option
+from lazyckpt._cli.options import SOURCE_HELP, add_repeated, key_and_value, nested, source_options, storage_option
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._tree.printing import printable
 
@@ -34,17 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tied", choices=("copy", "drop"), default="copy", help="what becomes of a tied tensor's other names"
     )
-    add_repeated(parser, "--metadata", "KEY=VALUE", "a pair for the file's metadata", _pair)
+    add_repeated(parser, "--metadata", "KEY=VALUE", "a pair for the file's metadata", key_and_value)
     parser.add_argument("--manifest", action="store_true", help="also write a YAML file of digests")
     add_repeated(parser, "--dest-option", "KEY=VALUE", "as --storage-option, for DEST", storage_option)
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
-
-
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError(f"write {text!r} as KEY=VALUE")
-    return key, value
 
 
 def _rule(text: str) -> tuple[re.Pattern[str], str]:

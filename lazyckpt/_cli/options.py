@@ -62,10 +62,15 @@ def nested(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return options
 
 
-def storage_option(text: str) -> tuple[str, Any]:
+def key_and_value(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not key or not equals:  # the text may be a secret, and is not repeated
         raise argparse.ArgumentTypeError("write it as KEY=VALUE")
+    return key, value
+
+
+def storage_option(text: str) -> tuple[str, Any]:
+    key, value = key_and_value(text)
     if value.lower() in ("true", "false"):
         return key, value.lower() == "true"
     if key.rpartition(".")[2].endswith(_ALWAYS_TEXT):
