@@ -63,20 +63,20 @@ def _record(entry: DirectoryEntry, payload: Blob, big_endian: bool) -> Record:
         extents = _chunks(entry)
     else:
         reason = f"its storage format, {entry.storage[:80]!r}, is not known; raw() gives its bytes"
-        stored = byte_record(_plain(extent, payload), 0, extent.stored_size)
+        checksums = _checksums([extent], payload)
+        blob = ChecksummedBlob(payload.source, payload.offset + extent.offset, extent.stored_size, checksums)
         dtype, shape = array_form(entry.code, entry.shape) or (BYTE, entry.shape)
-        return Record(dtype, shape, encoding=Unreadable(reason, stored, entry.storage))
+        return Record(dtype, shape, encoding=Unreadable(reason, byte_record(blob, 0, blob.size), entry.storage))
     for each in extents:
         _check(each, entry.width)
     if len(extents) == 1 and not (extents[0].compressed or extents[0].shuffled):
-        blob = _plain(extents[0], payload)
+        source, start = payload.source, payload.offset + extents[0].offset
     elif extent.size:
         parts = [_decoded(each, entry.width, payload) for each in extents]
-        blob = ChecksummedBlob(
-            Joined(parts) if len(parts) > 1 else parts[0], 0, extent.size, _checksums(extents, payload)
-        )
+        source, start = Joined(parts) if len(parts) > 1 else parts[0], 0
     else:
-        blob = ChecksummedBlob(payload.source, payload.offset, 0, _checksums(extents, payload))
+        source, start = payload.source, payload.offset
+    blob = ChecksummedBlob(source, start, extent.size, _checksums(extents, payload))
     record = coded_record(entry.code, entry.shape, blob, 0, extent.size)
     record.attributes = entry.attributes
     if big_endian:
@@ -108,12 +108,6 @@ def _checksums(extents: list[Extent], payload: Blob) -> tuple[Checksum, ...]:
         Checksum(*extent.digest, Record(BYTE, (extent.stored_size,), payload, extent.offset))
         for extent in extents
         if extent.digest
-    )
-
-
-def _plain(extent: Extent, payload: Blob) -> Blob:
-    return ChecksummedBlob(
-        payload.source, payload.offset + extent.offset, extent.stored_size, _checksums([extent], payload)
     )
 
 
