@@ -64,12 +64,22 @@ def assemble(members: Mapping[str, Any], limits: Limits, strict: bool = False) -
 
     Unless `strict`, members that lie outside the blocks are passed over.
     """
-    return _Assembler(members, limits).assemble(strict)
+    assembler = _Assembler(members, limits)
+    tree: dict[str, Any]
+    if "keys" in members and "values" not in members:
+        keys = assembler.labels("keys", None)
+        tree = {"keys": keys, "blocks": [assembler.block(f"blocks/{n}/", None, 1) for n in range(keys.shape[0])]}
+    else:
+        tree = assembler.block("", None, 1)
+    for name in assembler.unused:
+        if strict or name.startswith(("blocks/", "gradients/", "components/")):
+            raise FormatError(f"the member {name!r} belongs to no block")
+    return tree
 
 
 class _Assembler:
     def __init__(self, records: Mapping[str, Any], limits: Limits) -> None:
-        self._unused: dict[str, Record] = dict(records)
+        self.unused: dict[str, Record] = dict(records)
         self._limits = limits
         self._is_old = "blocks/0/values/data" in records
         self._parameters: dict[str, list[str]] = {}
@@ -77,19 +87,7 @@ class _Assembler:
             if name.endswith("/samples") and (found := _GRADIENT.fullmatch(name)):
                 self._parameters.setdefault(found[1], []).append(found[2])
 
-    def assemble(self, strict: bool) -> dict[str, Any]:
-        tree: dict[str, Any]
-        if "keys" in self._unused and "values" not in self._unused:
-            keys = self._labels("keys", None)
-            tree = {"keys": keys, "blocks": [self._block(f"blocks/{n}/", None, 1) for n in range(keys.shape[0])]}
-        else:
-            tree = self._block("", None, 1)
-        for name in self._unused:
-            if strict or name.startswith(("blocks/", "gradients/", "components/")):
-                raise FormatError(f"the member {name!r} belongs to no block")
-        return tree
-
-    def _block(self, prefix: str, properties: Record | None, depth: int) -> dict[str, Any]:
+    def block(self, prefix: str, properties: Record | None, depth: int) -> dict[str, Any]:
         """A gradient is given its parent's properties."""
         enforce(self._limits, "max_depth", depth, "the depth of nesting")
         own = prefix + "values/" if self._is_old and properties is None else prefix
@@ -97,24 +95,24 @@ class _Assembler:
         values = self._take(name)
         if len(values.shape) < 2 or (properties and properties.shape[0] != values.shape[-1]):
             raise FormatError(f"the shape {values.shape} of {name!r} does not fit its samples and properties")
-        properties = properties or self._labels(own + "properties", values.shape[-1])
+        properties = properties or self.labels(own + "properties", values.shape[-1])
         return {
             "values": values,
-            "samples": self._labels(own + "samples", values.shape[0]),
-            "components": [self._labels(f"{own}components/{n}", rows) for n, rows in enumerate(values.shape[1:-1])],
+            "samples": self.labels(own + "samples", values.shape[0]),
+            "components": [self.labels(f"{own}components/{n}", rows) for n, rows in enumerate(values.shape[1:-1])],
             "properties": properties,
             "gradients": {
-                parameter: self._block(f"{prefix}gradients/{parameter}/", properties, depth + 1)
+                parameter: self.block(f"{prefix}gradients/{parameter}/", properties, depth + 1)
                 for parameter in self._parameters.get(prefix, ())
             },
         }
 
     def _take(self, name: str) -> Record:
-        if name not in self._unused:
+        if name not in self.unused:
             raise FormatError(f"the member {name!r} is missing")
-        return self._unused.pop(name)
+        return self.unused.pop(name)
 
-    def _labels(self, name: str, rows: int | None) -> Record:
+    def labels(self, name: str, rows: int | None) -> Record:
         record = self._take(name)
         if not are_labels(record.dtype.carrier, record.shape):
             raise FormatError(f"the member {name!r} does not hold labels")
