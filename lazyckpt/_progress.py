@@ -4,15 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
-def _ignore(nbytes: int) -> None:
-    pass
-
-
 @contextmanager
 def progress_bar(shown: bool, description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that any thread may call with the bytes that it has just finished."""
     if not shown:
-        yield _ignore
+        yield lambda nbytes: None
         return
     from rich import console, progress
 
