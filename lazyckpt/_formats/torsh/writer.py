@@ -22,36 +22,35 @@ _AT_ONCE = 1 << 16  # numbers turned into text
 _LONGEST_NUMBER = 26  # with its separator
 
 
-class _Metadata:
+def _parts(metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Metadata as the reader gives it, in ToRSh's parts: the record, the config, and whatever else there is."""
-
-    def __init__(self, metadata: dict[str, Any]) -> None:
-        self.others = others = unpack_metadata(metadata)
-        defaults = {
-            "architecture": "unknown",
-            "version": "1.0.0",
-            "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
-            "framework_version": f"lazyckpt {__version__}",
-            "tags": [],
-        }
-        self.record = {key: others.pop(key, default) for key, default in defaults.items()}
-        self.config = others.pop("config")
-        others.pop("format", None)  # which framework a safetensors file was for
-        tags = self.record["tags"]
-        if isinstance(tags, str):  # as from a command line
-            tags = self.record["tags"] = tags.split(",")
-        if not isinstance(tags, list | tuple) or not all(isinstance(tag, str) for tag in tags):
-            raise TypeError("ToRSh's tags must be a list of text")
-        if odd := [field for field in TEXT_FIELDS if not isinstance(self.record[field], str)]:
-            raise TypeError(f"ToRSh's {odd[0]} must be text")
-        if not isinstance(self.config, dict):
-            raise TypeError("ToRSh's config must be a dict")
-        for key, value in self.config.items():
-            if not isinstance(key, str) or not _is_config_value(value):
-                raise TypeError(
-                    f"ToRSh cannot hold the config value {key!r}: "
-                    "it takes booleans, 64-bit integers, finite floats, text, and lists of those"
-                )
+    others = unpack_metadata(metadata)
+    defaults = {
+        "architecture": "unknown",
+        "version": "1.0.0",
+        "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
+        "framework_version": f"lazyckpt {__version__}",
+        "tags": [],
+    }
+    record = {key: others.pop(key, default) for key, default in defaults.items()}
+    config = others.pop("config")
+    others.pop("format", None)  # which framework a safetensors file was for
+    tags = record["tags"]
+    if isinstance(tags, str):  # as from a command line
+        tags = record["tags"] = tags.split(",")
+    if not isinstance(tags, list | tuple) or not all(isinstance(tag, str) for tag in tags):
+        raise TypeError("ToRSh's tags must be a list of text")
+    if odd := [field for field in TEXT_FIELDS if not isinstance(record[field], str)]:
+        raise TypeError(f"ToRSh's {odd[0]} must be text")
+    if not isinstance(config, dict):
+        raise TypeError("ToRSh's config must be a dict")
+    for key, value in config.items():
+        if not isinstance(key, str) or not _is_config_value(value):
+            raise TypeError(
+                f"ToRSh cannot hold the config value {key!r}: "
+                "it takes booleans, 64-bit integers, finite floats, text, and lists of those"
+            )
+    return record, config, others
 
 
 def _is_config_value(value: Any) -> bool:
@@ -81,18 +80,18 @@ class TorshSafetensors(_Torsh, Safetensors):
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
-        state = _Metadata(metadata)
-        config = {"torsh_config": json.dumps(state.config)} if state.config else {}
-        return obj, {**state.others, "torsh_metadata": json.dumps(state.record), **config}
+        record, config, others = _parts(metadata)
+        texts = {"torsh_config": json.dumps(config)} if config else {}
+        return obj, {**others, "torsh_metadata": json.dumps(record), **texts}
 
 
 class TorshBinary(_Torsh):
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
-        state = _Metadata(metadata)
+        record, config, others = _parts(metadata)
         # ToRSh cannot read a config back from this form.
-        _leave_out(["config", *state.others] if state.config else state.others, "binary")
-        return obj, state.record
+        _leave_out(["config", *others] if config else others, "binary")
+        return obj, record
 
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
@@ -129,9 +128,9 @@ def _text(text: str) -> bytes:
 class TorshJson(_Torsh):
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
-        state = _Metadata(metadata)
-        _leave_out(state.others, "JSON")
-        return obj, {"config": state.config, "metadata": state.record}
+        record, config, others = _parts(metadata)
+        _leave_out(others, "JSON")
+        return obj, {"config": config, "metadata": record}
 
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
