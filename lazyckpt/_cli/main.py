@@ -52,8 +52,14 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        return _run(sys.argv[1:] if argv is None else argv)
+        arguments = _parser(argv).parse_args(argv)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+        status = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -68,15 +74,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         for line in traceback.format_exc().splitlines():
             print(printable(line), file=sys.stderr)
         return _COULD_NOT_RUN
-
-
-def _run(argv: Sequence[str]) -> int:
-    arguments = _parser(argv).parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
-    status = arguments.run(arguments)
-    sys.stdout.flush()
-    return status
 
 
 def _message(error: Exception) -> str:
