@@ -3,24 +3,15 @@
 from typing import Any
 
 
-class _OnDemand:
+def _on_demand(slot: str, kind: type) -> Any:
     """A container that is made when it is first asked for. Few objects use theirs, and there can be very many."""
 
-    def __init__(self, kind: type) -> None:
-        self._kind = kind
+    def get(instance: Any) -> Any:
+        if getattr(instance, slot) is None:
+            setattr(instance, slot, kind())
+        return getattr(instance, slot)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._slot = f"_{name}"
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        if getattr(instance, self._slot) is None:
-            self.__set__(instance, self._kind())
-        return getattr(instance, self._slot)
-
-    def __set__(self, instance: Any, value: Any) -> None:
-        setattr(instance, self._slot, value)
+    return property(get, lambda instance, value: setattr(instance, slot, value))
 
 
 class Opaque:
@@ -32,9 +23,9 @@ class Opaque:
 
     __slots__ = ("_called", "_dictitems", "_kwargs", "_listitems", "args", "name", "state")
 
-    kwargs = _OnDemand(dict)
-    dictitems = _OnDemand(dict)
-    listitems = _OnDemand(list)
+    kwargs = _on_demand("_kwargs", dict)
+    dictitems = _on_demand("_dictitems", dict)
+    listitems = _on_demand("_listitems", list)
 
     def __init__(self, name: str, args: tuple[Any, ...] | None = None, state: Any = None) -> None:
         self.name = name
