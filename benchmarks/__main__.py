@@ -5,7 +5,19 @@ import importlib
 
 from benchmarks.harness import describe_machine
 
-RACES = ["opening", "scaling", "hostile", "loading", "small", "partial", "remote", "models", "gpu", "converting"]
+RACES = [
+    "opening",
+    "scaling",
+    "hostile",
+    "loading",
+    "small",
+    "partial",
+    "remote",
+    "loops",
+    "models",
+    "gpu",
+    "converting",
+]
 
 
 def main() -> None:
