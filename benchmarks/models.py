@@ -1,4 +1,4 @@
-"""Loading Dense into a model: `load_into` beside `load_state_dict`, and what each rank reads under FSDP2."""
+"""Loading Dense and Many into a model: `load_into` beside `load_state_dict`, and what each rank reads under FSDP2."""
 
 import os
 import tempfile
@@ -11,11 +11,13 @@ import lazyckpt
 from benchmarks import inputs
 from benchmarks.harness import Entrant, peak_memory, race, resident
 
+_MANY_ROOM = 1 << 29
 
-def build(dtype: torch.dtype = torch.bfloat16, device: str = "cpu") -> nn.Module:
-    """A module with Dense's names and shapes. Its memory is touched, as that of an initialised model is."""
+
+def build(dtype: torch.dtype = torch.bfloat16, device: str = "cpu", like: str = "dense") -> nn.Module:
+    """A module with an input's names and shapes. Its memory is touched, as that of an initialised model is."""
     model = nn.Module()
-    for name, shape in inputs.dense_shapes().items():
+    for name, shape in inputs.SHAPES[like]().items():
         *path, leaf = name.split(".")
         module = model
         for part in path:
@@ -32,15 +34,15 @@ def with_lazyckpt(model: nn.Module, path: str) -> nn.Module:
     return model
 
 
-def with_torch(model: nn.Module, path: str, **options: bool) -> nn.Module:
-    model.load_state_dict(torch.load(path, **options))
+def with_torch(model: nn.Module, path: str, assign: bool = False, **options: bool) -> nn.Module:
+    model.load_state_dict(torch.load(path, **options), assign=assign)
     return model
 
 
-def with_safetensors(model: nn.Module, path: str) -> nn.Module:
+def with_safetensors(model: nn.Module, path: str, assign: bool = False, **options: str) -> nn.Module:
     from safetensors.torch import load_file
 
-    model.load_state_dict(load_file(path))
+    model.load_state_dict(load_file(path, **options), assign=assign)
     return model
 
 
@@ -91,6 +93,7 @@ def speed(turns: int) -> None:
         ("`load_state_dict(torch.load(...))`", with_torch, pt),
         ("the same with `mmap=True`", partial(with_torch, mmap=True), pt),
         ("`load_state_dict(load_file(...))`, safetensors", with_safetensors, flat),
+        ('the same with `backend="pread"`', partial(with_safetensors, backend="pread"), flat),
     ]
 
     def reset(prepare, path) -> None:
@@ -103,7 +106,41 @@ def speed(turns: int) -> None:
             Entrant(name, partial(load, model, str(path)), before=partial(reset, prepare, path))
             for name, load, path in loaders
         ]
-        race(f"Dense into a model, {state}", entrants, lambda filled: digest(filled) == expected, turns)
+        race(
+            f"Dense into a model, {state}",
+            entrants,
+            lambda filled: digest(filled) == expected,
+            turns,
+            room=inputs.DENSE_ROOM,
+        )
+
+
+def many(turns: int, device: str) -> None:
+    """A meta model can only be assigned to. A mapped file is not assigned, since that would read nothing."""
+    expected, model = inputs.expected_digest("many"), build(device=device, like="many")
+    pt, flat = inputs.path("many", "pt"), inputs.path("many", "safetensors")
+    loaders = [
+        ("lazyckpt, `load_into`, safetensors", with_lazyckpt, flat),
+        ("lazyckpt, `load_into`, torch's format", with_lazyckpt, pt),
+        ("safetensors, `pread`, `assign=True`", partial(with_safetensors, assign=True, backend="pread"), flat),
+    ]
+    if device != "meta":
+        loaders += [
+            ("safetensors, `pread`", partial(with_safetensors, backend="pread"), flat),
+            ("safetensors, mapped", with_safetensors, flat),
+        ]
+
+    def reset(path) -> None:
+        for module in model.modules():
+            for name, old in module._parameters.items():
+                module._parameters[name] = nn.Parameter(torch.zeros(old.shape, dtype=old.dtype, device=device))
+        inputs.warm(path)
+
+    entrants = [
+        Entrant(name, partial(load, model, str(path)), before=partial(reset, path)) for name, load, path in loaders
+    ]
+    title = f"Many into a {'meta ' * (device == 'meta')}model, warm"
+    race(title, entrants, lambda filled: digest(filled) == expected, turns, room=_MANY_ROOM)
 
 
 def memory() -> None:
@@ -136,5 +173,7 @@ def shards() -> None:
 
 def run(turns: int) -> None:
     speed(turns)
+    many(turns, "cpu")
+    many(turns, "meta")
     memory()
     shards()

@@ -1,6 +1,5 @@
 """Reading many tensors at once."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -12,10 +11,10 @@ from lazyckpt._batching import batched
 from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Framework, Order, carry_out
 from lazyckpt._frameworks.placement import goes_by_name
-from lazyckpt._frameworks.table import get_framework, orders_into
+from lazyckpt._frameworks.table import get_framework, kinds_of, orders_into, rows_by
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.view import View, parts_of
+from lazyckpt._index.view import View
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
@@ -60,7 +59,7 @@ def read(items: Wanted, progress: bool = False, also: Sequence[Order] = (), ties
 
     A model has many tensors and few kinds of them, so all that is decided in Python is decided once for a kind.
     """
-    kinds = [_Kind(items, rows, ties) for rows in _rows_by_kind(items)]
+    kinds = [_Kind(items, rows, ties) for rows in rows_by(kinds_of(items.views), items.dtypes, items.frameworks)]
     for kind in kinds:
         kind.views[0].check_readable()
     on_host = (kind for kind in kinds if kind.framework.on_host)
@@ -70,14 +69,6 @@ def read(items: Wanted, progress: bool = False, also: Sequence[Order] = (), ties
     for kind, made in zip(kinds, carry_out([*orders, *also], progress)):
         results.update(zip(kind.rows, map(made.__getitem__, kind.result_of_row)))
     return list(map(results.__getitem__, range(len(results))))
-
-
-def _rows_by_kind(items: Wanted) -> Iterable[list[int]]:
-    layouts = map(attrgetter("record.dtype", "record.shape", "record.strides", "record.encoding"), items.views)
-    kinds = defaultdict(list)
-    for row, kind in enumerate(zip(layouts, parts_of(items.views), items.dtypes, items.frameworks)):
-        kinds[kind].append(row)
-    return kinds.values()
 
 
 class _Kind:
@@ -99,16 +90,16 @@ class _Kind:
 
 
 def stream(names: Sequence[str], items: Wanted, max_memory: int) -> Iterator[tuple[str, Any]]:
-    """Hands out one batch while the next is read, provided that both fit in `max_memory`."""
+    """Hands out one batch while the next is read, provided that both fit in `max_memory`. No arrays are tied."""
     sizes = [framework.size(view, dtype) for view, dtype, framework in zip(*items)]
     batches = list(batched(range(len(sizes)), sizes.__getitem__, min(max_memory // 2, _MAX_BATCH)))
     ahead: Background[list[Any]] | None = None
     try:
         for batch, following in zip_longest(batches, batches[1:]):
-            results = ahead.result() if ahead else read(items.take(batch))
+            results = ahead.result() if ahead else read(items.take(batch), ties=False)
             ahead = None
             if following and sum(map(sizes.__getitem__, batch + following)) <= max_memory:
-                ahead = Background(partial(read, items.take(following)))
+                ahead = Background(partial(read, items.take(following), ties=False))
             results.reverse()
             for row in batch:
                 yield names[row], results.pop()

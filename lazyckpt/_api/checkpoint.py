@@ -245,9 +245,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         torch_module()
         from lazyckpt._models.loading import load_into
 
-        tree = None if self._saved_tree is msgspec.UNSET else self.tree
+        saved_tree = None if self._saved_tree is msgspec.UNSET else self._saved_tree
         with blame(self._provenance.name):
-            return load_into(dict(self.items()), tree, module, strict, device, dtype, progress)
+            return load_into(self, saved_tree, lambda: self.tree, module, strict, device, dtype, progress)
 
     def close(self) -> None:
         """Close the files, if this is the checkpoint that `open` returned. Arrays stay valid."""

@@ -1,7 +1,9 @@
 """The frameworks by name, each imported when it is asked for."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from operator import attrgetter, methodcaller
 from types import ModuleType
 from typing import Any
 
@@ -9,9 +11,10 @@ import numpy as np
 
 from lazyckpt._errors import require
 from lazyckpt._frameworks import numpy
-from lazyckpt._frameworks.base import Framework, Order
+from lazyckpt._frameworks.base import Framework, Order, carry_out
+from lazyckpt._frameworks.overlaps import overwriting
 from lazyckpt._frameworks.placement import Placed, goes_by_name
-from lazyckpt._index.view import View
+from lazyckpt._index.view import View, parts_of
 from lazyckpt._tree.nodes import is_torch_tensor
 
 
@@ -55,21 +58,56 @@ def _make(name: str, device: Any, resizable: bool) -> Framework:
     return Placed(make, device) if goes_by_name(device) else make(device)
 
 
+def kinds_of(views: Sequence[View]) -> Iterator[Any]:
+    """For each view, a value that is equal for those that differ only in where their records lie."""
+    layouts = map(attrgetter("record.dtype", "record.shape", "record.strides", "record.encoding"), views)
+    return zip(layouts, parts_of(views))
+
+
+def rows_by(*columns: Iterable[Any]) -> Iterable[list[int]]:
+    """The positions at which the columns agree, in groups."""
+    groups = defaultdict(list)
+    for row, key in enumerate(zip(*columns)):
+        groups[key].append(row)
+    return groups.values()
+
+
 def orders_into(pairs: Iterable[tuple[View, Any]]) -> list[Order]:
-    """Read each view into memory that the caller owns, casting to its type."""
+    """Read each view into memory that the caller owns, casting to its type. Where targets overlap, the last wins.
+
+    There is an order for each kind of view and target, so their results say nothing.
+    """
+    pairs = list(pairs)
+    views, targets = [view for view, _ in pairs], [target for _, target in pairs]
+    for view, target in dict(zip(map(type, targets), pairs)).values():
+        if not isinstance(target, np.ndarray) and not is_torch_tensor(target):
+            raise TypeError(f"the target for {view.name!r} is a {type(target).__name__}, not an array or tensor")
     copiers: dict[Any, Any] = {}
+    late = overwriting(targets)
+    # The reads of one plan land in any order, so these wait for it, and then go one by one.
+    afterwards = [Order([], partial(carry_out, _alike([views[row]], [targets[row]], copiers))) for row in late]
+    for row in reversed(late):
+        del views[row], targets[row]
     orders = []
-    for view, target in pairs:
+    for rows in rows_by(kinds_of(views), map(type, targets), map(attrgetter("dtype", "shape"), targets)):
+        orders += _alike([views[row] for row in rows], [targets[row] for row in rows], copiers)
+    return orders + afterwards
+
+
+def _alike(views: list[View], targets: list[Any], copiers: dict[Any, Any]) -> list[Order]:
+    """For views of one kind, and targets of one class, type and shape."""
+    is_numpy = isinstance(targets[0], np.ndarray)
+    is_strided = not is_numpy and set(map(str, set(map(attrgetter("layout"), targets)))) == {"torch.strided"}
+    is_contiguous = is_strided and all(map(methodcaller("is_contiguous"), targets))
+    for view, target in zip(views[:1] if is_contiguous else views, targets):
         _check_target(view, target)
-        is_array = isinstance(target, np.ndarray)
-        orders.append(numpy.order_into(view, target) if is_array else torch_module().order_into(view, target, copiers))
-    return orders
+    if is_numpy:
+        return list(map(numpy.order_into, views, targets))
+    return [torch_module().order_all_into(views, targets, copiers)]
 
 
 def _check_target(view: View, target: Any) -> None:
     view.check_readable()
-    if not isinstance(target, np.ndarray) and not is_torch_tensor(target):
-        raise TypeError(f"the target for {view.name!r} is a {type(target).__name__}, not an array or tensor")
     if tuple(target.shape) != view.shape:
         raise ValueError(f"{view.name!r} has the shape {view.shape}, and its target {tuple(target.shape)}")
     if not isinstance(target, np.ndarray) and str(target.layout) != "torch.strided":

@@ -1,7 +1,7 @@
 """`load_into`: match, check, and only then write."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import CheckpointError
-from lazyckpt._models.matching import Matcher, tie
+from lazyckpt._garbage import collector_paused
+from lazyckpt._models.matching import Matcher, Write, tie
 from lazyckpt._models.state import state_dict
-from lazyckpt._models.writing import ModuleFiller, read_kept, slots
+from lazyckpt._models.writing import ModuleFiller, Slot, slots
 
 _SHOWN = 10
 
@@ -30,34 +31,56 @@ class MismatchError(CheckpointError, RuntimeError):
 
 
 def load_into(
-    tensors: dict[str, LazyTensor], tree: Any, module: Any, strict: bool, device: Any, dtype: Any, progress: bool
+    tensors: Mapping[str, LazyTensor],
+    saved_tree: Any,
+    lazy_tree: Callable[[], Any],
+    module: Any,
+    strict: bool,
+    device: Any,
+    dtype: Any,
+    progress: bool,
 ) -> LoadResult:
     if not isinstance(module, Module):
         raise TypeError(f"load_into fills a torch.nn.Module, not a {type(module).__name__}; see materialize(into=...)")
     filler = ModuleFiller(module, device, dtype)
     matcher = Matcher(filler.write)
     with _copying_not_swapping():
-        paths = {path for path, _ in module.named_modules(remove_duplicate=False)}
-        matcher.match(module, *state_dict(tensors, tree, paths))
-        writes = list(matcher.writes.values())
-        ties = {slot.name: (tie(slot.tensor), slot.tensor) for slot in slots(module)}
-        filled = {tie(tensor) for tensor in (*matcher.written, *(write.target for write in writes))}
-        missing = [name for name in matcher.missing if name not in ties or ties[name][0] not in filled]
-        problems = list(matcher.errors[:_SHOWN])
-        if strict:
-            # Post hooks may excuse names, so they are asked before the load is refused.
-            left = _after_hooks(matcher, missing) if missing or matcher.unexpected else _IncompatibleKeys([], [])
-            placed = {tie(write.target) for write in writes if filler.device_for(write).type != "meta"}
-            empty = [n for n, (key, t) in ties.items() if isinstance(t, Parameter) and t.is_meta and key not in placed]
-            problems += _name_problems(left, empty, tensors)
+        with collector_paused():
+            matcher.match(module, *state_dict(tensors, saved_tree, lazy_tree, module))
+            writes, missing = list(matcher.writes.values()), _unfilled(module, matcher)
+            on_meta = slots(module, only_meta=True)
+            problems = list(matcher.errors[:_SHOWN])
+            if strict:
+                left = _IncompatibleKeys(list(missing), list(matcher.unexpected))
+                if missing or matcher.unexpected:  # post hooks may excuse names, so they are asked first
+                    matcher.run_post_hooks(left)
+                problems += _name_problems(left, _left_empty(on_meta, writes, filler), tensors)
         if problems:
             raise MismatchError("\n  ".join([f"it does not fit this {type(module).__name__}:", *problems]))
-        filler.write(writes, progress)
-        read_kept(matcher.finished)
-        for set_extra_state in matcher.extra_states:
-            set_extra_state()
-        left = _after_hooks(matcher, missing)
-    return LoadResult(*left, [slot.name for slot in slots(module) if slot.tensor.is_meta])
+        new = filler.write(writes, progress)
+        matcher.settle()
+        left = matcher.run_post_hooks(_IncompatibleKeys(list(missing), list(matcher.unexpected)))
+    if matcher.given_stand_ins or matcher.finished:  # a module's own code may have replaced any tensor
+        on_meta, new = slots(module, only_meta=True), {}
+    return LoadResult(*left, [slot.name for slot in on_meta if id(slot.tensor) not in new])
+
+
+def _unfilled(module: Module, matcher: Matcher) -> list[str]:
+    """The missing names, less those that are tied to a tensor which is filled."""
+    if not matcher.missing:
+        return []
+    tensors = {slot.name: slot.tensor for slot in slots(module)}
+    filled = {tie(tensor) for tensor in (*matcher.written, *(write.target for write in matcher.writes.values()))}
+    return [name for name in matcher.missing if name not in tensors or tie(tensors[name]) not in filled]
+
+
+def _left_empty(on_meta: list[Slot], writes: list[Write], filler: ModuleFiller) -> list[str]:
+    """The names of the parameters that the writes would leave on the meta device."""
+    meta = torch.device("meta")
+    placed = {id(w.target): w.target for w in writes if filler.device_for(w) != meta} if on_meta else {}
+    others = [slot for slot in on_meta if id(slot.tensor) not in placed and isinstance(slot.tensor, Parameter)]
+    ties = set(map(tie, placed.values())) if others else set()
+    return [slot.name for slot in others if tie(slot.tensor) not in ties]
 
 
 @contextmanager
@@ -71,15 +94,7 @@ def _copying_not_swapping() -> Iterator[None]:
             torch.__future__.set_swap_module_params_on_conversion(True)
 
 
-def _after_hooks(matcher: Matcher, missing: list[str]) -> _IncompatibleKeys:
-    keys = _IncompatibleKeys(list(missing), list(matcher.unexpected))
-    for module in matcher.finished:
-        for hook in module._load_state_dict_post_hooks.values():
-            hook(module, keys)
-    return keys
-
-
-def _name_problems(keys: _IncompatibleKeys, empty: list[str], tensors: dict[str, LazyTensor]) -> list[str]:
+def _name_problems(keys: _IncompatibleKeys, empty: list[str], tensors: Mapping[str, LazyTensor]) -> list[str]:
     missing = set(keys.missing_keys)
     lists = {
         "missing from the checkpoint": keys.missing_keys,

@@ -1,17 +1,19 @@
 """Running a module's own loading code, to learn what it would write where."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.overrides import TorchFunctionMode
 
+from lazyckpt._api.tensor import LazyTensor, record_of
 from lazyckpt._frameworks.torch import is_ordinary
-from lazyckpt._models.state import LazyProxy, with_values
+from lazyckpt._models.state import LazyProxy, is_dense_in_torch, read_kept, stand_in, with_values
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
 
 _PROPERTIES = ("shape", "dtype", "device", "is_meta", "ndim", "layout", "requires_grad")
@@ -19,6 +21,9 @@ _PROPERTIES = ("shape", "dtype", "device", "is_meta", "ndim", "layout", "require
 _ABOUT = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.stride, torch.Tensor.is_floating_point}
 _ABOUT |= {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES}
 _ABOUT.add(torch._C._set_grad_enabled)  # no tensor at all, and called twice for each
+_PLAIN_TENSORS = (torch.nn.Parameter, torch.Tensor)
+#: FSDP2's hooks reshard and pad a module's own tensors, which works in any order.
+_ORDERLESS = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
 
 
 class Write(NamedTuple):
@@ -39,11 +44,52 @@ def tie(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _has_own_loading(module: Module) -> bool:
+    return (
+        bool(module._load_state_dict_pre_hooks)
+        or getattr(module._load_from_state_dict, "__func__", None) is not Module._load_from_state_dict
+        or type(module).set_extra_state is not Module.set_extra_state
+    )
+
+
+def _has_paired_hooks(module: Module) -> bool:
+    """Whether a post hook may undo what a pre hook did, as FSDP1's shard again what they gathered."""
+    return bool(module._load_state_dict_pre_hooks) and not all(
+        str(getattr(hook, "__module__", "")).startswith(_ORDERLESS)
+        for hook in module._load_state_dict_post_hooks.values()
+    )
+
+
+def _divided(
+    state: dict[str, Any], start: int, children: Container[str]
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The items that are for no child, and those of each child. The keys' first `start` characters lead here."""
+    if not children:
+        return state, {}
+    own = {}
+    below: dict[str, dict[str, Any]] = {}
+    for key, value in state.items():
+        head, dot, _ = key[start:].partition(".")
+        if dot and head in below:
+            below[head][key] = value
+        elif dot and head in children:
+            below[head] = {key: value}
+        else:
+            own[key] = value
+    return own, below
+
+
+def _with_stand_ins(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: stand_in(value) if isinstance(value, LazyTensor) else value for key, value in state.items()}
+
+
 class Matcher(TorchFunctionMode):
     """Walks a module as `load_state_dict` does, with its hooks and overrides, but only notes the copies.
 
     Should a module use one of its tensors after the copy that was put off, `write_now` makes that copy,
     and gives the tensors that have taken the place of meta ones, by id.
+
+    From the first module with both pre and post hooks on, nothing is put off beyond a post hook.
     """
 
     def __init__(self, write_now: Callable[[list[Write]], dict[int, torch.Tensor]]) -> None:
@@ -51,11 +97,13 @@ class Matcher(TorchFunctionMode):
         self.writes: dict[int, Write] = {}  # by the target's id, in the order of the last write to each
         self.written: list[torch.Tensor] = []
         self.extra_states: list[Callable[[], None]] = []
-        self.finished: list[Module] = []  # in the order of their post hooks
+        self.finished: list[Module] = []  # those whose post hooks are yet to run, in order
+        self.given_stand_ins: list[Module] = []
         self.missing: list[str] = []
         self.unexpected: list[str] = []
         self.errors: list[str] = []
         self._write_now = write_now
+        self._keeps_order = False
         self._module = Module()
         self._prefix = ""
         self._names: dict[int, str] = {}
@@ -65,20 +113,93 @@ class Matcher(TorchFunctionMode):
             warnings.filterwarnings("ignore", "(?s)for .*: copying from a non-meta parameter")
             self._walk(module, state, metadata, "")
 
-    def _walk(self, module: Module, state: dict[str, Any], metadata: dict[str, dict[str, Any]], prefix: str) -> None:
+    def _walk(
+        self, module: Module, state: dict[str, Any], metadata: dict[str, dict[str, Any]], prefix: str, lazy: bool = True
+    ) -> None:
+        """`lazy` says that no module's own code has seen this state, so its keys and values are as they were made."""
+        if not self._keeps_order and module._load_state_dict_post_hooks and _has_paired_hooks(module):
+            self._keeps_order = True
+            if self.finished:
+                self._catch_up()
+        has_own_loading = _has_own_loading(module)
+        if lazy and not has_own_loading:
+            own, below = _divided(state, len(prefix), module._modules)
+            if (own or module._parameters or module._buffers) and not self._note_all(module, own, prefix):
+                self._run_loading(module, _with_stand_ins(own), metadata, prefix)
+        else:
+            if lazy:
+                state, lazy = _with_stand_ins(state), False
+            self._run_loading(module, state, metadata, prefix)
+            inside = {key: value for key, value in state.items() if key.startswith(prefix)} if module._modules else {}
+            below = _divided(inside, len(prefix), module._modules)[1]
+        for name, child in module._modules.items():
+            if child is not None:
+                self._walk(child, below.get(name) or {}, metadata, f"{prefix}{name}.", lazy)
+        if module._load_state_dict_post_hooks:
+            self.finished.append(module)
+            if self._keeps_order:
+                self._catch_up()
+
+    def _note_all(self, module: Module, own: dict[str, Any], prefix: str) -> bool:
+        """The short path, for a module whose own tensors all have their like in the state. False if it is not one."""
+        tensors: dict[str, Any] = module._parameters
+        if module._buffers:
+            kept = {name: b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set}
+            tensors = tensors | kept
+        writes = []
+        for name, target in tensors.items():
+            if target is not None:
+                source = own.get(key := prefix + name)
+                if type(source) is not LazyTensor or type(target) not in _PLAIN_TENSORS:
+                    return False
+                if (
+                    source.shape != target.shape
+                    or id(target) in self.writes
+                    or not is_dense_in_torch(record_of(source))
+                ):
+                    return False
+                writes.append(Write(key, target, source))
+        if len(writes) != len(own):
+            return False
+        for write in writes:
+            self.writes[id(write.target)] = write
+        return True
+
+    def _run_loading(
+        self, module: Module, state: dict[str, Any], metadata: dict[str, dict[str, Any]], prefix: str
+    ) -> None:
         self._module, self._prefix, self._names = module, prefix, {}
+        self.given_stand_ins.append(module)
         own = dict(metadata.get(prefix[:-1], {}))
         with self._catching_extra_state(module), self:
             module._load_from_state_dict(state, prefix, own, True, self.missing, self.unexpected, self.errors)
-        below: dict[str, dict[str, Any]] = {}
-        for key, value in state.items() if module._modules else ():
-            head, dot, _ = key[len(prefix) :].partition(".")
-            if dot and key.startswith(prefix):
-                below.setdefault(head, {})[key] = value
-        for name, child in module._modules.items():
-            if child is not None:
-                self._walk(child, below.get(name, {}), metadata, f"{prefix}{name}.")
-        self.finished.append(module)
+
+    def _catch_up(self) -> None:
+        """Do all that was put off. After an error only the post hooks run, so that they leave their modules whole."""
+        if not self.errors:
+            writes, self.writes = list(self.writes.values()), {}
+            self._write(writes)
+            self.settle()
+        self.run_post_hooks(_IncompatibleKeys(self.missing, self.unexpected))
+        self.finished.clear()
+
+    def _write(self, writes: list[Write]) -> dict[int, torch.Tensor]:
+        new = self._write_now(writes)
+        self.written += [new.get(id(write.target), write.target) for write in writes]
+        return new
+
+    def settle(self) -> None:
+        """What follows the writes: real tensors for the stand-ins that modules have kept, and extra state."""
+        for module in self.given_stand_ins:
+            read_kept(module)
+        while self.extra_states:
+            self.extra_states.pop(0)()
+
+    def run_post_hooks(self, keys: _IncompatibleKeys) -> _IncompatibleKeys:
+        for module in self.finished:
+            for hook in module._load_state_dict_post_hooks.values():
+                hook(module, keys)
+        return keys
 
     @contextmanager
     def _catching_extra_state(self, module: Module) -> Iterator[None]:
@@ -107,8 +228,7 @@ class Matcher(TorchFunctionMode):
         _, tensors = copy_with_leaves((args, kwargs), torch.Tensor)
         used = {id(tensor): self.writes.pop(id(tensor)) for tensor in tensors if id(tensor) in self.writes}
         if used:
-            new = self._write_now(list(used.values()))
-            self.written += [new.get(key, write.target) for key, write in used.items()]
+            new = self._write(list(used.values()))
             args, kwargs = Rebuilder(lambda leaf: new.get(id(leaf), leaf))((args, kwargs))
         return function(*args, **(kwargs or {}))
 

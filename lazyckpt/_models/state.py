@@ -1,13 +1,15 @@
 """A checkpoint as the state dict that modules and their hooks expect, with nothing read."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
+from torch.nn import Module, Parameter
 
 from lazyckpt._api.tensor import LazyTensor, read_one, record_of
 from lazyckpt._frameworks.table import get_framework
 from lazyckpt._frameworks.torch import has_own_form
+from lazyckpt._index.records import Record
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.nodes import children
 from lazyckpt._tree.walk import walk
@@ -51,23 +53,31 @@ def with_values(structure: Any) -> Any:
     return Rebuilder(lambda leaf: leaf.read() if isinstance(leaf, LazyProxy) else leaf)(structure)
 
 
-def _stand_in(lazy: LazyTensor) -> Any:
+def is_dense_in_torch(record: Record) -> bool:
+    return record.dtype.in_torch and hasattr(torch, record.dtype.name) and not has_own_form(record)
+
+
+def stand_in(lazy: LazyTensor) -> Any:
+    """What a module's own code is given for a lazy tensor."""
     record = record_of(lazy)
-    if not record.dtype.in_torch or not hasattr(torch, record.dtype.name):
-        return lazy
+    if is_dense_in_torch(record):
+        return LazyProxy(lazy)
     # Modules ask sparse and quantized tensors for what no stand-in has.
-    return lazy.torch() if has_own_form(record) else LazyProxy(lazy)
+    return lazy.torch() if record.dtype.in_torch and has_own_form(record) else lazy
 
 
 def state_dict(
-    tensors: dict[str, LazyTensor], tree: Any, modules: Container[str]
+    tensors: Mapping[str, LazyTensor], saved_tree: Any, lazy_tree: Callable[[], Any], root: Module
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The values by key, and each module's metadata by its path.
+    """The values by key, and each module's metadata by its path. Tensors under a key of their own stay lazy.
 
     A flat list of tensors lacks extra state, and values such as the tuples of quantized modules. The saved
     tree has them.
     """
-    state: dict[str, Any] = dict(tensors)
+    is_flat = saved_tree is None or (isinstance(saved_tree, dict) and set(map(type, saved_tree.values())) <= {Record})
+    tree = saved_tree if is_flat else lazy_tree()
+    modules: Container[str] = () if is_flat else {path for path, _ in root.named_modules(remove_duplicate=False)}
+    state: dict[str, Any] = dict(tensors.items())
     metadata: dict[str, dict[str, Any]] = {}
     wholes: set[str] = set()
 
@@ -84,7 +94,7 @@ def state_dict(
                 metadata[f"{prefix}{path}".removesuffix(".")] = kept
 
     note_metadata("", tree)
-    for key, item in walk(tree, is_group, every_path=True):
+    for key, item in () if is_flat else walk(tree, is_group, every_path=True):
         if isinstance(item, LazyTensor):
             continue
         if is_group(key, item):
@@ -96,4 +106,15 @@ def state_dict(
         if any(name[:end] in wholes for end, character in enumerate(name) if character == "."):
             del state[name]
     plain = get_framework("torch").plain
-    return Rebuilder(lambda leaf: _stand_in(leaf) if isinstance(leaf, LazyTensor) else plain(leaf))(state), metadata
+    rebuild = Rebuilder(lambda leaf: stand_in(leaf) if isinstance(leaf, LazyTensor) else plain(leaf))
+    state.update({key: rebuild(state[key]) for key in wholes if key in state})
+    return state, metadata
+
+
+def read_kept(module: Module) -> None:
+    """Hooks may have stored stand-ins in the module. Put real tensors there."""
+    for holder in (module._parameters, module._buffers, vars(module)):
+        for name, value in holder.items():
+            if isinstance(value, LazyProxy):
+                is_parameter = holder is module._parameters
+                holder[name] = Parameter(value.read(), value.requires_grad) if is_parameter else value.read()  # type: ignore[assignment]

@@ -1,22 +1,24 @@
 """Filling a module's tensors, and making new ones for those on the meta device."""
 
-from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import _global_parameter_registration_hooks
 
 from lazyckpt._api.tensor import LazyTensor, view_of
-from lazyckpt._engine.memory import check_memory
+from lazyckpt._engine.memory import SMALL, check_memory
 from lazyckpt._frameworks.base import carry_out
+from lazyckpt._frameworks.overlaps import overwriting
 from lazyckpt._frameworks.placement import device_of
-from lazyckpt._frameworks.table import orders_into
+from lazyckpt._frameworks.table import orders_into, rows_by
 from lazyckpt._frameworks.torch import about_to_be_filled, is_ordinary, parse_device
 from lazyckpt._frameworks.torch_shards import is_distributed, local_part
+from lazyckpt._garbage import collector_paused
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DTYPES
-from lazyckpt._models.matching import Write, own_tensors, tie
-from lazyckpt._models.state import LazyProxy
+from lazyckpt._models.matching import Write, tie
 
 
 class Slot(NamedTuple):
@@ -28,17 +30,28 @@ class Slot(NamedTuple):
     tensor: torch.Tensor
 
 
-def slots(root: Module) -> Iterator[Slot]:
-    for path, module in root.named_modules(remove_duplicate=False):
-        for attribute, tensor in own_tensors(module):
-            yield Slot(f"{path}.{attribute}" if path else attribute, module, attribute, tensor)
+def slots(root: Module, only_meta: bool = False) -> list[Slot]:
+    """In the order of `named_modules`, whose nested generators are several times as slow."""
+    found = []
+
+    def visit(module: Module, prefix: str) -> None:
+        for group in (module._parameters, module._buffers):
+            for attribute, tensor in group.items():
+                if tensor is not None and (tensor.is_meta or not only_meta):
+                    found.append(Slot(prefix + attribute, module, attribute, tensor))
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, f"{prefix}{name}.")
+
+    visit(root, "")
+    return found
 
 
 class ModuleFiller:
     def __init__(self, root: Module, device: Any, dtype: Any) -> None:
         self._root = root
         self._device = device
-        self._rule = CastRule(dtype)
+        self._rule = None if dtype is None else CastRule(dtype)
         self._devices: dict[Any, torch.device] = {}
 
     def device_for(self, write: Write) -> torch.device:
@@ -46,8 +59,8 @@ class ModuleFiller:
         target: Any = write.target
         if not target.is_meta:
             return target.device
-        device = device_of(write.name, self._device)
-        if device is None and is_distributed(target):
+        device = None if self._device is None else device_of(write.name, self._device)
+        if device is None and type(target) is not Parameter and is_distributed(target):
             device = target.device_mesh.device_type
         if device not in self._devices:
             self._devices[device] = parse_device(device)
@@ -55,39 +68,70 @@ class ModuleFiller:
 
     def _dtype_for(self, write: Write) -> torch.dtype:
         own = write.target.dtype
+        if self._rule is None:
+            return own
         chosen = self._rule.target(write.name, write.source, DTYPES.get(str(own).removeprefix("torch.")))
         return getattr(torch, chosen.name) if chosen else own
 
     def write(self, writes: list[Write], progress: bool = False) -> dict[int, torch.Tensor]:
         """Gives the new tensors by the id of the meta ones. The module takes them only once all are filled."""
-        last = {tie(write.target): write for write in writes}  # as with one copy after another
-        last = {key: write for key, write in last.items() if self.device_for(write).type != "meta"}
-        made = self._allocate({key: write for key, write in last.items() if write.target.is_meta})
-        pairs = [(write, made.get(key, write.target)) for key, write in last.items()]
-        carry_out(
-            orders_into((view_of(w.source), out) for w, out in pairs if isinstance(w.source, LazyTensor)), progress
-        )
-        for write, out in pairs:
-            if not isinstance(write.source, LazyTensor):
-                _copy(write, out)
+        with collector_paused():
+            ties = {id(write.target): tie(write.target) for write in writes if write.target.is_meta}
+            made = self._allocate({ties[id(write.target)]: write for write in writes if id(write.target) in ties})
+            pairs = [(write, write.target) for write in writes if id(write.target) not in ties] + list(made.values())
+        has_values = not all(isinstance(write.source, LazyTensor) for write, _ in pairs)
+        in_turn = has_values and overwriting([out for _, out in pairs])
+        for part in [[pair] for pair in pairs] if in_turn else [pairs]:
+            _fill(part, progress)
         new: dict[int, torch.Tensor] = {}
-        for slot, key in [(slot, tie(slot.tensor)) for slot in slots(self._root)] if made else ():
-            if key in made:
-                if id(slot.tensor) not in new:
-                    new[id(slot.tensor)] = _like(slot.tensor, made[key])
-                if slot.attribute in slot.module._buffers:
-                    slot.module._buffers[slot.attribute] = new[id(slot.tensor)]
-                else:  # by `setattr`, since recurrent modules keep a list of their weights
-                    setattr(slot.module, slot.attribute, new[id(slot.tensor)])
+        with collector_paused():
+            for _, module, attribute, old in slots(self._root, only_meta=True) if made else ():
+                if id(old) not in new and (pair := made.get(ties.get(id(old)) or tie(old))):
+                    new[id(old)] = _like(old, pair[1])
+                if id(old) in new:
+                    _put(module, attribute, new[id(old)])
         return new
 
-    def _allocate(self, writes: dict[Any, Write]) -> dict[Any, torch.Tensor]:
-        plans = {key: (w.target.detach(), self.device_for(w), self._dtype_for(w)) for key, w in writes.items()}
-        check_memory(sum(_local(old).numel() * dtype.itemsize for old, at, dtype in plans.values() if at.type == "cpu"))
-        made = {key: torch.empty_like(old, device=device, dtype=dtype) for key, (old, device, dtype) in plans.items()}
-        for tensor in made.values():
-            about_to_be_filled(_local(tensor))
+    def _allocate(self, last: dict[Any, Write]) -> dict[Any, tuple[Write, torch.Tensor]]:
+        """Memory for the last write to each group of tied meta tensors, unless it is to stay on that device."""
+        keys, writes = list(last), list(last.values())
+        devices, dtypes = list(map(self.device_for, writes)), list(map(self._dtype_for, writes))
+        # The tie of an ordinary tensor ends with its layout. Any other is a kind by itself.
+        kinds = list(rows_by((key[2:] if type(key) is tuple else key for key in keys), devices, dtypes))
+        on_host = [(rows[0], len(rows)) for rows in kinds if devices[rows[0]].type == "cpu"]
+        check_memory(sum(_local(writes[row].target).numel() * dtypes[row].itemsize * count for row, count in on_host))
+        made = {}
+        for rows in kinds:
+            old, device, dtype = writes[rows[0]].target.detach(), devices[rows[0]], dtypes[rows[0]]
+            if device.type == "meta":
+                continue
+            first = torch.empty_like(old, device=device, dtype=dtype)
+            is_large = first.numel() * dtype.itemsize >= SMALL
+            for row, tensor in zip(rows, [first, *map(torch.empty_like, repeat(first, len(rows) - 1))]):
+                made[keys[row]] = writes[row], tensor
+                if is_large:
+                    about_to_be_filled(_local(tensor))
         return made
+
+
+def _fill(pairs: list[tuple[Write, torch.Tensor]], progress: bool) -> None:
+    with collector_paused():
+        orders = orders_into((view_of(w.source), out) for w, out in pairs if isinstance(w.source, LazyTensor))
+    carry_out(orders, progress)
+    for write, out in pairs:
+        if not isinstance(write.source, LazyTensor):
+            _copy(write, out)
+
+
+def _put(module: Module, attribute: str, tensor: torch.Tensor) -> None:
+    kind = type(module)
+    is_watched = kind.__setattr__ is not Module.__setattr__ or kind.register_parameter is not Module.register_parameter
+    if attribute in module._buffers:
+        module._buffers[attribute] = tensor
+    elif is_watched or _global_parameter_registration_hooks:  # recurrent modules keep a list of their weights
+        setattr(module, attribute, tensor)
+    else:
+        module._parameters[attribute] = tensor  # type: ignore[assignment]
 
 
 def _local(tensor: Any) -> torch.Tensor:
@@ -114,15 +158,6 @@ def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         new = torch.Tensor._make_subclass(type(old), values, needs_grad)
     else:
         new = Parameter(values, needs_grad) if isinstance(old, Parameter) else values.requires_grad_(needs_grad)
-    vars(new).update({**vars(old), **vars(new)})
+    if vars(old):
+        vars(new).update({**vars(old), **vars(new)})
     return new
-
-
-def read_kept(modules: list[Module]) -> None:
-    """Hooks may have stored stand-ins in their modules. Put real tensors there."""
-    for module in modules:
-        for holder in (module._parameters, module._buffers, vars(module)):
-            for name, value in holder.items():
-                if isinstance(value, LazyProxy):
-                    is_parameter = holder is module._parameters
-                    holder[name] = Parameter(value.read(), value.requires_grad) if is_parameter else value.read()  # type: ignore[assignment]
