@@ -8,11 +8,9 @@ import torch
 from safetensors import safe_open
 
 import lazyckpt
-from benchmarks import inputs, remote
+from benchmarks import inputs, ranges, remote
 from benchmarks.harness import Entrant, race
-from benchmarks.loading import with_runai
-
-Part = dict[str, tuple[slice, ...]]
+from benchmarks.ranges import Part
 
 
 def parts() -> dict[str, Part]:
@@ -57,7 +55,7 @@ def checker(part: Part) -> Callable[[dict], bool]:
     return lambda tensors: inputs.digest(tensors.items()) == expected
 
 
-def run(turns: int) -> None:
+def race_on_disk(turns: int) -> None:
     readers = [
         ("lazyckpt, `.pt`", "pt", with_lazyckpt),
         ("lazyckpt, safetensors", "safetensors", with_lazyckpt),
@@ -73,16 +71,24 @@ def run(turns: int) -> None:
                 for (name, _, read), path in zip(readers, paths)
             ]
             race(f"Load {title} of Dense, {state}", entrants, check, turns, inputs.DENSE_ROOM // 4)
-    # Neither `get_slice` nor `mmap` works on S3, so the peer there has to load it all.
+
+
+def race_on_s3(turns: int) -> None:
+    pt, safetensors = (remote.url("dense", extension) for extension in ("pt", "safetensors"))
+    for extension in ("pt", "safetensors"):
+        inputs.warm(inputs.path("dense", extension))
     with remote.shaped():
-        pt, safetensors = (remote.url("dense", extension) for extension in ("pt", "safetensors"))
         for title, part in parts().items():
             entrants = [
                 Entrant("lazyckpt, `.pt`", partial(with_lazyckpt, pt, part)),
-                Entrant(
-                    "Run:ai, loading all",
-                    lambda part=part: _taken(with_runai(safetensors), part),
-                    "runai_model_streamer_s3",
-                ),
+                Entrant("Run:ai, by ranges", partial(ranges.with_runai, safetensors, part), "runai_model_streamer_s3"),
+                Entrant("s3fs `cat_ranges`", partial(ranges.with_s3fs, safetensors, part), "s3fs"),
             ]
-            race(f"Load {title} of Dense from S3, shaped", entrants, checker(part), turns)
+            # For columns the peers hold whole matrices, and s3fs holds them twice.
+            room = 2 * inputs.DENSE_ROOM if "columns" in title else inputs.DENSE_ROOM // 2
+            race(f"Load {title} of Dense from S3, shaped", entrants, checker(part), turns, room)
+
+
+def run(turns: int) -> None:
+    race_on_disk(turns)
+    race_on_s3(turns)

@@ -3,8 +3,11 @@
 import contextlib
 import multiprocessing
 import os
+import random
 import shutil
+import statistics
 import tempfile
+import time
 import zipfile
 from collections.abc import Iterator
 from functools import partial
@@ -37,21 +40,22 @@ def aimed_at(endpoint: str, **more: str) -> contextlib.AbstractContextManager:
     return mock.patch.dict(os.environ, kept | aws_environment(endpoint) | runai | more, clear=True)
 
 
-def serve_shaped(root: str, pipe: Connection) -> None:
+def serve_shaped(root: str, pipe: Connection, latency: float, rate: float | None) -> None:
     """Sends its address, and then its totals whenever it is asked."""
-    with Endpoint(root, LATENCY, RATE) as server, contextlib.suppress(EOFError):
+    with Endpoint(root, latency, rate) as server, contextlib.suppress(EOFError):
         pipe.send(server.url)
         while pipe.recv():
             pipe.send(server.totals)
 
 
 @contextlib.contextmanager
-def shaped() -> Iterator[Connection]:
+def shaped(latency: float = LATENCY, rate: float | None = RATE) -> Iterator[Connection]:
     """In a process of its own, so that it does not share our interpreter lock."""
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as root:
         Path(root, BUCKET).symlink_to(inputs.FOLDER.resolve())
-        process = multiprocessing.get_context("spawn").Process(target=serve_shaped, args=(root, theirs), daemon=True)
+        arguments = (root, theirs, latency, rate)
+        process = multiprocessing.get_context("spawn").Process(target=serve_shaped, args=arguments, daemon=True)
         process.start()
         try:
             with aimed_at(ours.recv()):
@@ -133,6 +137,34 @@ def economy(server: Connection) -> None:
     )
 
 
+def cached_rows() -> None:
+    """On an endpoint with no delay, where a miss is as cheap as it can be."""
+    name = "model.embed_tokens.weight"
+    reference = torch.load(inputs.path("dense", "pt"), mmap=True)[name]
+    rows = random.Random(0).sample(range(len(reference)), 4200)
+
+    def row(work: str, indices: list) -> None:
+        times, before = [], dense.stats.requests
+        for index in indices:
+            start = time.perf_counter()
+            got = dense[name][index].torch()
+            times.append(time.perf_counter() - start)
+            if not torch.equal(got, reference[index]):
+                raise SystemExit(f"{work} gave a wrong result")
+        print(f"| {work} | {statistics.median(times) * 1000:,.2f} ms | {dense.stats.requests - before:,} |", flush=True)
+
+    print("\n### Rows of an embedding through the cache\n\n| Work | Median | Requests |\n|---|--:|--:|")
+    with shaped(0, None), tempfile.TemporaryDirectory() as cache:
+        with lazyckpt.open(url("dense", "pt")) as dense:
+            row("200 rows with no cache", rows[:200])
+        with lazyckpt.open(url("dense", "pt"), cache=cache) as dense:
+            row("4,000 misses", rows[:4000])
+            row("Then 200 hits", rows[:4000:20])
+            row("Then 200 more misses", rows[4000:])
+            row("Then the whole tensor", [slice(None)])
+            row("Then 200 hits within it", rows[:4000:20])
+
+
 def run(turns: int) -> None:
     for model in inputs.SHAPES:
         inputs.expected_digest(model)  # which writes the files
@@ -141,6 +173,7 @@ def run(turns: int) -> None:
     with shaped() as server:
         economy(server)
         race_dense("S3, shaped", turns)
+    cached_rows()
     if not shutil.which("minio"):
         print("\nThe race on MinIO is skipped: minio is not installed.")
         return
