@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from lazyckpt._storage.pages import ADDRESS_SPACE, Scratch
 from lazyckpt._threads import check_cancelled, run_parallel
 
 Owners = Sequence[View | Gather]
+T = TypeVar("T")
 
 
 def read_table(table: SegmentTable, advance: Advance | None, workers: int | None) -> None:
@@ -59,7 +61,17 @@ def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | Non
                 in_place = rows.length[(rows.address != GATHERED) & (rows.owner != PROOF)].sum()
                 advance(int(in_place) + sum(gather.target.nbytes for _, gather in _gathers(rows, owners)))
 
-    run_parallel(work, queues, workers or max(queue[0].source.costs.workers for queue in queues))
+    workers = workers or max(queue[0].source.costs.workers for queue in queues)
+    run_parallel(work, queues if queues[0][0].source.costs.remote else in_lanes(queues, workers), workers)
+
+
+def in_lanes(tasks: list[T], lanes: int) -> list[T]:
+    """Reorder tasks so that each thread works its way through a region of its own.
+
+    Threads that read next to each other defeat the kernel's read-ahead: an uncached file then takes twice as long.
+    """
+    length = -(-len(tasks) // lanes)
+    return [task for step in range(length) for task in tasks[step::length]]
 
 
 def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) -> None:
