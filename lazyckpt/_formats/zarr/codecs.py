@@ -1,39 +1,42 @@
-"""Making a stranger's codecs safe: only those that run nothing, and none that unpacks to more than its chunk."""
+"""From an array's list of codecs to a function that decodes a chunk. Only codecs that run nothing are let in."""
 
-import asyncio
-import bz2
 import dataclasses
-import lzma
 import math
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import google_crc32c
 import numcodecs  # type: ignore[import-untyped, unused-ignore]
-from zarr.abc.codec import BytesBytesCodec
-from zarr.codecs import ShardingCodec
+import numpy as np
+from zarr.abc.codec import ArrayArrayCodec
+from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
+from zarr.core.array_spec import ArrayConfig, ArraySpec
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.dtype import UInt64
 
 from lazyckpt._errors import FormatError
-from lazyckpt._sizes import KIB
+from lazyckpt._formats.containers.codecs import (
+    COMPRESSORS,
+    damaged,
+    decompress,
+    unshuffle,
+    with_slack,
+    without_fletcher32,
+)
+from lazyckpt._index.records import Shape
 
-_STREAMS: dict[str, Callable[[dict[str, Any]], Any]] = {
-    "zlib": lambda config: zlib.decompressobj(),
-    "gzip": lambda config: zlib.decompressobj(16 + zlib.MAX_WBITS),
-    "bz2": lambda config: bz2.BZ2Decompressor(),
-    "lzma": lambda config: lzma.LZMADecompressor(
-        config.get("format", lzma.FORMAT_XZ),
-        filters=config.get("filters") if config.get("format") == lzma.FORMAT_RAW else None,
-    ),
-}
-_COMPRESSORS = {*_STREAMS, "blosc", "lz4", "zstd"}
+Step = Callable[[np.ndarray], np.ndarray]
+
+_ABSENT = 2**64 - 1  # for both numbers of an entry in a shard's index
 _WIDENING = {"astype", "delta", "fixedscaleoffset", "packbits", "quantize"}
 _NUMBER = re.compile(r"[<>|=]?[biufcmM]\d\d?(\[\w+\])?|(u?int|float|complex|bool)\d*")
 _WIDEST = 16  # bytes that a filter, or an entry in a shard's index, can add to an element
 _MAX_WIDENING = 3  # each can multiply a chunk's size
 _PLAIN = "adler32 bitround bytes crc32 crc32c fletcher32 jenkins_lookup3 sharding_indexed shuffle transpose"
 #: numcodecs also has one that unpickles, and any package may register more.
-_ALLOWED = {*_COMPRESSORS, *_WIDENING, *_PLAIN.split()}
+_ALLOWED = {*COMPRESSORS, *_WIDENING, *_PLAIN.split()}
 
 
 def check_codecs(document: dict[str, Any]) -> None:
@@ -59,127 +62,138 @@ def _codecs(document: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from _codecs(codec.get("configuration", {}))
 
 
-def with_bounds(metadata: Any) -> Any:
-    """The same array, with compressors that stop at the size which a chunk can have."""
-    itemsize = metadata.dtype.to_native_dtype().itemsize
-    if metadata.zarr_format == 3:
-        codecs = _bound_all(metadata.codecs, metadata.chunk_grid.chunk_shape, itemsize)
-        return dataclasses.replace(metadata, codecs=codecs)
-    if metadata.filters:
-        itemsize += _WIDEST
-    most = _most(metadata.chunks, itemsize)
-    *filters, compressor = [
-        _BoundedV2(codec.get_config(), most) if codec and codec.codec_id in _COMPRESSORS else codec
-        for codec in (*(metadata.filters or ()), metadata.compressor)
-    ]
-    return dataclasses.replace(metadata, filters=filters or None, compressor=compressor)
+def chunk_spec(shape: Shape, dtype: Any, fill_value: Any) -> ArraySpec:
+    """How the zarr package describes a chunk to a codec."""
+    fill_value = dtype.default_scalar() if fill_value is None else fill_value
+    return ArraySpec(shape, dtype, fill_value, ArrayConfig("C", False), default_buffer_prototype())
 
 
-def _most(shape: tuple[int, ...], itemsize: int) -> int:
-    # The slack is for checksums, an inner compressor's overhead, and zstd's last block, which is counted as full.
-    return math.prod(shape) * itemsize * 65 // 64 + 256 * KIB
+class Decoder:
+    """Undoes the steps by which a chunk was stored, the last one first."""
+
+    def __init__(self, steps: Sequence[Step], plain: np.dtype | None) -> None:
+        self._steps = steps[::-1]
+        #: The type of the elements, if the stored bytes are just those, in C order.
+        self.plain = plain
+
+    def __call__(self, data: np.ndarray) -> np.ndarray:
+        try:
+            for step in self._steps:
+                data = step(data)
+        except (FormatError, MemoryError):
+            raise
+        except Exception as error:  # numcodecs raises every kind
+            raise damaged(error) from None
+        return data
 
 
-def _bound_all(codecs: Any, shape: tuple[int, ...], itemsize: int) -> tuple[Any, ...]:
-    bounded = []
+def v2_decoder(metadata: Any) -> Decoder:
+    dtype, filters = metadata.dtype.to_native_dtype(), metadata.filters or ()
+    most = with_slack(math.prod(metadata.chunks) * (dtype.itemsize + _WIDEST * bool(filters)))
+    steps: list[Step] = [partial(_elements, dtype, metadata.chunks, metadata.order)]
+    steps += [_bytes_step(codec.get_config(), most) for codec in (*filters, metadata.compressor) if codec]
+    return Decoder(steps, dtype if len(steps) == 1 and metadata.order == "C" else None)
+
+
+def v3_decoder(codecs: Sequence[Any], spec: ArraySpec) -> Decoder:
+    steps: list[Step] = []
+    itemsize, count, dtype = spec.dtype.to_native_dtype().itemsize, math.prod(spec.shape), None
     for codec in codecs:
         described = codec.to_dict()
-        name = described["name"].removeprefix("numcodecs.")
-        if isinstance(codec, ShardingCodec):
-            codec = dataclasses.replace(codec, codecs=_bound_all(codec.codecs, codec.chunk_shape, itemsize))
-        elif name in _COMPRESSORS:
-            codec = _BoundedV3({**described.get("configuration", {}), "id": name}, _most(shape, itemsize))
-        if name in _WIDENING or isinstance(codec, ShardingCodec):
+        config = {**described.get("configuration", {}), "id": described["name"].removeprefix("numcodecs.")}
+        if isinstance(codec, TransposeCodec):
+            steps.append(partial(np.transpose, axes=np.argsort(codec.order).tolist()))
+        elif isinstance(codec, ArrayArrayCodec):
+            steps.append(partial(_unfiltered, numcodecs.get_codec(config), spec.shape))
+        elif isinstance(codec, BytesCodec):
+            stored: Any = spec.dtype
+            if codec.endian and hasattr(stored, "endianness"):
+                stored = dataclasses.replace(stored, endianness=codec.endian.value)
+            dtype = stored.to_native_dtype()
+            steps.append(partial(_elements, dtype, spec.shape, "C"))
+        elif isinstance(codec, ShardingCodec):
+            steps.append(Shards(codec, spec).decode_whole)
+        elif described["name"] == "crc32c":
+            steps.append(_without_crc32c)
+        else:
+            if config["id"] == "shuffle" and config.get("elementsize") is None:
+                config["elementsize"] = spec.dtype.to_native_dtype().itemsize
+            steps.append(_bytes_step(config, with_slack(count * itemsize)))
+        if config["id"] in _WIDENING or isinstance(codec, ShardingCodec):
             itemsize += _WIDEST
-        bounded.append(codec)
-    return tuple(bounded)
+        spec = codec.resolve_metadata(spec)
+    return Decoder(steps, dtype if len(steps) == 1 else None)
 
 
-class _BoundedV2:
-    codec_id = "bounded"
+class Shards:
+    """The layout of files that each hold many chunks, and an index of where those are."""
 
-    def __init__(self, config: dict[str, Any], most: int) -> None:
-        self._config = config
-        self._most = most
+    def __init__(self, codec: ShardingCodec, spec: ArraySpec) -> None:
+        self._spec = spec
+        self.chunk_shape = codec.chunk_shape
+        if any(whole % part for whole, part in zip(spec.shape, codec.chunk_shape, strict=True)):
+            raise ValueError("its shards are not made of whole chunks")
+        #: The chunks along each axis.
+        self.counts = tuple(whole // part for whole, part in zip(spec.shape, codec.chunk_shape))
+        self.decoder = v3_decoder(codec.codecs, dataclasses.replace(spec, shape=codec.chunk_shape))
+        index = chunk_spec((*self.counts, 2), UInt64(endianness="little"), _ABSENT)
+        self._index_decoder = v3_decoder(codec.index_codecs, index)
+        self._index_is_first = codec.index_location.value == "start"
+        self.index_size = 16 * math.prod(self.counts)
+        for each in codec.index_codecs:
+            self.index_size = each.compute_encoded_size(self.index_size, index)
 
-    def decode(self, buf: Any, out: Any = None) -> Any:
-        return _decompress(self._config, numcodecs.compat.ensure_contiguous_ndarray(buf), self._most)
+    def ranges(
+        self, size: int, read: Callable[[int, int], Any], cells: Sequence[Shape]
+    ) -> Iterator[tuple[int, int] | None]:
+        """The offset and size of some chunks in a shard of that size, or `None` for one that is absent."""
+        if size < self.index_size:
+            raise FormatError("a shard is cut short")
+        stored = read(0 if self._index_is_first else size - self.index_size, self.index_size)
+        index = self._index_decoder(np.frombuffer(stored, np.uint8))
+        for cell in cells:
+            offset, length = index[tuple(at % count for at, count in zip(cell, self.counts))].tolist()
+            if offset == length == _ABSENT:
+                yield None
+            elif not length or offset + length > size:
+                raise FormatError("a shard is cut short, or its index is damaged")
+            else:
+                yield offset, length
 
-    def encode(self, buf: Any) -> Any:
-        return numcodecs.get_codec(self._config).encode(buf)
-
-    def get_config(self) -> dict[str, Any]:
-        return self._config
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        return numcodecs.get_codec(config)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _BoundedV3(BytesBytesCodec):
-    config: dict[str, Any]
-    most: int
-    is_fixed_size = False
-
-    async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> Any:
-        data = await asyncio.to_thread(_decompress, self.config, chunk_data.as_numpy_array(), self.most)
-        return chunk_spec.prototype.buffer.from_bytes(data)
-
-    def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
-        raise NotImplementedError("a compressed size is not known beforehand")
-
-
-def _decompress(config: dict[str, Any], stored: Any, most: int) -> bytes:
-    name, data = config["id"], memoryview(stored).cast("B")
-    if name in _STREAMS:
-        decoder = _STREAMS[name](config)
-        decoded = decoder.decompress(data, most + 1)
-        _check_size(len(decoded), most)
-        if not decoder.eof:
-            raise FormatError(f"a {name} chunk is cut short")
-        return decoded
-    if name == "zstd":
-        _check_size(_zstd_size(data), most)
-    elif name == "lz4":
-        _check_size(_number(data, 0, 4), most)
-    else:
-        _check_size(_number(data, 4, 4), most)
-        if not 16 <= _number(data, 12, 4) <= len(data):  # blosc trusts this, and would read past the end
-            raise FormatError("a blosc chunk is cut short")
-    return numcodecs.get_codec({"id": name}).decode(data)
+    def decode_whole(self, data: np.ndarray) -> np.ndarray:
+        """For a shard that cannot be read in parts, since it lies within another codec."""
+        values = np.full(self._spec.shape, self._spec.fill_value, self._spec.dtype.to_native_dtype())
+        cells = list(np.ndindex(self.counts))
+        for cell, found in zip(cells, self.ranges(len(data), lambda at, size: data[at : at + size], cells)):
+            if found:
+                place = tuple(slice(at * length, (at + 1) * length) for at, length in zip(cell, self.chunk_shape))
+                values[place] = self.decoder(data[found[0] : sum(found)])
+        return values
 
 
-def _check_size(size: int, most: int) -> None:
-    if size > most:
-        raise FormatError("a chunk unpacks to more than its shape can hold")
+def _bytes_step(config: dict[str, Any], most: int) -> Step:
+    name = config["id"]
+    if name in COMPRESSORS:
+        return partial(decompress, name, most=most, config=config)
+    if name == "shuffle":
+        return partial(unshuffle, itemsize=config["elementsize"])
+    if name == "fletcher32":
+        return without_fletcher32
+    codec = numcodecs.get_codec(config)
+    return lambda data: numcodecs.compat.ensure_contiguous_ndarray(codec.decode(data)).view(np.uint8)
 
 
-def _number(data: memoryview, at: int, size: int) -> int:
-    if at + size > len(data):
-        raise FormatError("a compressed chunk is cut short")
-    return int.from_bytes(data[at : at + size], "little")
+def _elements(dtype: np.dtype, shape: Shape, order: Any, data: np.ndarray) -> np.ndarray:
+    if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+        raise damaged(f"it holds {len(data):,} bytes, and its shape takes {needed:,}")
+    return data.view(dtype).reshape(shape, order=order)
 
 
-def _zstd_size(data: memoryview) -> int:
-    """The most that zstd frames can unpack to, from their headers (RFC 8878)."""
-    at = total = 0
-    while at < len(data):
-        if _number(data, at, 4) >> 4 == 0x184D2A5:  # a frame to be skipped
-            at += 8 + _number(data, at + 4, 4)
-            continue
-        flags = _number(data, at + 4, 1)
-        is_single = flags >> 5 & 1
-        at += 6 - is_single + (0, 1, 2, 4)[flags & 3]
-        width = (is_single, 2, 4, 8)[flags >> 6]
-        declared = _number(data, at, width) + (256 if width == 2 else 0)
-        at += width
-        possible = header = 0
-        while not header & 1:
-            header = _number(data, at, 3)
-            kind, size = header >> 1 & 3, header >> 3
-            possible += 128 * KIB if kind == 2 else size
-            at += 3 + (1 if kind == 1 else size)
-        total += declared if width else possible
-        at += 4 if flags & 4 else 0
-    return total
+def _unfiltered(codec: Any, shape: Shape, values: np.ndarray) -> np.ndarray:
+    return codec.decode(np.ascontiguousarray(values, values.dtype.newbyteorder("="))).reshape(shape)
+
+
+def _without_crc32c(data: np.ndarray) -> np.ndarray:
+    if google_crc32c.value(data[:-4]).to_bytes(4, "little") != data[-4:].tobytes():  # type: ignore[no-untyped-call, unused-ignore]
+        raise damaged("it does not match its crc32c checksum")
+    return data[:-4]
