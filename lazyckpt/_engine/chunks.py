@@ -16,8 +16,7 @@ from lazyckpt._engine.requests import read_table
 from lazyckpt._engine.segments import GATHERED, USUAL_GAP, Segments, SegmentTable
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._index.grid import Cell, Chunk, Cut, Grid, Touched
-from lazyckpt._index.pieces import _index as outer_index
-from lazyckpt._index.records import Pick, Record
+from lazyckpt._index.records import Pick, Record, Shape
 from lazyckpt._index.view import View, blocks
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import Source
@@ -132,8 +131,8 @@ class GridRead:
         for number, cuts in uses:
             target, convert = self._copies[number].target, self._copies[number].convert
             added = target.shape[len(cuts) :]  # the axes that `None` made
-            part = values[(*outer_index([_as_index(inner) for _, inner in cuts], values.shape), ...)]
-            place = (*outer_index([outer for outer, _ in cuts], target.shape), ...)
+            part = values[(*_outer_index([_as_index(inner) for _, inner in cuts], values.shape), ...)]
+            place = (*_outer_index([outer for outer, _ in cuts], target.shape), ...)
             is_view = all(type(outer) is slice for outer, _ in cuts)
             into = target[place] if is_view else np.empty(part.shape + added, target.dtype)
             store(part[(..., *[None] * len(added))], into, convert)
@@ -152,6 +151,14 @@ def _requests(found: list[_Found]) -> list[list[_Found]]:
     ]
     plan = Plan(Segments(*np.array(rows, np.int64).T), [each.chunk.blob for each in found])
     return [[found[number] for number in plan.rows.owner[request.rows].tolist()] for request in plan.requests]
+
+
+def _outer_index(places: list[slice | np.ndarray], shape: Shape) -> tuple[slice | np.ndarray, ...]:
+    """The numpy index for their outer product."""
+    if sum(isinstance(place, np.ndarray) for place in places) < 2:
+        return tuple(places)
+    spelled = (np.arange(*each.indices(size)) if isinstance(each, slice) else each for each, size in zip(places, shape))
+    return np.ix_(*spelled)
 
 
 def _as_index(pick: Pick) -> slice | np.ndarray:

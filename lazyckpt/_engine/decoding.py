@@ -16,7 +16,7 @@ from lazyckpt._engine.copies import Advance, Copy, store
 from lazyckpt._engine.jobs import Job, in_turn, run_jobs
 from lazyckpt._engine.memory import empty
 from lazyckpt._errors import blame
-from lazyckpt._index.encodings import Formula
+from lazyckpt._index.formula import Formula
 from lazyckpt._index.grid import Grid
 from lazyckpt._index.records import Box, Record
 from lazyckpt._index.view import View, blocks

@@ -12,7 +12,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.pieces import _within as within
 from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Pick, Record, Shape
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
@@ -90,7 +89,8 @@ class Grid(Encoding):
         row = max(1, math.prod(map(min, shape[:1], chunk[:1])) * math.prod(shape[1:]))
         if row * itemsize > _MAX_PORTION:
             return max(_MAX_PORTION // itemsize, math.prod(map(min, shape, chunk)))
-        return max(1, min(4 * usual, _PORTION // itemsize) // row) * row
+        most = min(4 * usual, _PORTION // itemsize)  # more than usual, to have chunks for several threads
+        return max(1, most // row) * row
 
     def stored(self) -> tuple[Record, ...]:
         return ()
@@ -133,7 +133,7 @@ def _cut_axis(pick: Pick, length: int, in_group: int) -> dict[int, dict[int, Cut
         forward = pick if pick.step > 0 else pick[::-1]
         skips = forward.step > length
         numbers = (at // length for at in forward) if skips else range(forward[0] // length, forward[-1] // length + 1)
-        cuts = ((number, within(pick, number * length, length)) for number in numbers)
+        cuts = ((number, _cut_range(pick, number * length, length)) for number in numbers)
     else:
         order = np.argsort(pick // length, kind="stable")
         found, starts = np.unique(pick[order] // length, return_index=True)
@@ -142,3 +142,10 @@ def _cut_axis(pick: Pick, length: int, in_group: int) -> dict[int, dict[int, Cut
     for number, cut in cuts:
         groups.setdefault(number // in_group, {})[number] = cut
     return groups
+
+
+def _cut_range(pick: range, start: int, length: int) -> Cut:
+    first, after = (start, start + length) if pick.step > 0 else (start + length - 1, start - 1)
+    part = slice(len(range(pick.start, first, pick.step)), len(range(pick.start, after, pick.step)))
+    inner = pick[part]
+    return part, range(inner.start - start, inner.stop - start, inner.step)

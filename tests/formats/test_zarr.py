@@ -1,6 +1,9 @@
 import json
+import os
 import pickle
 import shutil
+import threading
+import tracemalloc
 import zipfile
 
 import ml_dtypes
@@ -12,7 +15,9 @@ import zstandard
 from zarr import codecs
 
 import lazyckpt
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._formats.zarr.chunks import ZarrGrid
+from lazyckpt._sizes import MIB
+from lazyckpt._storage.local.files import LocalFile, LocalLocation
 from tests.reference import PLAIN, assert_all_same, assert_same
 from tests.samples.array_formats import zipped_folder
 
@@ -31,6 +36,10 @@ LAYOUTS = [
     {"filters": [codecs.TransposeCodec(order=(2, 0, 1))], "serializer": codecs.BytesCodec(endian="big")},
     {"shards": (6, 8, 2)},
     {"shards": {"shape": (6, 8, 4), "index_location": "start"}},
+    {"shards": (6, 8, 2), "serializer": codecs.ShardingCodec(chunk_shape=(1, 2, 2)), "compressors": None},
+    {"serializer": codecs.ShardingCodec(chunk_shape=(3, 2, 1)), "compressors": codecs.GzipCodec()},
+    {"filters": [{"name": "numcodecs.delta", "configuration": {"dtype": "f4", "astype": "f8"}}]},
+    {"compressors": [{"name": f"numcodecs.{name}", "configuration": {}} for name in ("shuffle", "zlib", "fletcher32")]},
 ]
 
 
@@ -182,13 +191,119 @@ def test_consolidated_metadata_serves_only_where_nothing_can_be_listed(tmp_path,
     assert_all_same(lazyckpt.open(tmp_path).load(), expected)
 
 
-def test_a_tiled_array_is_decoded_in_portions_and_each_chunk_once(tmp_path, monkeypatch):
-    from lazyckpt._formats.zarr.chunks import Chunks
+@pytest.fixture
+def decoded(monkeypatch):
+    """The file and offset of each chunk that is decoded."""
+    seen, decode = [], ZarrGrid.decode_chunk
 
+    def counted(self, chunk, data):
+        seen.append((chunk.blob.source.name, chunk.offset))
+        return decode(self, chunk, data)
+
+    monkeypatch.setattr(ZarrGrid, "decode_chunk", counted)
+    return seen
+
+
+def test_a_tiled_array_is_saved_in_portions_and_each_chunk_decoded_once(tmp_path, decoded):
     values = np.random.default_rng(0).random((3000, 4000), np.float32)
-    zarr.create_array(tmp_path / "tiled", data=values, chunks=(700, 700), compressors=None)
-    rows, decode = [], Chunks.decode
-    monkeypatch.setattr(Chunks, "decode", lambda self, box, fetch: rows.append(box[0]) or decode(self, box, fetch))
+    zarr.create_array(tmp_path / "tiled", data=values, chunks=(700, 700), compressors=codecs.Crc32cCodec())
     lazyckpt.save(lazyckpt.open(tmp_path / "tiled"), tmp_path / "out.npy")
     assert_same(np.load(tmp_path / "out.npy"), values)
-    assert rows == [range(start, min(start + 700, 3000)) for start in range(0, 3000, 700)]
+    assert len(decoded) == len(set(decoded)) == 5 * 6
+
+
+def test_slices_of_one_load_share_their_chunks_and_touch_no_others(tmp_path, decoded):
+    zarr.create_array(tmp_path, data=CUBE, chunks=(3, 4, 5))
+    tensor = lazyckpt.open(tmp_path)[""]
+    keys = [np.s_[0], np.s_[1:3, ::-1], np.s_[[2, 0], :4]]
+    for got, key in zip(lazyckpt.materialize([tensor[key] for key in keys], dtype="float64"), keys):
+        assert_same(got, CUBE[key].astype("f8"))
+    assert len(decoded) == len(set(decoded)) == 3
+
+
+def test_neighbours_in_a_shard_share_a_request(tmp_path):
+    values = np.random.default_rng(0).random((256, 4096), np.float32)
+    zarr.create_array(tmp_path, data=values, chunks=(4, 4096), shards=values.shape)
+    ck = lazyckpt.open(tmp_path)
+    for key, ranges in ((np.s_[:], 1), (np.s_[8:100], 1), (np.s_[[0, 5, 200]], 2)):
+        before = ck.stats.requests
+        assert_same(ck[""][key].numpy(), values[key])
+        assert ck.stats.requests - before == ranges + 2  # with the shard's index, and a look at the document
+
+
+@pytest.mark.parametrize("layout", [{"chunks": (100, 500)}, {"chunks": (128, 256), "shards": (256, 512)}])
+def test_an_uncompressed_chunk_lands_in_place(tmp_path, decoded, layout):
+    values = np.random.default_rng(0).random((350, 500), np.float32)
+    zarr.create_array(tmp_path, data=values, compressors=None, **layout)
+    ck = lazyckpt.open(tmp_path)
+    assert_same(ck[""].numpy(), values)
+    assert_same(ck[""].T.numpy(), values.T)
+    assert_same(ck.load(dtype="float16")[""], values.astype("f2"))
+    assert not decoded
+
+
+def test_many_arrays_are_fetched_side_by_side_by_one_pool(tmp_path, monkeypatch):
+    root = zarr.create_group(tmp_path)
+    for number in range(12):
+        root.create_array(f"a{number:02}", data=CUBE + number)
+    ck, find = lazyckpt.open(tmp_path), ZarrGrid.find
+    together, before, alive = threading.Barrier(4, timeout=20), threading.active_count(), []
+
+    def meeting(self, cells):
+        together.wait()  # each array is one chunk, so this needs four arrays at once
+        alive.append(threading.active_count() - before)
+        return find(self, cells)
+
+    monkeypatch.setattr(ZarrGrid, "find", meeting)
+    assert_all_same(ck.load(), {f"a{number:02}": CUBE + number for number in range(12)})
+    assert max(alive) <= max(os.cpu_count(), LocalFile.costs.workers)
+
+
+def test_chunks_are_decoded_before_more_are_fetched(tmp_path):
+    values = np.random.default_rng(0).integers(0, 256, (1024, 1 << 15), np.uint8)
+    zarr.create_array(tmp_path, data=values, chunks=(4, 1 << 15))
+    tensor, out = lazyckpt.open(tmp_path)[""], np.empty_like(values)
+    tracemalloc.start()
+    try:
+        lazyckpt.materialize(tensor, into=out)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(out, values) and peak < MIB * (1 + max(16, os.cpu_count()) // 2)
+
+
+@pytest.mark.parametrize("layout", [{"chunks": (3, 4, 2)}, {"chunks": (2, 2, 5), "shards": (4, 6, 5)}])
+def test_random_slices_with_absent_chunks(tmp_path, layout):
+    array = zarr.create_array(tmp_path, shape=CUBE.shape, dtype="f4", fill_value=-1, **layout)
+    array[1:4, :4] = CUBE[1:4, :4]
+    whole, rng = lazyckpt.open(tmp_path)[""], np.random.default_rng(0)
+    values = array[...]
+    for _ in range(100):
+        tensor, expected = whole[..., None], values[..., None]
+        for axis, size in enumerate(expected.shape):
+            stepped = slice(int(rng.integers(size)), None, int(rng.choice([1, 1, 2, 5, -1, -4])))
+            key = (*[slice(None)] * axis, rng.integers(0, size, 4) if rng.random() < 0.4 else stepped)
+            tensor, expected = tensor[key], expected[key]
+        assert_same(tensor.numpy(), expected)
+
+
+@pytest.mark.parametrize("codec", [numcodecs.Fletcher32(), numcodecs.CRC32()], ids=lambda codec: codec.codec_id)
+@pytest.mark.parametrize("size", [1, 2, 300_001])
+def test_checksums_of_chunks(tmp_path, codec, size):
+    values = np.full(size, 255, np.uint8) if size < 3 else np.random.default_rng(0).integers(0, 256, size, np.uint8)
+    zarr.create_array(tmp_path, data=values, chunks=(size,), zarr_format=2, compressors=codec)
+    assert_same(lazyckpt.open(tmp_path)[""].numpy(), values)
+    damaged = bytearray((tmp_path / "0").read_bytes())
+    damaged[size // 2] ^= 1
+    (tmp_path / "0").write_bytes(damaged)
+    with pytest.raises(lazyckpt.FormatError, match="damaged"):
+        lazyckpt.open(tmp_path)[""].numpy()
+
+
+def test_a_damaged_shard(tmp_path):
+    zarr.create_array(tmp_path, data=CUBE, chunks=(1, 9, 5), shards={"shape": CUBE.shape, "index_location": "start"})
+    whole = (shard := tmp_path / "c/0/0/0").read_bytes()
+    for data, cause in ((whole[:-1], "cut short"), (whole[:9], "cut short"), (b"\1" + whole[1:], "crc32c")):
+        shard.write_bytes(data)
+        with pytest.raises(lazyckpt.FormatError, match=cause):
+            lazyckpt.open(tmp_path)[""].numpy()
