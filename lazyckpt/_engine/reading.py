@@ -5,14 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lazyckpt._engine.copies import Advance, Copy, RunCopies
-from lazyckpt._engine.decoding import decode_all
+from lazyckpt._engine.decoding import Decoding, new_copies
 from lazyckpt._engine.expansion import Expansion
-from lazyckpt._engine.memory import empty
 from lazyckpt._engine.requests import read_table
 from lazyckpt._engine.segments import SegmentTable
-from lazyckpt._errors import blame
 from lazyckpt._index.records import Box, Record
-from lazyckpt._index.view import View
 
 
 def fill(
@@ -27,16 +24,13 @@ def fill(
         table.add(copy)
     read_table(table, advance, workers)
     if expansion.encoded:
-        decode_all(expansion.encoded, fetch, advance, workers)
+        Decoding(expansion.encoded, fill, advance, workers).finish()
     expansion.finish()
 
 
 def fetch(wanted: Sequence[tuple[Record, Box]], name: str, workers: int | None = None) -> list[np.ndarray]:
     """Boxes of records as new arrays of their carriers."""
-    copies = []
-    for record, box in wanted:
-        with blame(record.file, name):
-            copies.append(Copy(View.of_box(record, name, box), empty(tuple(map(len, box)), record.dtype.carrier)))
+    copies = new_copies(wanted, name)
     fill(copies, workers=workers)
     return [copy.target for copy in copies]
 

@@ -8,6 +8,7 @@ import numpy as np
 from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import BYTE, DType
+from lazyckpt._index.formula import Formula
 from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, c_strides, positions
 
 
@@ -38,7 +39,7 @@ class Meta(Unreadable):
         raise CheckpointError(self.reason)
 
 
-class SignBits(Encoding):
+class SignBits(Formula):
     """torch's lazy conjugate and negative views."""
 
     def __init__(self, stored: Record, conj: bool, neg: bool) -> None:
@@ -48,9 +49,11 @@ class SignBits(Encoding):
         self.conj = conj
         self.neg = neg
 
-    def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        dtype = self.parts[0].dtype
-        (carried,) = fetch([(self.parts[0], box)])
+    def needs(self, box: Box) -> list[tuple[Record, Box]]:
+        return [(self.parts[0], box)]
+
+    def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
+        dtype, (carried,) = self.parts[0].dtype, arrays
         values = carried.view(dtype.numpy)
         if dtype.name == "complex32":
             real, imag = values["real"], values["imag"]
@@ -125,7 +128,7 @@ class PackedBits(Encoding):
         return np.asarray((packed.reshape(bit.shape) >> (bit % 8).astype(np.uint8)) & (1 << self.bits) - 1)
 
 
-class Quantized(Encoding):
+class Quantized(Formula):
     """torch's affine quantization: one scale and zero point in all, or one for each position of an axis."""
 
     stored_as: str
@@ -152,9 +155,12 @@ class Quantized(Encoding):
         codes = self.parts[0]
         return codes.encoding.parts if codes.encoding else (codes,)
 
-    def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
+    def needs(self, box: Box) -> list[tuple[Record, Box]]:
         channels = () if self.axis is None else (box[self.axis],)
-        codes, scales, zeros = fetch(list(zip(self.parts, (box, channels, channels))))
+        return list(zip(self.parts, (box, channels, channels)))
+
+    def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
+        codes, scales, zeros = arrays
         # The precision of each step is that of torch's own kernels, so that the bits agree.
         with np.errstate(all="ignore"):
             if self.axis is None:

@@ -147,3 +147,12 @@ def test_hostile_headers():
     for limits in (lazyckpt.Limits(), lazyckpt.Limits(max_depth=None)):
         with pytest.raises(lazyckpt.LimitError, match="nest"):
             lazyckpt.open(pair(struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000), limits=limits)
+
+
+def test_many_quantized_tensors_share_a_request(tmp_path):
+    stored = {f"w{n}": np.roll(random_blocks(Kind.Q4_0, (8, 64)), n) for n in range(100)}
+    ck = lazyckpt.open(write_gguf(tmp_path / "model", {name: (data, Kind.Q4_0) for name, data in stored.items()}))
+    before, loaded = ck.stats.requests, ck.load()
+    assert ck.stats.requests - before == 1
+    for name, data in stored.items():
+        assert_equal(loaded[name], dequantized(data, Kind.Q4_0))

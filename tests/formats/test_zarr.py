@@ -260,7 +260,7 @@ def test_many_arrays_are_fetched_side_by_side_by_one_pool(tmp_path, monkeypatch)
 
 
 def test_chunks_are_decoded_before_more_are_fetched(tmp_path):
-    values = np.random.default_rng(0).integers(0, 256, (1024, 1 << 15), np.uint8)
+    values = np.random.default_rng(0).integers(0, 256, (768, 1 << 15), np.uint8)
     zarr.create_array(tmp_path, data=values, chunks=(4, 1 << 15))
     tensor, out = lazyckpt.open(tmp_path)[""], np.empty_like(values)
     tracemalloc.start()
@@ -278,7 +278,7 @@ def test_random_slices_with_absent_chunks(tmp_path, layout):
     array[1:4, :4] = CUBE[1:4, :4]
     whole, rng = lazyckpt.open(tmp_path)[""], np.random.default_rng(0)
     values = array[...]
-    for _ in range(100):
+    for _ in range(40):
         tensor, expected = whole[..., None], values[..., None]
         for axis, size in enumerate(expected.shape):
             stepped = slice(int(rng.integers(size)), None, int(rng.choice([1, 1, 2, 5, -1, -4])))

@@ -10,7 +10,8 @@ import numpy as np
 from lazyckpt._errors import CheckpointError, FormatError, require
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32
 from lazyckpt._index.encodings import Unreadable
-from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, Shape, byte_record, positions, strided
+from lazyckpt._index.formula import Formula
+from lazyckpt._index.records import Blob, Box, Pick, Record, Shape, byte_record, positions, strided
 
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
 
@@ -91,7 +92,7 @@ def _arithmetic(code: int) -> Callable[[np.ndarray], np.ndarray]:
     return dequantize
 
 
-class Blocks(Encoding):
+class Blocks(Formula):
     """Rows cut into blocks, each of which has its own scales."""
 
     def __init__(self, blocks: Record, code: int, big_endian: bool) -> None:
@@ -103,8 +104,9 @@ class Blocks(Encoding):
     def check_readable(self) -> None:
         _arithmetic(self._code)
 
-    def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        kind, pick = _QUANTIZED[self._code], box[-1]
+    def _cut(self, pick: Pick) -> tuple[Pick, slice | np.ndarray]:
+        """The blocks of a row that hold some columns, and where those are among the blocks' values."""
+        kind = _QUANTIZED[self._code]
         blocks: range | np.ndarray
         columns: slice | np.ndarray
         if isinstance(pick, range) and pick.step == 1:
@@ -113,7 +115,13 @@ class Blocks(Encoding):
         else:
             blocks, which = np.unique(positions(pick) // kind.elements, return_inverse=True)
             columns = which * kind.elements + positions(pick) % kind.elements
-        (data,) = fetch([(self.parts[0], (*box[:-1], blocks, range(kind.size)))])
+        return blocks, columns
+
+    def needs(self, box: Box) -> list[tuple[Record, Box]]:
+        return [(self.parts[0], (*box[:-1], self._cut(box[-1])[0], range(_QUANTIZED[self._code].size)))]
+
+    def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
+        (data,), kind, (_, columns) = arrays, _QUANTIZED[self._code], self._cut(box[-1])
         for at in (kind.halves or ()) if self._big_endian else ():
             data[..., [at, at + 1]] = data[..., [at + 1, at]]
         with np.errstate(all="ignore"):
