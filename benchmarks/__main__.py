@@ -17,6 +17,7 @@ RACES = [
     "models",
     "gpu",
     "converting",
+    "tiles",
 ]
 
 

@@ -137,6 +137,23 @@ def test_a_row_reads_only_its_part_of_the_pieces_it_touches(tmp_path, s3):
             checkpoint["big"][0].numpy()
 
 
+def test_a_piece_costs_three_requests_even_if_it_is_columns(tmp_path, s3):
+    tensor = torch.rand(4096, 256)
+    folder = save_in_pieces(tmp_path / "step", {"w": tensor}, grid([0, 4096], range(0, 257, 16)))
+    checkpoint = lazyckpt.open(s3.put(folder))
+    before = checkpoint.stats.requests
+    assert_same(checkpoint["w"].torch(), tensor)
+    assert checkpoint.stats.requests - before <= 3 * 16
+
+
+def test_metadata_of_many_pieces(tmp_path):
+    """It is long enough for the shortcut, and has several frames."""
+    tensors = {f"layer.{n}.é": torch.rand(300, 1, 2, 2) for n in range(100)}
+    folder = save_in_pieces(tmp_path, tensors, grid([0, 1, 2, 106, 256, 300], [0, 1], [0, 1, 2], [0, 2]))
+    assert (folder / ".metadata").stat().st_size > 2**17
+    assert_all_same(lazyckpt.open(folder).load("torch"), tensors)
+
+
 def test_plain_values_share_a_request(tmp_path, s3):
     values = {f"n{number}": number for number in range(200)}
     dcp.save(values, checkpoint_id=tmp_path / "step", no_dist=True)

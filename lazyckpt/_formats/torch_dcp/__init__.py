@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats.containers.pickle import indexing, prices
 from lazyckpt._formats.containers.pickle.budget import Budget
@@ -13,9 +15,9 @@ from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_file_size
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
-from lazyckpt._formats.torch_dcp.items import Item, SavedTile, check_apart, load_values
+from lazyckpt._formats.torch_dcp.items import Item, SavedTiles, check_apart, load_values
+from lazyckpt._formats.torch_dcp.shortcut import PieceShortcut
 from lazyckpt._index.dtypes import DTYPES
-from lazyckpt._index.pieces import Tiles
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._storage.base import Location, Source
@@ -24,6 +26,9 @@ from lazyckpt._tree.names import unique
 from lazyckpt._tree.values import Opaque, TorchValue
 
 _START = re.compile(rb"\x80.{2,14}torch\.distributed\.(_shard\.)?checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
+
+#: A piece as the metadata lists it: its item, its start and its shape.
+_Listed = tuple[Item, Shape, Shape]
 
 
 def matches(probe: Probe) -> bool:
@@ -62,21 +67,36 @@ def _read(sources: list[Source], limits: Limits) -> Index:
         enforce_file_size(source, limits)
         with blame(source.name):
             enforce(limits, "max_index_bytes", source.size, "the size of the index")
-            cursor = Cursor(source, 0, source.size, vocabulary.budget, bytes(source.read(0, source.size)))
+            data = bytes(source.read(0, source.size))
+            shortcut = PieceShortcut(data)
+            machine = Machine(Cursor(source, 0, source.size, vocabulary.budget, data), vocabulary, shortcut=shortcut)
+            shortcut.memo = machine.memo
             try:
-                catalogue.add(Machine(cursor, vocabulary).run())
+                catalogue.add(machine.run())
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
     index = byte_record(Blob(first, 0, first.size), 0, first.size)
-    pieces_of = {name: list(chunks.values()) for name, (_, chunks) in catalogue.tensors.items()}
-    check_apart([*catalogue.values.values(), *(piece.item for pieces in pieces_of.values() for piece in pieces)])
+    items = [item for _, pieces in catalogue.tensors.values() for item, _, _ in pieces.values()]
+    check_apart([*catalogue.values.values(), *items])
     values, remarks = load_values(catalogue.values, vocabulary)
-    for name, pieces in pieces_of.items():
-        record = catalogue.tensors[name][0]
-        record.encoding = Tiles(index, record, pieces, not any(chunk.item.transforms for chunk in pieces))
+    for name, (record, pieces) in catalogue.tensors.items():
+        with blame(first.name, name):
+            record.encoding = _tiles(index, record, list(pieces.values()))
         values[name] = record
     tree = _unflatten(catalogue.paths, values, vocabulary.budget)
     return indexing.index_of("torch-dcp", tree, vocabulary, metadata=catalogue.metadata, remarks=remarks)
+
+
+def _tiles(index: Record, whole: Record, pieces: list[_Listed]) -> SavedTiles:
+    items, starts, shapes = zip(*pieces) if pieces else ((), (), ())
+    firsts, sizes = np.array([starts, shapes], np.int64).reshape(2, len(pieces), len(whole.shape))
+    for number in np.nonzero(sizes > np.array(whole.shape, np.int64) - firsts)[0]:
+        raise _misfit(starts[number], shapes[number], whole.shape)
+    return SavedTiles(index, whole, list(items), firsts, firsts + sizes)
+
+
+def _misfit(start: Shape, sizes: Shape, shape: Shape) -> FormatError:
+    return FormatError(f"a piece of shape {sizes} at {start} does not fit its shape {shape}")
 
 
 class _Catalogue:
@@ -85,20 +105,24 @@ class _Catalogue:
     def __init__(self, siblings: Siblings, budget: Budget) -> None:
         #: For every name, its keys in the state dict before that was flattened.
         self.paths: dict[str, Any] = {}
-        self.tensors: dict[str, tuple[Record, dict[str, SavedTile]]] = {}
+        self.tensors: dict[str, tuple[Record, dict[str, _Listed]]] = {}
         self.values: dict[str, Item] = {}
         self.metadata: dict[str, Any] = {}
         self._siblings = siblings
         self._budget = budget
         self._files: dict[str, Sibling] = {}
+        #: Many pieces share one object for their sizes. By its id: the sizes, their text, and the object.
+        self._checked: dict[int, tuple[Shape, str, Any]] = {}
 
     def add(self, saved: Any) -> None:
         fields = _fields(saved)
         items = {}
         for index, info in _of(dict, fields["storage_data"]).items():
-            name, offset = _of(str, _fields(index)["fqn"]), _fields(index).get("offset")
-            self._budget.spend(prices.LOOKUP + len(name) // prices.PATH_CHARS_PER_UNIT)
-            items[name, None if offset is None else str(self._sizes(offset))] = self._item(_fields(info))
+            where = _fields(index)
+            name, offset, item = _of(str, where["fqn"]), where.get("offset"), self._item(_fields(info))
+            chars = len(name) + len(info.state["relative_path"])
+            self._budget.spend(prices.LOOKUP + chars // prices.PATH_CHARS_PER_UNIT)
+            items[name, None if offset is None else self._sizes(offset)[1]] = item
         paths = fields.get("planner_data")
         for name, entry in _of(dict, fields["state_dict_metadata"]).items():
             is_value = _of(Opaque, entry).name.endswith(".BytesStorageMetadata")
@@ -124,35 +148,39 @@ class _Catalogue:
         if type(element) is not TorchValue or element not in DTYPES:
             raise FormatError("its dtype is not one that can be read")
         dtype = DTYPES[str.__str__(element)]
-        shape = checked_shape(self._sizes(fields["size"]), dtype.itemsize)
+        shape = checked_shape(self._sizes(fields["size"])[0], dtype.itemsize)
         record, chunks = self.tensors.setdefault(name, (Record(dtype, shape, requires_grad=requires_grad is True), {}))
         if (record.dtype, record.shape) != (dtype, shape):
             raise FormatError("the ranks disagree on its type or shape")
-        for chunk in _of(list, fields["chunks"]):
-            start, sizes = self._sizes(_fields(chunk)["offsets"]), self._sizes(_fields(chunk)["sizes"])
+        listed = _of(list, fields["chunks"])
+        self._budget.spend(len(listed) * (prices.OBJECT + prices.ITEM * len(shape)))
+        for chunk in map(_fields, listed):
+            (start, text, _), sizes = self._sizes(chunk["offsets"]), self._sizes(chunk["sizes"])[0]
             if 0 in sizes:
                 continue
-            sticks_out = any(first + size > length for first, size, length in zip(start, sizes, shape))
-            if sticks_out or not len(start) == len(sizes) == len(shape):
-                raise FormatError(f"a piece of shape {sizes} at {start} does not fit its shape {shape}")
-            if (item := items.get((name, str(start)))) is None:
+            if not len(start) == len(sizes) == len(shape):
+                raise _misfit(start, sizes, shape)
+            if (item := items.get((name, text))) is None:
                 raise FormatError(f"the metadata does not say where its piece at {start} is")
-            chunks.setdefault(str(start), SavedTile(item, dtype, start, sizes))
+            chunks.setdefault(text, (item, start, sizes))
 
-    def _sizes(self, sizes: Any) -> Shape:
-        sizes = checked_shape(sizes, what="piece")
-        self._budget.spend(prices.OBJECT + prices.ITEM * len(sizes))
-        return sizes
+    def _sizes(self, saved: Any) -> tuple[Shape, str, Any]:
+        """The text serves as a key, since a file can choose tuples whose hashes collide."""
+        if (known := self._checked.get(id(saved))) is None:
+            sizes = checked_shape(saved, what="piece")
+            self._budget.spend(prices.OBJECT + prices.ITEM * len(sizes))
+            known = self._checked[id(saved)] = sizes, str(sizes), saved
+        return known
 
     def _item(self, fields: dict[str, Any]) -> Item:
-        path = _of(str, fields["relative_path"])
-        self._budget.spend(len(path) // prices.PATH_CHARS_PER_UNIT)
+        path, offset, length = _of(str, fields["relative_path"]), fields["offset"], fields["length"]
         if path not in self._files:
             self._budget.spend(prices.FILE)
             self._files[path] = self._siblings.find(path)
-        offset, length = self._sizes((fields["offset"], fields["length"]))
-        transforms = fields.get("transform_descriptors") or ()
-        names = tuple(_of(str, each) for each in _of(list | tuple, transforms)[:4])
+        if type(offset) is not int or type(length) is not int or not (0 <= offset < 2**63 and 0 <= length < 2**63):
+            raise FormatError("an item's offset or length is not a size")
+        transforms = fields.get("transform_descriptors")
+        names = tuple(_of(str, each) for each in _of(list | tuple, transforms)[:4]) if transforms else ()
         return Item(self._files[path], offset, length, names)
 
 
@@ -163,7 +191,9 @@ def _of(kind: Any, value: Any) -> Any:
 
 
 def _fields(instance: Any) -> dict[str, Any]:
-    return _of(dict, _of(Opaque, instance).state)
+    if type(instance) is not Opaque or not isinstance(instance.state, dict):
+        raise TypeError
+    return instance.state
 
 
 def _unflatten(paths: dict[str, Any], values: dict[str, Any], budget: Budget) -> dict[str, Any]:

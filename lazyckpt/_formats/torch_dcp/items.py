@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import torch_zip
@@ -18,7 +19,9 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._formats.siblings import Sibling
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Record, Shape
+from lazyckpt._index.records import Box, Checksum, Encoding, Fetch, Record, Shape
+from lazyckpt._index.tiles import Tiled
+from lazyckpt._index.view import View
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.base import OpenState, Source, cut_short
@@ -33,7 +36,7 @@ _PIECE_UNITS = 20_000  # a piece's pickle is one tensor, which takes a few hundr
 _SMALL = 64 * KIB  # values up to this size are fetched whole, together with their neighbours
 
 
-class Item(msgspec.Struct, eq=False):
+class Item(msgspec.Struct, eq=False, gc=False):
     file: Sibling
     offset: int
     length: int
@@ -47,29 +50,65 @@ class Item(msgspec.Struct, eq=False):
         return SubRange(file, self.offset, self.length, peek=4 * KIB)  # which holds the index of a zip of one tensor
 
 
-class SavedTile:
-    """A piece of a tensor."""
+class SavedTiles(Tiled):
+    """A tensor's pieces. Each one's header is read when it is first needed, so `index` stands for them as the part."""
 
-    def __init__(self, item: Item, dtype: DType, start: Shape, shape: Shape) -> None:
-        self.item = item
-        self.start = start
-        self.shape = shape
-        self._dtype = dtype
-        self._record: Record | None = None
+    def __init__(self, index: Record, whole: Record, items: list[Item], starts: np.ndarray, stops: np.ndarray) -> None:
+        super().__init__(whole.dtype, whole.shape, [index], starts, stops)
+        self._items = items
+        self._found: dict[int, Record] = {}
+        self.divisible = not any(item.transforms for item in items)
 
-    def record(self) -> Record:
-        if self._record is not None:
-            return self._record
+    def is_found(self, number: int) -> bool:
+        return number in self._found
+
+    def tile(self, number: int) -> View:
+        if number not in self._found:
+            item, start = self._items[number], self.starts[number]
+            piece = _Piece(item, self.dtype, tuple(start.tolist()), tuple((self.stops[number] - start).tolist()))
+            if item.transforms:
+                self._found[number] = Record(self.dtype, piece.shape, encoding=_Compressed(piece, self.parts))
+            else:
+                self._found[number] = piece.load()
+        return View.whole(self._found[number], "")
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        found = run_parallel(lambda n: self.tile(n).record.checksums(), range(len(self._items)), self.workers())
+        return tuple(itertools.chain.from_iterable(found))
+
+
+class _Piece(msgspec.Struct):
+    item: Item
+    dtype: DType
+    start: Shape
+    shape: Shape
+
+    def load(self) -> Record:
+        """Read its header. One that is compressed is decoded into memory."""
         item, limits = self.item, self.item.file.limits
         with blame(item.file.location.name):
-            source = _decoded(item, item.open(), math.prod(self.shape) * self._dtype.itemsize + MIB)
+            source = _decoded(item, item.open(), math.prod(self.shape) * self.dtype.itemsize + MIB)
             record = _load(source, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
-            described = self._dtype.native, self.shape
+            described = self.dtype.native, self.shape
             if not isinstance(record, Record) or (record.dtype.native, record.shape) != described:
                 raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
-        if not item.transforms:  # a decoded piece is in memory, and is let go
-            self._record = record
         return record
+
+
+class _Compressed(Encoding):
+    """A piece that is decoded whole for each read, and then let go."""
+
+    divisible = False
+
+    def __init__(self, piece: _Piece, parts: tuple[Record, ...]) -> None:
+        self.parts = parts
+        self._piece = piece
+
+    def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
+        return fetch([(self._piece.load(), box)])[0]
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        return self._piece.load().checksums()
 
 
 def _decoded(item: Item, stored: Source, most: float) -> Source:

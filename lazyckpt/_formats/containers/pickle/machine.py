@@ -9,13 +9,13 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from lazyckpt._errors import CheckpointError, FormatError, LimitError
 from lazyckpt._formats.containers.pickle import arrays, prices
 from lazyckpt._formats.containers.pickle.budget import SALT
 from lazyckpt._formats.containers.pickle.cursor import Cursor
-from lazyckpt._formats.containers.pickle.shortcut import Shortcut
+from lazyckpt._formats.containers.pickle.shortcut import Execute
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._tree.values import Opaque
@@ -82,6 +82,16 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 
 
+class AnyShortcut(Protocol):
+    """Takes over for runs of opcodes that it knows, when one of its `triggers` is fetched from the memo."""
+
+    triggers: frozenset[str]
+
+    def forget(self) -> None: ...
+
+    def run(self, start: int, stack: list[Any], puts: int, execute: Execute) -> tuple[int, int]: ...
+
+
 class Machine:
     """Reads one pickle, from bytes or from the position of a cursor."""
 
@@ -90,7 +100,7 @@ class Machine:
         data: bytes | Cursor,
         vocabulary: Vocabulary,
         load_persistent: Callable[[Any], Any] | None = None,
-        shortcut: Shortcut | None = None,
+        shortcut: AnyShortcut | None = None,
     ) -> None:
         self._data = data
         self.vocabulary = vocabulary
