@@ -34,9 +34,9 @@ lazyckpt.save({name: lazyckpt.defer(mean, *(run[name] for run in runs)) for name
 _PEAK = "assert 'torch' not in sys.modules; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
-def with_lazyckpt(source: Path) -> None:
+def with_lazyckpt(source: Path, check: bool = True) -> None:
     with lazyckpt.open(source) as checkpoint:
-        lazyckpt.save(checkpoint, OUT)
+        lazyckpt.save(checkpoint, OUT, check=check)
 
 
 def with_torch(source: Path, mmap: bool = False) -> None:
@@ -65,12 +65,13 @@ def time_it(turns: int) -> None:
 
         entrants = [
             Entrant("lazyckpt", lambda: with_lazyckpt(source), before=before),
+            Entrant("lazyckpt with `check=False`", lambda: with_lazyckpt(source, check=False), before=before),
             Entrant("`torch.load`, `save_file`, sync", lambda: with_torch(source), before=before),
             Entrant("the same with `mmap=True`", lambda: with_torch(source, mmap=True), before=before),
         ]
-        race(
-            f"Convert Dense from `.pt` to safetensors, {state}", entrants, lambda _: written_digest() == expected, turns
-        )
+        title = f"Convert Dense from `.pt` to safetensors, {state}"
+        # `torch.load` holds all of the tensors, and the page cache takes all that is written.
+        race(title, entrants, lambda _: written_digest() == expected, turns, room=2 * source.stat().st_size)
 
 
 def measure(title: str, script: str, source: Path, expected: int, *options: str) -> None:

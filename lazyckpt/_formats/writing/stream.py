@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,20 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyckpt._batching import batched
-from lazyckpt._engine.copies import Copy
+from lazyckpt._engine.checksums import Checker
+from lazyckpt._engine.copies import Convert, Copy
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._engine.reordering import Spill, runs_across
 from lazyckpt._errors import blame
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
-from lazyckpt._index.view import View, blocks
+from lazyckpt._index.view import blocks
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Background, check_cancelled
 
 _BATCH = 8 * MIB  # read in one plan
-_ACROSS = 48 * MIB  # each chunk of a transposed tensor touches all of its span, so these are few and large
+_ACROSS = 32 * MIB  # a transposed tensor of up to this size is rearranged in memory, and a larger one in a file
 _AHEAD = 56 * MIB
 _MOST_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
 _CAST_ELEMENTS = 1 << 18
@@ -37,6 +40,7 @@ class _Chunk(NamedTuple):
     block: tuple[slice, ...]
     shape: tuple[int, ...]
     in_turn: bool  # whether it must wait until the chunks before it have been read
+    spill: Spill | None = None  # where it is read from, if not from the tensor
 
     @property
     def size(self) -> int:
@@ -46,8 +50,14 @@ class _Chunk(NamedTuple):
 
     @property
     def scratch(self) -> int:
-        """The bytes that are read into other memory first, to be cast."""
-        return math.prod(self.shape) * self.tensor.source_dtype.itemsize if self.tensor.is_cast else 0
+        """The bytes that are read into other memory first, to be cast, rearranged or decoded."""
+        tensor, view = self.tensor, self.tensor.view
+        is_direct = not tensor.is_cast
+        if view is not None and is_direct:
+            record = view.record
+            is_decoded = record.encoding is not None and not record.encoding.is_transparent
+            is_direct = not is_decoded and record.strides is None and list(view.axes) == sorted(view.axes)
+        return 0 if is_direct else math.prod(self.shape) * tensor.source_dtype.itemsize
 
 
 class _Chunks:
@@ -61,19 +71,25 @@ class _Chunks:
 
     def within(self, buffer: np.ndarray) -> Iterator[tuple[_Chunk, np.ndarray]]:
         for chunk, start in zip(self.chunks, self._starts):
-            yield chunk, np.ndarray(chunk.shape, chunk.tensor.dtype.carrier.newbyteorder("<"), buffer, start)
+            yield chunk, np.ndarray(chunk.shape, _written_type(chunk.tensor), buffer, start)
 
 
 class TensorStream:
-    """`stream(tensors)` gives each tensor with an iterator of its bytes. One stream serves one file."""
+    """`stream(tensors)` gives each tensor with an iterator of its bytes. One stream serves one file.
 
-    def __init__(self, advance: Callable[[int], None] | None = None, hashing: bool = False) -> None:
+    A `checker` sees all that is read from the tensors' sources.
+    """
+
+    def __init__(
+        self, advance: Callable[[int], None] | None = None, hashing: bool = False, checker: Checker | None = None
+    ) -> None:
         #: With `hashing`, the SHA-256 of each tensor that has been fed, by its identity.
         self.digests: dict[Any, str] = {}
         #: The tensors whose cast has ruined a finite value, as names and target types.
         self.spoiled: dict[str, str] = {}
         self._advance = advance
         self._hashing = hashing
+        self._checker = checker
         self._running: list[Generator[memoryview, None, None]] = []
 
     def __call__(
@@ -121,7 +137,8 @@ class TensorStream:
             self.digests[tensor.identity] = digest.hexdigest()
 
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
-        groups = batched(_cut(tensors), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
+        spills: list[Spill] = []
+        groups = batched(self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
         batches = map(_Chunks, groups)
         following = next(batches, None)
         reading: deque[tuple[_Chunks, np.ndarray, Background[None]]] = deque()
@@ -156,12 +173,38 @@ class TensorStream:
         finally:
             for _, _, task in reading:
                 task.cancel()
+            for spill in spills:
+                spill.close()
+
+    def _cut(self, tensors: list[TensorToWrite], spills: list[Spill]) -> Iterator[_Chunk]:
+        for tensor in tensors:
+            if not tensor.nbytes:
+                continue
+            width = max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
+            most, in_turn = _pace(tensor, max(1, _BATCH // width))
+            view, spill = tensor.view, None
+            if view is not None and runs_across(view, most):
+                most, in_turn = view.size, True
+                if view.size * width > _ACROSS:
+                    spill = Spill(view, _written_type(tensor), self._converter(tensor))
+                    spills.append(spill)
+                    most = max(1, _ACROSS // 2 // width)  # one chunk is written while the next is read
+            for block in blocks(tensor.shape, most):
+                shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
+                yield _Chunk(tensor, block, shape, in_turn, spill)
 
     def _read(self, batch: _Chunks, buffer: np.ndarray) -> None:
+        with self._checker.watching() if self._checker else nullcontext():
+            self._fill(batch, buffer)
+
+    def _fill(self, batch: _Chunks, buffer: np.ndarray) -> None:
         copies = []
         for chunk, out in batch.within(buffer):
             tensor = chunk.tensor
-            convert = partial(self._cast, tensor) if tensor.is_cast else None
+            if chunk.spill:
+                chunk.spill.read(chunk.block, out)
+                continue
+            convert = self._converter(tensor)
             if tensor.view is not None:
                 view = tensor.view if chunk.shape == tensor.shape else tensor.view.index(chunk.block)
                 copies.append(Copy(view, out, convert))
@@ -177,38 +220,27 @@ class TensorStream:
                 out[(*block, ...)] = result.reshape(out[(*block, ...)].shape)
         fill(copies)
 
+    def _converter(self, tensor: TensorToWrite) -> Convert | None:
+        return partial(self._cast, tensor) if tensor.is_cast else None
+
     def _cast(self, tensor: TensorToWrite, values: np.ndarray, out: np.ndarray) -> None:
         cast(values, tensor.source_dtype, out, tensor.dtype)
         if tensor.name not in self.spoiled and spoils(values, tensor.source_dtype, out, tensor.dtype):
             self.spoiled[tensor.name] = tensor.dtype.name
 
 
-def _cut(tensors: list[TensorToWrite]) -> Iterator[_Chunk]:
-    for tensor in tensors:
-        if tensor.nbytes:
-            most, in_turn = _pace(tensor)
-            for block in blocks(tensor.shape, max(1, most)):
-                shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
-                yield _Chunk(tensor, block, shape, in_turn)
+def _written_type(tensor: TensorToWrite) -> np.dtype:
+    return tensor.dtype.carrier.newbyteorder("<")
 
 
-def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
+def _pace(tensor: TensorToWrite, usual: int) -> tuple[int, bool]:
     """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
     view = tensor.view
-    width = max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
     if view is None:
-        return _BATCH // width, False
-    if encoding := view.record.encoding:
-        # Cutting up what is not divisible repeats the work. That is worth it only where little is stored.
-        is_cut = encoding.divisible or view.record.sparse
-        return (encoding.portion(_BATCH // width) if is_cut else view.size), True
-    if view.size * width > _BATCH and _runs_across(view):
-        return _ACROSS // width, True
-    return _BATCH // width, any(source.costs.sequential for source in view.record.sources())
-
-
-def _runs_across(view: View) -> bool:
-    """Whether a run of the view in C order is spread all over its bytes."""
-    strides = view.record.byte_strides
-    steps = [strides[axis] for axis in view.axes if axis < len(strides) and len(view.box[axis]) > 1 and strides[axis]]
-    return bool(steps) and steps[0] < max(steps)
+        return usual, False
+    encoding = view.record.encoding
+    if encoding and not encoding.divisible:
+        # Cutting it up repeats the work. That is worth it only where little is stored.
+        return (usual if view.record.sparse else view.size), True
+    in_turn = any(source.costs.sequential for source in view.record.sources())
+    return (max(1, encoding.portion(usual)) if encoding else usual), in_turn

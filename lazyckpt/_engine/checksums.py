@@ -1,0 +1,214 @@
+"""Checking a file's checksums with the bytes that pass through `fill`, so that nothing is read for them twice."""
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from operator import itemgetter
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from lazyckpt._batching import batched
+from lazyckpt._engine import geometry
+from lazyckpt._engine.copies import Copy, RunCopies, store
+from lazyckpt._engine.memory import empty
+from lazyckpt._errors import IntegrityError, blame
+from lazyckpt._index.dtypes import BYTE
+from lazyckpt._index.records import Blob, Checksum, Record
+from lazyckpt._index.view import View
+from lazyckpt._sizes import KIB, MIB
+from lazyckpt._storage.pages import ADDRESS_SPACE
+from lazyckpt._streams.derived import new_hash
+from lazyckpt._threads import Lock
+
+_MOST_HELD = 64 * MIB  # of bytes that came before their turn, for all hashes together
+_HEADER = 4 * KIB  # what a checksum may cover in front of a tensor, as in a member of an npz file
+_BATCH = 16 * MIB
+
+#: The checker that sees what this thread reads, and the threads that it starts.
+CHECKER: ContextVar["Checker | None"] = ContextVar("checker", default=None)
+
+
+def mismatch(algorithm: str, found: str, expected: str, origin: str = "the file") -> str | None:
+    return None if found == expected else f"its {algorithm} is {found}, and {origin} says {expected}"
+
+
+class _Progress(ABC):
+    """One checksum, computed from runs of its bytes. They may come in any order, from any thread, and repeat."""
+
+    def __init__(self, checksum: Checksum, name: str) -> None:
+        self.checksum, self.name, self.size = checksum, name, checksum.covers.nbytes
+        #: How many of its bytes were read, whether or not they could be hashed.
+        self.seen = 0
+        #: Whether a tensor that was read takes all of its bytes but for a header.
+        self.has_whole_tensor = False
+        self._lock = Lock()
+
+    @abstractmethod
+    def take(self, start: int, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def missing(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The ranges between two positions that it still needs."""
+
+    def _conclude(self, found: str) -> None:
+        if fault := mismatch(self.checksum.algorithm, found, self.checksum.digest.lower()):
+            with blame(self.checksum.covers.file, self.name):
+                raise IntegrityError(f"it is damaged: {fault}; to write it as it is, pass check=False or --no-check")
+
+
+class _Crc(_Progress):
+    """The CRCs of separate runs can be joined, so no bytes are kept."""
+
+    def __init__(self, checksum: Checksum, name: str) -> None:
+        super().__init__(checksum, name)
+        self._runs: list[tuple[int, int, int]] = []  # the start, stop and CRC of each, in order
+
+    def take(self, start: int, data: memoryview) -> None:
+        with self._lock:
+            runs = self._runs
+            for first, stop in self.missing(start, start + len(data)):
+                at = bisect.bisect(runs, first, key=itemgetter(0))
+                runs.insert(at, (first, stop, zlib_ng.crc32(data[first - start : stop - start])))
+                for n in (at, at - 1):
+                    if 0 <= n < len(runs) - 1 and runs[n][1] == runs[n + 1][0]:
+                        (low, middle, left), (_, high, right) = runs[n : n + 2]
+                        runs[n : n + 2] = [(low, high, zlib_ng.crc32_combine(left, right, high - middle))]
+            if runs[0][:2] == (0, self.size):
+                self._conclude(f"{runs[0][2]:08x}")
+
+    def missing(self, start: int, stop: int) -> list[tuple[int, int]]:
+        runs, gaps = self._runs, []
+        near = slice(bisect.bisect(runs, start, key=itemgetter(1)), bisect.bisect(runs, stop, key=itemgetter(0)))
+        for low, high, _ in [*runs[near], (stop, stop, 0)]:
+            if start < low:
+                gaps.append((start, low))
+            start = high
+        return gaps
+
+
+class _Hash(_Progress):
+    """A hash that needs its bytes in order. Early ones are held while there is room, and else read again at the end."""
+
+    def __init__(self, checksum: Checksum, name: str, held: dict[tuple["_Hash", int], bytes]) -> None:
+        super().__init__(checksum, name)
+        self._hash, self._position, self._held = new_hash(checksum.algorithm), 0, held
+
+    def take(self, start: int, data: memoryview | bytes) -> None:
+        with self._lock:
+            if start > self._position and len(data) + sum(map(len, list(self._held.values()))) <= _MOST_HELD:
+                self._held[self, start] = bytes(data)
+            while start <= self._position < start + len(data):
+                self._hash.update(data[self._position - start :])
+                start = self._position = start + len(data)
+                data = self._held.pop((self, start), b"")
+            if self._position == self.size:
+                self._conclude(self._hash.hexdigest())
+
+    def missing(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return [(max(start, self._position), stop)] if self._position < stop else []
+
+
+class Checker:
+    """Raises `IntegrityError` from the read that completes the bytes of a checksum, if they do not match it."""
+
+    def __init__(self) -> None:
+        self._by_blob: dict[Blob, list[_Progress]] = {}
+        self._held: dict[tuple[_Hash, int], bytes] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = CHECKER.set(self)
+        try:
+            yield
+        finally:
+            CHECKER.reset(token)
+
+    def watch(self, copy: Copy, afterwards: list[Callable[[], None]]) -> Copy:
+        """The copy to plan in place of one in box order. Once it is read, `afterwards` hashes and delivers it."""
+        view, record = copy.view, copy.view.record
+        if not self._checksums(view):
+            return copy
+        stored = record.dtype.stored
+        as_stored = copy.convert is None and copy.target.dtype == stored
+        if as_stored and copy.target.flags.c_contiguous and (run := view.run()):
+            afterwards.append(partial(self._take, view, record.offset + run[0], _memory(copy.target)))
+            return copy
+        offset, axes, target = geometry.in_file_order(*geometry.lay_out(record, view.box), copy.target)
+        if not geometry.is_dense(axes, stored.itemsize):
+            span = geometry.measure(axes, stored.itemsize)[0]
+            afterwards.append(partial(self._count, view, offset, span, min(span, target.size * stored.itemsize)))
+            return copy
+        # A cast or a gather would leave no trace of the stored bytes, so those are read first.
+        values = target if as_stored and target.flags.c_contiguous else empty(target.shape, stored)
+        afterwards.append(partial(self._take, view, offset, _memory(values)))
+        if values is not target:
+            afterwards.append(partial(store, values, target, copy.convert))
+        return Copy(View.whole(Record(record.dtype, values.shape, record.blob, offset), view.name), values)
+
+    def watch_runs(self, runs: RunCopies, afterwards: list[Callable[[], None]]) -> None:
+        for view, address in zip(runs.views, runs.addresses):
+            if self._checksums(view):
+                data = ADDRESS_SPACE[address : address + runs.length]
+                afterwards.append(partial(self._take, view, view.record.offset + runs.start, data))
+
+    def finish(self, fill: Callable[[list[Copy]], None]) -> None:
+        """Complete the checksums of what was read all but whole, by reading the rest, such as headers and padding."""
+        rest = [
+            (each, first, min(_BATCH, stop - first))
+            for group in self._by_blob.values()
+            for each in group
+            if 8 * each.seen >= 7 * each.size or (each.has_whole_tensor and each.seen + _HEADER >= each.size)
+            for start, stop in each.missing(0, each.size)
+            for first in range(start, stop, _BATCH)
+        ]
+        for batch in batched(rest, itemgetter(2), _BATCH):
+            copies = []
+            for each, start, length in batch:
+                covers = each.checksum.covers
+                part = Record(BYTE, (length,), covers.blob, covers.offset + start)
+                copies.append(Copy(View.whole(part, each.name), empty(part.shape, BYTE.carrier)))
+            fill(copies)
+            for (each, start, _), copy in zip(batch, copies):
+                each.take(start, copy.target.data)
+
+    def _checksums(self, view: View) -> list[_Progress]:
+        blob = view.record.blob
+        assert blob is not None
+        if blob not in self._by_blob:
+            # A checksum of another source's bytes, such as compressed ones, is checked by the stream that reads them.
+            own = (each for each in blob.checksums() if each.covers.blob and each.covers.blob.source is blob.source)
+            made = [
+                _Crc(each, view.name) if each.algorithm == "crc32" else _Hash(each, view.name, self._held)
+                for each in own
+            ]
+            self._by_blob.setdefault(blob, made)
+        return self._by_blob[blob]
+
+    def _overlaps(self, view: View, offset: int, length: int) -> Iterator[tuple[_Progress, int, slice]]:
+        """Each checksum that covers some of a range of the view's blob: where that lies in it, and in the range."""
+        record = view.record
+        for each in self._checksums(view):
+            covers = each.checksum.covers
+            assert record.blob is not None and covers.blob is not None
+            start = record.blob.offset + offset - covers.blob.offset - covers.offset
+            part = slice(max(0, -start), min(length, each.size - start))
+            if part.start < part.stop:
+                yield each, max(0, start), part
+
+    def _count(self, view: View, offset: int, span: int, nbytes: int) -> None:
+        for each, _, _ in self._overlaps(view, offset, span):
+            each.seen += nbytes
+            each.has_whole_tensor |= view.size * view.record.dtype.itemsize == view.record.nbytes
+
+    def _take(self, view: View, offset: int, data: memoryview) -> None:
+        self._count(view, offset, len(data), len(data))
+        for each, start, part in self._overlaps(view, offset, len(data)):
+            each.take(start, data[part])
+
+
+def _memory(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
