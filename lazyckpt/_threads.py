@@ -5,6 +5,7 @@ because the system gave none or a fork left it behind, is made by whoever asks f
 """
 
 import atexit
+import contextvars
 import mmap
 import os
 import sys
@@ -158,7 +159,8 @@ class Background(Generic[R]):
     def _start(self) -> bool:
         _running.add(self)
         try:
-            threading.Thread(target=self._run, args=(_stops(),), name="lazyckpt", daemon=True).start()
+            context = contextvars.copy_context()  # so that the call runs as it would in its maker's thread
+            threading.Thread(target=context.run, args=(self._run, _stops()), name="lazyckpt", daemon=True).start()
         except RuntimeError:  # the system has no more threads to give
             _running.discard(self)
             return False
@@ -179,7 +181,7 @@ class Background(Generic[R]):
             _running.discard(self)
 
     def _lose_thread(self) -> None:
-        """Leave the call to `result`, unless it has succeeded. The events are new, since that thread may hold theirs."""
+        """Leave the call to `result`, unless it has succeeded. The events are new: that thread may hold theirs."""
         self._stop, self.done = threading.Event(), threading.Event()
         self.done.set()
         if self._function is not None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from lazyckpt._api import internals
 from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._checks.scan import numbers, read_parts
 from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.dtypes import from_numpy
-from lazyckpt._index.view import blocks
 
 _BLOCK_ELEMENTS = 1 << 21  # read at a time
 _BINS = 12
@@ -88,8 +88,9 @@ def _check_expansion(tensor: LazyTensor) -> None:
 
 
 def _parts(tensor: LazyTensor) -> Iterator[np.ndarray]:
-    for block in blocks(tensor.shape, _BLOCK_ELEMENTS):
-        yield widened(tensor[block].numpy(copy=True)).reshape(-1)
+    view = internals.view_of(tensor)
+    for (part,) in read_parts([view], _BLOCK_ELEMENTS):
+        yield numbers(part, view)
 
 
 def _extremes(values: np.ndarray) -> list[float]:

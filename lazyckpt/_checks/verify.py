@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._api.internals import index_of, is_whole, provenance_of, shards_of, view_of
 from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
+from lazyckpt._engine.checksums import mismatch
 from lazyckpt._engine.reading import as_bytes
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._index.dtypes import FLOAT32
@@ -64,10 +65,7 @@ class _Digest:
     def fault(self) -> str | None:
         if self.errors:
             return _cause(self.errors[-1])
-        found = self._hash.hexdigest()
-        if found == self.expected:
-            return None
-        return f"its {self.algorithm} is {found}, and {self.origin} says {self.expected}"
+        return mismatch(self.algorithm, self._hash.hexdigest(), self.expected, self.origin)
 
 
 def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bool = False) -> Verification:
@@ -91,7 +89,7 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
     whole_files = [digest_of(checksum, "") for checksum in _unnamed_checksums(checkpoint, result)]
     jobs = [Job((each.view,), each.take, each.errors.append) for each in digests.values()]
     listed = [] if manifest is None else list(_against_manifest(views, manifest, provenance_of(checkpoint), result))
-    jobs += [Job((each.view,), each.take_little_endian, each.errors.append) for each in listed]
+    jobs += [Job((each.view,), each.take_little_endian, each.errors.append, in_c_order=True) for each in listed]
     checksummed = {name for each in (*digests.values(), *listed) for name in each.names}
     jobs += [
         job for name, view in views.items() for job in _value_jobs(name, view, finite, name in checksummed, result)

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeated(parser, "--metadata", "KEY=VALUE", "a pair for the file's metadata", key_and_value)
     parser.add_argument("--manifest", action="store_true", help="also write a YAML file of digests")
     add_repeated(parser, "--dest-option", "KEY=VALUE", "as --storage-option, for DEST", storage_option)
+    parser.add_argument("--no-check", action="store_true", help="ignore SOURCE's checksums, to salvage a damaged file")
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
 
 
@@ -72,6 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
                 tied=arguments.tied,
                 manifest=arguments.manifest,
                 overwrite=arguments.force,
+                check=not arguments.no_check,
                 dest_options=nested(arguments.dest_option),
                 progress=sys.stderr.isatty(),
                 **source_options(arguments),

@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -29,7 +29,7 @@ _HEADER = 4 * KIB  # what a checksum may cover in front of a tensor, as in a mem
 _BATCH = 16 * MIB
 
 #: The checker that sees what this thread reads, and the threads that it starts.
-CHECKER: ContextVar["Checker | None"] = ContextVar("checker", default=None)
+_CHECKER: ContextVar["Checker | None"] = ContextVar("checker", default=None)
 
 
 def mismatch(algorithm: str, found: str, expected: str, origin: str = "the file") -> str | None:
@@ -121,11 +121,11 @@ class Checker:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        token = CHECKER.set(self)
+        token = _CHECKER.set(self)
         try:
             yield
         finally:
-            CHECKER.reset(token)
+            _CHECKER.reset(token)
 
     def watch(self, copy: Copy, afterwards: list[Callable[[], None]]) -> Copy:
         """The copy to plan in place of one in box order. Once it is read, `afterwards` hashes and delivers it."""
@@ -202,12 +202,27 @@ class Checker:
     def _count(self, view: View, offset: int, span: int, nbytes: int) -> None:
         for each, _, _ in self._overlaps(view, offset, span):
             each.seen += nbytes
-            each.has_whole_tensor |= view.size * view.record.dtype.itemsize == view.record.nbytes
+            if view.size * view.record.dtype.itemsize == view.record.nbytes:
+                each.has_whole_tensor = True
 
     def _take(self, view: View, offset: int, data: memoryview) -> None:
         self._count(view, offset, len(data), len(data))
         for each, start, part in self._overlaps(view, offset, len(data)):
             each.take(start, data[part])
+
+
+@contextmanager
+def watched(copies: Iterable[Copy], runs: Sequence[RunCopies]) -> Iterator[Iterable[Copy]]:
+    """The strided copies to read within the block, in place of those given, so that any checker sees their bytes."""
+    checker = _CHECKER.get()
+    afterwards: list[Callable[[], None]] = []
+    if checker:
+        copies = [checker.watch(copy, afterwards) for copy in copies]
+        for each in runs:
+            checker.watch_runs(each, afterwards)
+    yield copies
+    for task in afterwards:
+        task()
 
 
 def _memory(array: np.ndarray) -> memoryview:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lazyckpt._engine.checksums import watched
 from lazyckpt._engine.copies import Advance, Copy, RunCopies
 from lazyckpt._engine.decoding import Decoding, new_copies
 from lazyckpt._engine.expansion import Expansion
@@ -20,9 +21,10 @@ def fill(
     for each in runs:
         table.add_runs(each)
     expansion = Expansion(copies, workers)
-    for copy in expansion.strided:
-        table.add(copy)
-    read_table(table, advance, workers)
+    with watched(expansion.strided, runs) as strided:
+        for copy in strided:
+            table.add(copy)
+        read_table(table, advance, workers)
     if expansion.encoded:
         Decoding(expansion.encoded, fill, advance, workers).finish()
     expansion.finish()

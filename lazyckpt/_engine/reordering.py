@@ -70,12 +70,16 @@ class Spill:
         self._view, self._dtype, self._convert = view, dtype, convert
         self._file: IO[bytes] | None = None
         self._slabs: list[tuple[int, list[range]]] = []  # each with its offset in the file
+        self._is_written = False
         self._unread = view.size
         self._lock = Lock()
 
     def read(self, block: Block, out: np.ndarray) -> None:
         """Put one of the view's `blocks` in `out`. Take them one at a time, each once: the last removes the file."""
-        file = self._file or self._write()
+        if not self._is_written:
+            self._write()
+        file = self._file
+        assert file is not None
         wanted = _ranges(block, self._view.shape)
         for offset, slab in self._slabs:
             shared = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(slab, wanted)]
@@ -94,11 +98,12 @@ class Spill:
             with suppress(OSError):  # from bytes that a full disk has already refused
                 self._file.close()
 
-    def _write(self) -> IO[bytes]:
+    def _write(self) -> None:
         view, order = self._view, stored_order(self._view)
         most = max(1, _SLAB // max(self._dtype.itemsize, view.record.dtype.itemsize))
         if view.record.encoding:
             most = view.record.encoding.portion(most)
+        self._slabs.clear()
         with self._explained():
             file = self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -114,7 +119,7 @@ class Spill:
 
         in_turn = any(source.costs.sequential for source in view.record.sources())
         run_parallel(add_slab, list(blocks(permuted(view, order).shape, most)), 1 if in_turn else _WORKERS)
-        return file
+        self._is_written = True
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ import msgspec
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.internals import index_of
+from lazyckpt._engine.checksums import Checker
 from lazyckpt._formats import table
 from lazyckpt._formats.pt_loader.writer import Manifest
 from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, Writer
@@ -49,6 +50,7 @@ def save(
     tied: str = "copy",
     manifest: bool = False,
     overwrite: bool = True,
+    check: bool = True,
     storage_options: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
     progress: bool = False,
@@ -61,6 +63,9 @@ def save(
     A single `dtype` casts the floats of 16 bits or more; `dtype(name, tensor)` chooses for each. `max_shard_size`
     cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
     the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
+
+    What is read whole is compared with its source's checksums, and damage raises `IntegrityError`. `check=False`
+    skips that, to salvage a damaged file.
     """
     if tied not in ("copy", "drop"):
         raise ValueError(f"tied is 'copy' or 'drop', not {tied!r}")
@@ -88,9 +93,9 @@ def save(
     whole.metadata = metadata
     _warn(expansions(whole, writer))
     if destination is None:
-        _warn(_spoiled(_save_stream(writer(whole), dest, progress)))
+        _warn(_spoiled(_save_stream(writer(whole), dest, progress, check)))
         return []
-    run = partial(run_all, executor=executor, progress=progress)
+    run = partial(run_all, executor=executor, progress=progress, check=check)
     if issubclass(writer, FolderWriter):
         folder_writer, written = writer(whole), [destination.name]
         replacement = FolderReplacement(destination.folder, destination.name, folder_writer, overwrite)
@@ -172,13 +177,20 @@ def _stream_format(dest: object, format: str | None) -> table.Flavour:
     return table.choose_flavour(format, name if isinstance(name, str) else f"<{type(dest).__name__}>")
 
 
-def _save_stream(writer: Writer, dest: str | os.PathLike[str] | BinaryIO, progress: bool) -> dict[str, str]:
+def _save_stream(
+    writer: Writer, dest: str | os.PathLike[str] | BinaryIO, progress: bool, check: bool
+) -> dict[str, str]:
     assert isinstance(writer, FileWriter)
     if isinstance(dest, str | os.PathLike):
         with open(dest, "wb") as file:
-            return _save_stream(writer, file, progress)
-    with progress_bar(progress, "Writing", writer.contents.nbytes) as advance, closing(TensorStream(advance)) as stream:
+            return _save_stream(writer, file, progress, check)
+    checker = Checker() if check else None
+    with (
+        progress_bar(progress, "Writing", writer.contents.nbytes) as advance,
+        closing(TensorStream(advance, checker=checker)) as stream,
+    ):
         writer.write(StreamOutput(dest), stream)
+        stream.finish_checks()
     if hasattr(dest, "flush"):
         dest.flush()
     return stream.spoiled

@@ -6,6 +6,7 @@ from concurrent import futures
 from contextlib import closing
 from typing import NamedTuple
 
+from lazyckpt._engine.checksums import Checker
 from lazyckpt._formats.writing import FileWriter, FolderWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._progress import progress_bar
@@ -32,14 +33,18 @@ class Task:
         whole = self.writer.contents.nbytes
         return min(whole, self.writer.expected_size()) if isinstance(self.writer, FileWriter) else whole
 
-    def run(self, advance: Callable[[int], None] | None = None) -> Outcome:
+    def run(self, checker: Checker | None, advance: Callable[[int], None] | None = None, last: bool = True) -> Outcome:
+        """Tasks that run in turn share a `checker`, since one checksum may cover tensors of several shards."""
         writer, digests = self.writer, {}
-        with closing(TensorStream(advance, self._hashing)) as stream:
+        with closing(TensorStream(advance, self._hashing, checker)) as stream:
             if isinstance(writer, FolderWriter):
                 writer.write(self._location, stream)
+                stream.finish_checks()
             elif isinstance(writer, FileWriter):
                 with self._location.create(writer.expected_size()) as output:
                     writer.write(output, stream)
+                    if last:
+                        stream.finish_checks()
                     digests = self._digests(stream)  # now, while a source that is being replaced is still there
         return Outcome(digests, stream.spoiled)
 
@@ -52,15 +57,16 @@ class Task:
         return {name: stream.digests[tensor.identity] for name, tensor in tensors.items()}
 
 
-def run_all(tasks: Sequence[Task], executor: futures.Executor | None, progress: bool) -> list[Outcome]:
+def run_all(tasks: Sequence[Task], executor: futures.Executor | None, progress: bool, check: bool) -> list[Outcome]:
     """When this returns or raises an error, no task is still writing."""
     started: dict[futures.Future[Outcome], Task] = {}
     try:
         with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:
             if executor is None:
-                return [task.run(advance) for task in tasks]
+                checker = Checker() if check else None
+                return [task.run(checker, advance, last=task is tasks[-1]) for task in tasks]
             for task in tasks:
-                started[executor.submit(Task.run, task)] = task
+                started[executor.submit(Task.run, task, Checker() if check else None)] = task
             for future in futures.as_completed(started):
                 future.result()
                 advance(started[future].nbytes)

@@ -14,6 +14,7 @@ import numpy as np
 from lazyckpt._batching import batched
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._engine.copies import Convert, Copy
+from lazyckpt._engine.expansion import find_tiles
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.reading import as_bytes, fill
 from lazyckpt._engine.reordering import Spill, runs_across
@@ -115,6 +116,11 @@ class TensorStream:
             for chunk in chunks:
                 output.write(chunk)
 
+    def finish_checks(self) -> None:
+        """Once a save has read its last tensor, and before its file takes the place of another."""
+        if self._checker:
+            self._checker.finish(fill)
+
     def close(self) -> None:
         """Stop reading ahead."""
         while self._running:
@@ -137,6 +143,7 @@ class TensorStream:
             self.digests[tensor.identity] = digest.hexdigest()
 
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
+        find_tiles([tensor.view for tensor in tensors if tensor.view is not None])
         spills: list[Spill] = []
         groups = batched(self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
         batches = map(_Chunks, groups)
