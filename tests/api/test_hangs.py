@@ -116,3 +116,21 @@ for room in (4, 12, 40, 100, 150, 200, 400):
 """
     result = run(code, path)
     assert (result.returncode, result.stdout.split()[-1]) == (0, "right"), result.stderr
+
+
+@pytest.mark.slow
+def test_a_child_casts_after_its_parent(path):
+    code = """
+import os, signal, sys
+import lazyckpt, torch
+torch.set_num_threads(2)
+part = lazyckpt.Checkpoint({"b": lazyckpt.open(sys.argv[1])["b"][: 1 << 18]})
+cast = lambda: part.load("torch", dtype="float16")["b"].numpy().min()
+print(cast(), flush=True)
+if not os.fork():
+    signal.alarm(20)
+    print(cast(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run(code, path).stdout.split() == ["1.0", "1.0"]

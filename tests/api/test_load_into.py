@@ -1,6 +1,10 @@
 import copy
+import gc
+import random
 import warnings
+from itertools import cycle
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -249,3 +253,97 @@ def test_load_state_dict_takes_a_checkpoint(saved, trained):
     model = Model()
     model.load_state_dict(lazyckpt.open(saved(trained.state_dict())))
     assert_all_same(model.state_dict(), trained.state_dict())
+
+
+class Gathering(nn.Linear):
+    """As under FSDP1, its weight is in place only between its hooks, in memory that all such modules use."""
+
+    def __init__(self, room, events):
+        super().__init__(2, 2, bias=False)
+        self.weight.data, self.events = room, events
+        self.register_load_state_dict_pre_hook(lambda module, state, prefix, *_: events.append(prefix))
+        self.register_load_state_dict_post_hook(lambda module, keys: events.append(module.weight.tolist()))
+
+
+@pytest.mark.parametrize("extra", [{}, {"1.extra": torch.ones(1)}])
+def test_paired_hooks_run_once_in_torchs_order(saved, extra):
+    def build():
+        room, events = torch.zeros(2, 2), []
+        model = nn.Sequential(nn.Linear(2, 2), Gathering(room, events), Gathering(room, events), nn.Linear(2, 2))
+        for module in (model[0], model[3], model):
+            module.register_load_state_dict_post_hook(lambda module, keys: events.append(len(keys.unexpected_keys)))
+        return model, events
+
+    (model, events), (reference, expected) = build(), build()
+    state = {name: torch.randn(tensor.shape) for name, tensor in model.state_dict().items()} | extra
+    result = lazyckpt.open(saved(state)).load_into(model, strict=not extra)
+    assert result[:2] == tuple(reference.load_state_dict(state, strict=False))
+    assert events == expected
+    assert_all_same(model.state_dict(), reference.state_dict())
+
+
+def test_unpaired_hooks_keep_one_read(tmp_path):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    model[1].register_load_state_dict_pre_hook(lambda *_: None)
+    model[2].register_load_state_dict_post_hook(lambda *_: None)
+    checkpoint = lazyckpt.open(tmp_path / "model.safetensors")
+    before = checkpoint.stats.requests
+    checkpoint.load_into(model)
+    assert checkpoint.stats.requests - before == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_last_of_overlapping_targets_wins(saved, seed):
+    chance = random.Random(seed)
+    keys = [
+        tuple(slice(start := chance.randrange(6), start + chance.randint(1, 3), chance.randint(1, 2)) for _ in "xy")
+        if seed % 2
+        else slice(start := chance.randrange(6), start + 2)
+        for _ in range(6)
+    ]
+    expected = torch.zeros(8, 8)
+    state = {f"p{n}": torch.randn(expected[key].shape) for n, key in enumerate(keys)}
+    for key, values in zip(keys, state.values()):
+        expected[key] = values
+    checkpoint = lazyckpt.open(saved(dict(reversed(state.items()))))
+    for kinds in ([torch.asarray], [np.asarray], [torch.asarray, np.asarray]):
+        memory = torch.zeros(8, 8)
+        targets = [kind(memory[key]) for key, kind in zip(keys, cycle(kinds))]
+        lazyckpt.materialize([checkpoint[name] for name in state], into=targets)
+        assert_same(memory, expected)
+    for hook in (lambda *_: None, lambda module, state, *_: state.update(p1=state["p1"].clone())):
+        memory = torch.zeros(8, 8)
+        model = nn.ParameterDict([(name, memory[key]) for name, key in zip(state, keys)])
+        model.register_load_state_dict_pre_hook(hook)
+        checkpoint.load_into(model)
+        assert_same(memory, expected)
+
+
+def test_interleaved_targets_share_one_read(tmp_path):
+    save_file({"a": torch.ones(4, 2), "b": torch.zeros(4, 2)}, tmp_path / "model.safetensors")
+    checkpoint, fused = lazyckpt.open(tmp_path / "model.safetensors"), torch.empty(4, 4)
+    before = checkpoint.stats.requests
+    lazyckpt.materialize(checkpoint, into={"a": fused[:, :2], "b": fused[:, 2:]})
+    assert (fused.tolist(), checkpoint.stats.requests - before) == ([[1, 1, 0, 0]] * 4, 1)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("max_memory", [16, 64, "1GiB"])
+def test_a_stream_gives_each_name_its_own_array(saved, framework, max_memory):
+    for _, array in lazyckpt.open(saved(dict.fromkeys("abcde", torch.ones(4)))).stream(framework, max_memory=max_memory):
+        array *= 2
+        assert array.tolist() == [2] * 4
+
+
+def test_the_collector_is_left_as_it_was(saved, trained):
+    checkpoint = lazyckpt.open(saved(trained.state_dict()))
+    with pytest.raises(RuntimeError, match="missing"):
+        checkpoint.load_into(nn.Linear(1, 1))
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        checkpoint.load_into(Model())
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
