@@ -331,7 +331,9 @@ def test_interleaved_targets_share_one_read(tmp_path):
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 @pytest.mark.parametrize("max_memory", [16, 64, "1GiB"])
 def test_a_stream_gives_each_name_its_own_array(saved, framework, max_memory):
-    for _, array in lazyckpt.open(saved(dict.fromkeys("abcde", torch.ones(4)))).stream(framework, max_memory=max_memory):
+    for _, array in lazyckpt.open(saved(dict.fromkeys("abcde", torch.ones(4)))).stream(
+        framework, max_memory=max_memory
+    ):
         array *= 2
         assert array.tolist() == [2] * 4
 
