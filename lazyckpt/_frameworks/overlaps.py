@@ -64,4 +64,4 @@ def _outline(target: Any) -> np.ndarray:
 
 
 def _share(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.may_share_memory(first, second, max_work=_MOST_WORK))  # type: ignore[call-arg]
+    return bool(np.may_share_memory(first, second, max_work=_MOST_WORK))  # type: ignore[arg-type]
