@@ -181,7 +181,7 @@ class Checker:
         if blob not in self._by_blob:
             # A checksum of another source's bytes, such as compressed ones, is checked by the stream that reads them.
             own = (each for each in blob.checksums() if each.covers.blob and each.covers.blob.source is blob.source)
-            made = [
+            made: list[_Progress] = [
                 _Crc(each, view.name) if each.algorithm == "crc32" else _Hash(each, view.name, self._held)
                 for each in own
             ]
