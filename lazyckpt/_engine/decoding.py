@@ -79,6 +79,7 @@ class Decoding:
         run_jobs(jobs, max(min(workers, len(items)), min(self._workers, len(items) + self._width)))
 
     def finish(self) -> None:
+        """Decode, unless `run_with` has, and let each grid check that it is still the one that was opened."""
         if not self._is_done:
             self.run_with(lambda _: None, (), 1)
         self._jobs.clear()  # which refer to this object, and would keep the targets until the collector runs

@@ -11,6 +11,7 @@ from lazyckpt._engine.expansion import Expansion
 from lazyckpt._engine.requests import read_table
 from lazyckpt._engine.segments import SegmentTable
 from lazyckpt._index.records import Box, Record
+from lazyckpt._threads import run_parallel
 
 
 def fill(
@@ -21,12 +22,13 @@ def fill(
     for each in runs:
         table.add_runs(each)
     expansion = Expansion(copies, workers)
+    decoding = Decoding(expansion.encoded, fill, advance, workers) if expansion.encoded else None
     with watched(expansion.strided, runs) as strided:
         for copy in strided:
             table.add(copy)
-        read_table(table, advance, workers)
-    if expansion.encoded:
-        Decoding(expansion.encoded, fill, advance, workers).finish()
+        read_table(table, advance, workers, decoding.run_with if decoding else run_parallel)
+    if decoding:
+        decoding.finish()
     expansion.finish()
 
 

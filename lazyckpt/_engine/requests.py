@@ -1,6 +1,6 @@
 """Making a plan's requests, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -16,16 +16,18 @@ from lazyckpt._storage.pages import ADDRESS_SPACE, Scratch
 from lazyckpt._threads import check_cancelled, run_parallel
 
 Owners = Sequence[View | Gather]
+#: Calls a function on each item with so many threads, as `run_parallel` does.
+Run = Callable[[Callable[[list[Request]], None], Sequence[list[Request]], int], object]
 T = TypeVar("T")
 
 
-def read_table(table: SegmentTable, advance: Advance | None, workers: int | None) -> None:
+def read_table(table: SegmentTable, advance: Advance | None, workers: int | None, run: Run = run_parallel) -> None:
     """Fill the memory of all its segments. Those of a blob whose offset was guessed wrongly are read again."""
     if not table.owners:
         return
     segments, blobs = table.segments(), table.blobs
     plan = Plan(segments, blobs)
-    _run(plan, table.owners, advance, workers)
+    _run(plan, table.owners, advance, workers, run)
     misplaced = []
     for number, guess, proof in plan.proof_bytes():
         try:
@@ -39,7 +41,7 @@ def read_table(table: SegmentTable, advance: Advance | None, workers: int | None
         _run(Plan(segments.take(np.isin(segments.holder, misplaced)), blobs), table.owners, None, workers)
 
 
-def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | None) -> None:
+def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | None, run: Run = run_parallel) -> None:
     queues: list[list[Request]] = []
     for request in plan.requests:
         if request.source.costs.sequential and queues and queues[-1][0].source is request.source:
@@ -62,7 +64,7 @@ def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | Non
                 advance(int(in_place) + sum(gather.target.nbytes for _, gather in _gathers(rows, owners)))
 
     workers = workers or max(queue[0].source.costs.workers for queue in queues)
-    run_parallel(work, queues if queues[0][0].source.costs.remote else in_lanes(queues, workers), workers)
+    run(work, queues if queues[0][0].source.costs.remote else in_lanes(queues, workers), workers)
 
 
 def in_lanes(tasks: list[T], lanes: int) -> list[T]:
