@@ -1,5 +1,6 @@
 """What the stages above may know of a `Checkpoint` or a `LazyTensor`, beyond what its users may."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._api import bulk
@@ -15,6 +16,7 @@ __all__ = [
     "index_of",
     "is_whole",
     "load_with",
+    "local_entries",
     "overview",
     "provenance_of",
     "record_of",
@@ -39,6 +41,11 @@ def index_of(checkpoint: Checkpoint) -> Index:
 def shards_of(checkpoint: Checkpoint) -> list[Deferred]:
     """The files that hold its tensors, and whose own indexes are read on demand."""
     return shards_in(checkpoint._entries)
+
+
+def local_entries(checkpoint: Checkpoint) -> Mapping[str, object]:
+    """Its records by name, for reads that skip the `LazyTensor`. Empty if reads must be seen, to be read ahead of."""
+    return checkpoint._entries if checkpoint._read_ahead is None else {}
 
 
 def is_whole(checkpoint: Checkpoint) -> bool:

@@ -6,10 +6,8 @@ fetched in vain, stays within what the loop has used, so the window grows with u
 An error in the background is dropped. If the loop comes that far, it reads the tensor itself and gets its own.
 """
 
-import atexit
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -84,7 +82,7 @@ class ReadAhead:
         self._memory = 0  # that the held tensors take
         self._credit = 0  # bytes used, less those that are held or were fetched in vain
         self._stop = threading.Event()
-        self._running: list[threading.Event] = []  # each is set when its thread ends
+        self._running: list[Background[None]] = []
         self._shards: dict[Deferred, bool] = {}  # whether the index has arrived, for those that were asked for
 
     def take(self, view: View, kind: ResultKind) -> tuple[Any, View]:
@@ -202,16 +200,12 @@ class ReadAhead:
         shard.prepare()
         self._shards[shard] = True
 
-    def _start(self, work: Callable[[], None]) -> threading.Event | None:
-        """Gives the event that marks its end, or `None` if no thread can be had, as when the interpreter exits."""
+    def _start(self, work: Callable[[], None]) -> threading.Event:
+        """Gives the event that marks its end. Where no thread can be had, that is set and the work is left undone."""
         self._open_state.adopt(self)
-        _active.add(self)
-        try:
-            done = Background(partial(self._attempt, work), self._stop).done
-        except RuntimeError:
-            return None
-        self._running = [*(each for each in self._running if not each.is_set()), done]
-        return done
+        call = Background(partial(self._attempt, work), self._stop)
+        self._running = [*(each for each in self._running if not each.done.is_set()), call]
+        return call.done
 
     def _attempt(self, work: Callable[[], None]) -> None:
         """As a method, it keeps this object alive for as long as there is work for `release` to stop."""
@@ -221,26 +215,13 @@ class ReadAhead:
     def release(self) -> None:
         """Stop fetching, and free all that is held."""
         with self._lock:
-            running = []
-            if self._process == os.getpid():
-                running = self._running
-                self._stop.set()
+            running = self._running
             self._start_afresh()
-        for done in running:
-            done.wait()
+        for call in running:
+            call.cancel()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadAhead, (self._entries, self._open_state)
-
-
-_active: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
-
-
-@atexit.register
-def _release_all() -> None:
-    """No thread may be writing to a tensor while the interpreter frees it."""
-    for read_ahead in list(_active):
-        read_ahead.release()
 
 
 def _fetch(batch: Sequence[_Held]) -> None:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from lazyckpt._api.internals import load_with
+from lazyckpt._api.internals import load_with, local_entries
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor, read_one, record_of
 from lazyckpt._formats.safetensors import CODES
 from lazyckpt._frameworks.base import Framework
 from lazyckpt._frameworks.table import get_framework
+from lazyckpt._index.records import Record
+from lazyckpt._index.view import View
 
 _FRAMEWORKS = {"pytorch": "torch", "flax": "jax"}
 _PAIRS = "float4_e2m1fn_x2"
@@ -27,11 +29,10 @@ class safe_open:
         name = _FRAMEWORKS.get(framework, framework)
         # As in safetensors, JAX arrays go to the default device.
         self._choice = name, None if name == "jax" and device == "cpu" else device
-        first = self._framework()
-        self._on_cpu = (
-            first if self._choice[1] == "cpu" else None
-        )  # it has no stream to follow, so one serves all reads
+        self._read_quickly = self._framework().read_quickly
         self._checkpoint = open(filename, **options)
+        # A loop over small tensors spends its time in Python, so `get_tensor` has a short path to the CPU.
+        self._entries = local_entries(self._checkpoint) if self._choice[1] == "cpu" else {}
 
     def _framework(self) -> Framework:
         """Made for each read, which then follows the stream that is current."""
@@ -57,7 +58,10 @@ class safe_open:
         return dict(self._checkpoint.metadata) or None
 
     def get_tensor(self, name: str) -> Any:
-        return read_one(self._checkpoint[name], self._on_cpu or self._framework())
+        entry = self._entries.get(name)
+        if type(entry) is Record and (result := self._read_quickly(View.whole(entry, name))) is not None:
+            return result
+        return read_one(self._checkpoint[name], self._framework())
 
     def get_tensors(self) -> dict[str, Any]:
         """All the tensors, read in one plan."""
