@@ -3,11 +3,14 @@
 import argparse
 import importlib.util
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
+import safetensors
 import torch
 from safetensors.torch import load_file
 
@@ -16,6 +19,7 @@ from benchmarks import inputs
 from benchmarks.harness import Entrant, describe_machine, race
 
 OURS, SAFETENSORS, LIMIT = "lazyckpt, safetensors", "safetensors", "a bare copy from pinned memory"
+DIRECT, BUFFERED, PREFETCH = "InstantTensor, direct I/O", "InstantTensor, buffered", "safetensors, `prefetch`"
 
 
 def with_lazyckpt(path: str, device: str) -> dict:
@@ -43,11 +47,39 @@ def with_fastsafetensors(path: str, device: str) -> dict:
         return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
-def with_instanttensor(path: str, device: str) -> dict:
-    from instanttensor import safe_open
+def with_instanttensor(path: str, device: str, buffered: bool = False) -> dict:
+    """Its default is direct I/O, which ignores the page cache."""
+    from instanttensor import BackendPolicy, safe_open
 
-    with safe_open(path, framework="pt", device=device, copy=True) as file:
+    backend = BackendPolicy.BUFFERED if buffered else None
+    with safe_open(path, framework="pt", device=device, copy=True, backend=backend) as file:
         return dict(file.tensors())
+
+
+def with_prefetch(path: str, device: str) -> dict:
+    """Its tensors are views of a few shared allocations."""
+    with safetensors.safe_open(path, "pt", device=device) as file, file.prefetch() as loader:
+        return dict(iter(loader))
+
+
+def with_flashpack(path: str, device: str) -> dict:
+    """Its tensors are views of one allocation."""
+    from flashpack.deserialization import iterate_from_flash_tensor, read_flashpack_file
+
+    return dict(iterate_from_flash_tensor(*read_flashpack_file(path, device)))
+
+
+def dense_file(extension: str) -> Path:
+    """flashpack reads only its own format, so it is given a copy of Dense in that."""
+    if extension != "flashpack":
+        return inputs.path("dense", extension)
+    path = inputs.FOLDER / "dense.flashpack"
+    if not path.exists():
+        from flashpack import pack_to_file
+
+        pack_to_file(load_file(inputs.path("dense", "safetensors")), str(path), target_dtype=None)
+        os.sync()
+    return path
 
 
 Reader = Callable[[str, str], dict]
@@ -58,8 +90,17 @@ READERS: list[tuple[str, str, Reader, str | None]] = [
     (SAFETENSORS, "safetensors", load_file, None),
     ("Run:ai", "safetensors", with_runai, "runai_model_streamer"),
     ("fastsafetensors", "safetensors", with_fastsafetensors, "fastsafetensors"),
-    ("InstantTensor", "safetensors", with_instanttensor, "instanttensor"),
+    (DIRECT, "safetensors", with_instanttensor, "instanttensor"),
+    (BUFFERED, "safetensors", partial(with_instanttensor, buffered=True), "instanttensor"),
+    ("flashpack", "flashpack", with_flashpack, "flashpack"),
+    (PREFETCH, "safetensors", with_prefetch, "safetensors"),
 ]
+
+
+def is_installed(name: str, needs: str | None) -> bool:
+    if name == PREFETCH:  # from safetensors 0.9 on
+        return hasattr(safetensors.safe_open, "prefetch")
+    return not needs or importlib.util.find_spec(needs) is not None
 
 
 def finished(device: str, load: Callable[[], dict]) -> dict:
@@ -81,9 +122,11 @@ def first_calls(device: str) -> set[str]:
     broken = set()
     print("\n### Dense to the GPU, warm: the first call of a process\n\n| Reader | Time |\n|---|--:|")
     for name, extension, read, needs in READERS:
-        if needs and not importlib.util.find_spec(needs):
+        if not is_installed(name, needs):
+            broken.add(name)
+            print(f"| {name} | skipped: it is not installed |", flush=True)
             continue
-        path = inputs.path("dense", extension)
+        path = dense_file(extension)
         inputs.warm(path)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             call = pool.submit(first_call, read, str(path), device)
@@ -133,8 +176,8 @@ def races(turns: int, device: str) -> None:
     for state, prepare in {"warm": inputs.warm, "cold": inputs.evict}.items():
         entrants = []
         for name, extension, read, needs in READERS:
-            path = inputs.path("dense", extension)
-            if name not in broken:
+            if name not in broken and name != (DIRECT if state == "warm" else BUFFERED):
+                path = dense_file(extension)
                 load = partial(finished, device, partial(read, str(path), device))
                 entrants.append(Entrant(name, load, needs, partial(prepare, path)))
         if state == "warm":

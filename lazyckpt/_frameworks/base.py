@@ -13,7 +13,7 @@ from lazyckpt._index.view import View
 from lazyckpt._progress import progress_bar
 
 if TYPE_CHECKING:
-    from lazyckpt._engine.devices.copier import Delivery
+    from lazyckpt._engine.devices.slots import DeviceCopies
 
 
 class Order(msgspec.Struct, gc=False):
@@ -21,7 +21,7 @@ class Order(msgspec.Struct, gc=False):
 
     copies: list[Copy]
     finish: Callable[[], Any]
-    deliveries: "Sequence[Delivery]" = ()  # what goes to a device's memory instead
+    device_copies: "Sequence[DeviceCopies]" = ()  # what goes to a device's memory instead
     runs: Sequence[RunCopies] = ()
 
 
@@ -30,7 +30,7 @@ def combined(orders: Sequence[Order]) -> Order:
     return Order(
         [copy for order in orders for copy in order.copies],
         lambda: [order.finish() for order in orders],
-        [delivery for order in orders for delivery in order.deliveries],
+        [copies for order in orders for copies in order.device_copies],
         [runs for order in orders for runs in order.runs],
     )
 
@@ -41,14 +41,14 @@ def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
     total = 0
     if progress:
         total += sum(copy.target.nbytes for copy in order.copies)
-        total += sum(delivery.target.nbytes for delivery in order.deliveries)
+        total += sum(copies.targets[0].nbytes * len(copies.targets) for copies in order.device_copies)
         total += sum(runs.length * len(runs.views) for runs in order.runs)
     with progress_bar(progress, "Reading", total) as advance:
         fill(order.copies, advance if progress else None, runs=order.runs)
-        if order.deliveries:
-            from lazyckpt._engine.devices.transfer import deliver
+        if order.device_copies:
+            from lazyckpt._engine.devices.loading import fill_devices
 
-            deliver(order.deliveries, advance if progress else None)
+            fill_devices(order.device_copies, advance if progress else None)
     return order.finish()
 
 

@@ -11,7 +11,8 @@ import torch
 
 from lazyckpt._engine.copies import Convert, Copy, RunCopies
 from lazyckpt._engine.devices import table as devices
-from lazyckpt._engine.devices.copier import Delivery, DeviceCopier
+from lazyckpt._engine.devices.copier import DeviceCopier
+from lazyckpt._engine.devices.slots import DeviceCopies
 from lazyckpt._engine.memory import SMALL, check_memory, empty_for, empty_for_all, unstacked
 from lazyckpt._engine.single import mapped, read_run, small_run, stored_size, take_rows
 from lazyckpt._frameworks import torch_native, torch_shards
@@ -24,6 +25,7 @@ from lazyckpt._storage.pages import advise_huge_pages
 from lazyckpt._tree.values import TorchDevice, TorchSize, TorchValue
 
 _CAST_ON_DEVICE = {"float16", "bfloat16", "float32"}  # every device has these, and rounds them as the CPU does
+_SERIAL = 32_768  # torch casts more elements than this on OpenMP's threads, which a forked child waits for in vain
 
 _TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 
@@ -55,8 +57,13 @@ class Torch(Framework):
         return order if copier is None else Order(order.copies, lambda: order.finish().to(copier.device))
 
     def order_all(self, views: Sequence[View], dtype: DType | None) -> Order:
-        own = views[0].record.dtype
-        if self._copier is not None or not (run := run_as_stored(views[0], dtype)):
+        own, copier = views[0].record.dtype, self._copier
+        if copier is not None and copier.device.type != "meta" and views[0].run():
+            target = dtype or own
+            _check_supported(views[0], target)
+            tensors = copier.empty(views[0].shape, _TORCH_DTYPES[target.name], len(views))
+            return Order([], lambda: tensors, [_to_device(views, tensors, target, copier)])
+        if copier is not None or not (run := run_as_stored(views[0], dtype)):
             return super().order_all(views, dtype)
         _check_supported(views[0], own)
         if self._resizable:
@@ -85,7 +92,7 @@ class Torch(Framework):
         target = dtype or view.record.dtype
         _check_supported(view, target)
         if self._copier is not None:
-            return self._copier.empty(view.shape, getattr(torch, target.name))
+            return self._copier.empty(view.shape, getattr(torch, target.name))[0]
         check_memory(view.size * target.itemsize)
         return about_to_be_filled(torch.empty(view.shape, dtype=getattr(torch, target.name), device="cpu"))
 
@@ -130,7 +137,7 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> Order:
         for step in key:
             view = view.index(step)
         order = order_into(view, local, copiers)
-        return Order(order.copies, lambda: (order.finish(), _touched(tensor))[1], order.deliveries)
+        return Order(order.copies, lambda: (order.finish(), _touched(tensor))[1], order.device_copies)
     if is_ordinary(tensor):
         if tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
             raise ValueError(f"the storage of the tensor for {view.name!r} has been freed")
@@ -150,8 +157,11 @@ def order_all_into(views: Sequence[View], tensors: Sequence[torch.Tensor], copie
 
     It takes no Python for each, if the tensors are ordinary, contiguous and alike, and the bytes can go in as stored.
     """
-    run = _are_alike(tensors, views[0].shape) and run_as_stored(views[0], parse_dtype(tensors[0].dtype))
-    if not run or _copier_of(tensors[0], copiers) is not None:
+    alike = _are_alike(tensors, views[0].shape)
+    if alike and views[0].run() and (copier := _copier_of(tensors[0], copiers)):
+        copies = _to_device(views, tensors, parse_dtype(tensors[0].dtype), copier)
+        return Order([], partial(_all_touched, tensors), [copies])
+    if not alike or not (run := run_as_stored(views[0], parse_dtype(tensors[0].dtype))):
         return combined([order_into(view, tensor, copiers) for view, tensor in zip(views, tensors, strict=True)])
     addresses = list(map(torch.Tensor.data_ptr, tensors))
     return Order([], partial(_all_touched, tensors), runs=[RunCopies(views, *run, addresses, tensors)])
@@ -214,14 +224,21 @@ def _all_touched(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _filling(
     view: View, tensor: torch.Tensor, target: DType, copier: DeviceCopier | None, finish: Callable[[], Any]
 ) -> Order:
-    source, convert = view.record.dtype, _converter(view, target)
+    convert = _converter(view, target)
     if not view.size:
         return Order([], finish)
     if copier is None:
         return Order([Copy(view, np.asarray(_Memory(tensor, target)).view(target.carrier), convert)], finish)
+    return Order([], finish, [_to_device([view], [tensor], target, copier)])
+
+
+def _to_device(
+    views: Sequence[View], tensors: Sequence[torch.Tensor], target: DType, copier: DeviceCopier
+) -> DeviceCopies:
+    source, convert = views[0].record.dtype, _converter(views[0], target)
     if convert and copier.is_async and {source.name, target.name} <= _CAST_ON_DEVICE:
-        return Order([], finish, [Delivery(view, tensor, copier, source)])
-    return Order([], finish, [Delivery(view, tensor, copier, target, convert)])
+        return DeviceCopies(views, tensors, copier, source)
+    return DeviceCopies(views, tensors, copier, target, convert)
 
 
 class _Memory:
@@ -297,6 +314,6 @@ def _converter(view: View, target: DType) -> Convert | None:
     _check_supported(view, source)
 
     def convert(values: np.ndarray, out: np.ndarray) -> None:
-        wrap(out, target).copy_(wrap(values, source))
+        torch._foreach_copy_(wrap(out, target).split(_SERIAL), wrap(values, source).split(_SERIAL))
 
     return convert

@@ -10,7 +10,7 @@ from lazyckpt._engine.devices import cuda, table
 from lazyckpt._engine.devices.copier import DeviceCopier
 from lazyckpt._engine.devices.pool import Pool
 
-BUFFER, BUFFERS = 1 << 16, 5
+SHIPPED, SMALL, BUFFERS = cuda._pinned.size, 1 << 16, 5
 
 
 class LateCopy:
@@ -37,10 +37,11 @@ class LateDeviceCopier(DeviceCopier):
         self.pool, self.rig, self.begun = rig.pool, rig, False
         self.copies, self.chance = [], random.Random(0)
 
-    def empty(self, shape, dtype):
-        tensor = super().empty(shape, dtype)
-        tensor.untyped_storage().fill_(0xA5)
-        return tensor
+    def empty(self, shape, dtype, count=1):
+        tensors = super().empty(shape, dtype, count)
+        for tensor in tensors:
+            tensor.untyped_storage().fill_(0xA5)
+        return tensors
 
     def begin(self):
         self.begun = True
@@ -60,11 +61,11 @@ class LateDeviceCopier(DeviceCopier):
 
 
 class Rig:
-    """`device` and `other` lead through `pool`. `sent` lists each batch's device and copy."""
+    """`device` and `other` lead through `pool`. `sent` lists each buffer's device and copy."""
 
-    def __init__(self, device, other):
+    def __init__(self, device, other, size):
         self.device, self.other = device, other
-        self.pool, self.sent = Pool(BUFFER, BUFFERS), []
+        self.pool, self.sent = Pool(size, BUFFERS), []
 
     def is_idle(self):
         return all(copy is None or copy.query() for _, copy in self.sent)
@@ -83,19 +84,25 @@ def _recording(kind, rig):
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA is not available")
 
 
+@pytest.fixture(params=[SHIPPED, SMALL], ids=["shipped", "small"])
+def buffer_size(request):
+    """Small buffers cut small tensors in many places."""
+    return request.param
+
+
 @pytest.fixture(params=["late", "plain", pytest.param("cuda", marks=NO_CUDA)])
-def rig(request, monkeypatch):
+def rig(request, monkeypatch, buffer_size):
     if request.param == "cuda":
-        rig = Rig("cuda:0", f"cuda:{torch.cuda.device_count() - 1}")
+        rig = Rig("cuda:0", f"cuda:{torch.cuda.device_count() - 1}", buffer_size)
         monkeypatch.setattr(cuda, "_pinned", rig.pool)
         monkeypatch.setattr(table, "CudaCopier", _recording(cuda.CudaCopier, rig))
         return rig
-    rig = Rig("cpu:0", "cpu:1")
+    rig = Rig("cpu:0", "cpu:1", buffer_size)
 
     def copier_for(device):
-        link = LateDeviceCopier(device, rig) if request.param == "late" else _recording(DeviceCopier, rig)(device)
-        link.pool = rig.pool
-        return link
+        copier = LateDeviceCopier(device, rig) if request.param == "late" else _recording(DeviceCopier, rig)(device)
+        copier.pool = rig.pool
+        return copier
 
     monkeypatch.setattr(table, "copier_for", copier_for)
     return rig

@@ -1,4 +1,4 @@
-"""What only a real CUDA device can show. The transfer's own tests run on one too."""
+"""What only a real CUDA device can show. Those of `test_loading.py` run on one too."""
 
 import os
 import subprocess

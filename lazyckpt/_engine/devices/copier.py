@@ -1,16 +1,12 @@
-"""All that the transfer needs to know of a device."""
+"""All that a load needs to know of a device."""
 
 import os
 from collections.abc import Callable
-from typing import Any
+from itertools import repeat
 
-import msgspec
 import torch
 
-from lazyckpt._engine.copies import Convert
 from lazyckpt._engine.devices.pool import Event, Pool
-from lazyckpt._index.dtypes import DType
-from lazyckpt._index.view import View
 from lazyckpt._threads import Lock
 
 
@@ -24,8 +20,10 @@ class DeviceCopier:
         self.device = device
         self.pool = _pageable
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, count: int = 1) -> list[torch.Tensor]:
+        """So many new tensors, each with memory of its own."""
+        first = torch.empty(shape, dtype=dtype, device=self.device)
+        return [first, *map(torch.empty_like, repeat(first, count - 1))]
 
     def host_buffer(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
@@ -41,16 +39,6 @@ class DeviceCopier:
 
     def drain(self) -> None:
         """Wait for all that was submitted, even by a call that was interrupted."""
-
-
-class Delivery(msgspec.Struct, gc=False):
-    """A view, and a tensor of its shape to put it in. It crosses as `dtype`, after `convert` if there is one."""
-
-    view: View
-    target: Any  # a torch.Tensor that autograd does not track
-    copier: DeviceCopier
-    dtype: DType
-    convert: Convert | None = None
 
 
 _pageable = Pool()

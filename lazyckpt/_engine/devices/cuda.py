@@ -8,12 +8,9 @@ import torch
 
 from lazyckpt._engine.devices.copier import DeviceCopier
 from lazyckpt._engine.devices.pool import Event, Pool
-from lazyckpt._sizes import MIB
 from lazyckpt._threads import Lock
 
-# With unified addressing, memory that is pinned for one GPU is pinned for all. The buffers are large because each costs
-# most of a millisecond of Python, which is more than its copy takes.
-_pinned = Pool(32 * MIB)
+_pinned = Pool()  # with unified addressing, memory that is pinned for one GPU is pinned for all
 
 
 @functools.cache
@@ -44,11 +41,11 @@ class CudaCopier(DeviceCopier):
         with torch.cuda.device(self.device), torch.cuda.stream(stream):
             yield
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, count: int = 1) -> list[torch.Tensor]:
         if torch.cuda.current_stream(self.device) == self._home:
-            return super().empty(shape, dtype)
+            return super().empty(shape, dtype, count)
         with self._on(self._home):
-            return super().empty(shape, dtype)
+            return super().empty(shape, dtype, count)
 
     def host_buffer(self, nbytes: int) -> torch.Tensor:
         with torch.cuda.device(self.device):

@@ -1,120 +1,103 @@
-"""From deliveries to batches that each fit a buffer. No I/O."""
+"""Buffers for what is not stored as it is wanted, and so is gathered, swapped, cast or decoded into them. No I/O."""
 
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
 
-import msgspec
-from msgspec.structs import replace
+import torch
 
-from lazyckpt._engine.devices.copier import Delivery, DeviceCopier
-from lazyckpt._engine.memory import phase_of
+from lazyckpt._engine.devices.copier import DeviceCopier
+from lazyckpt._engine.devices.slots import BufferPlan, BufferSlot, DeviceCopies
+from lazyckpt._engine.memory import ALIGNMENT, phase_of
+from lazyckpt._index.records import c_strides
 from lazyckpt._index.view import View, blocks
 from lazyckpt._storage.base import Source
 from lazyckpt._storage.pages import PAGE
 
-_ALIGNMENT = 64
+#: Buffers that one reader takes in order.
+Queue = list[BufferPlan]
 
 
-class BufferSlot(msgspec.Struct, gc=False):
-    """A delivery, or a part of one, and the bytes of a buffer that it passes through."""
-
-    delivery: Delivery
-    start: int
-    end: int
+def fits_pool(kind: DeviceCopies) -> bool:
+    """Whether its views can be cut into parts that each fit a buffer."""
+    return _least_part(kind.views[0]) * kind.dtype.itemsize <= kind.copier.pool.size - PAGE and _is_divisible(kind.views[0])
 
 
-class Batch(msgspec.Struct, gc=False):
-    copier: DeviceCopier
-    slots: list[BufferSlot]
-
-    @property
-    def size(self) -> int:
-        return self.slots[-1].end
-
-
-#: Batches that one reader takes in order.
-Queue = list[Batch]
-
-
-def is_divisible(delivery: Delivery) -> bool:
-    encoding = delivery.view.record.encoding
+def _is_divisible(view: View) -> bool:
+    encoding = view.record.encoding
     return encoding is None or encoding.divisible
 
 
-def pack(deliveries: Iterable[Delivery]) -> list[Queue]:
-    """Each device's batches follow the files' order, and the devices take turns."""
-    by_copier: dict[DeviceCopier, list[Delivery]] = {}
-    for delivery in deliveries:
-        by_copier.setdefault(delivery.copier, []).append(delivery)
-    each = [_queues(_batches(copier, _in_file_order(bound))) for copier, bound in by_copier.items()]
-    return [queue for turn in zip_longest(*each) for queue in turn if queue]
+def _least_part(view: View) -> int:
+    """In elements. A smaller part would decode some of the same bytes as its neighbour."""
+    encoding = view.record.encoding
+    if encoding is None:
+        return 1
+    return min(view.size, encoding.portion(1)) if encoding.divisible else view.size
 
 
-def _in_file_order(deliveries: list[Delivery]) -> list[Delivery]:
+def pack(copier: DeviceCopier, kinds: Iterable[DeviceCopies]) -> list[Queue]:
+    """The buffers follow the files' order."""
+    size = copier.pool.size
+    plans: list[BufferPlan] = []
+    for whole, tensor, kind in _in_file_order(kinds):
+        dtype, itemsize = getattr(torch, kind.dtype.name), kind.dtype.itemsize
+        for view, target in _parts(*_as_stored(whole, tensor), (size - PAGE) // itemsize):
+            nbytes, used = view.size * itemsize, plans[-1].size if plans else size
+            phase = phase_of(view, nbytes)
+            phase, step = (0, ALIGNMENT) if phase is None or phase % ALIGNMENT else (phase, PAGE)
+            start = used + (phase - used) % step
+            if start + nbytes > size:
+                plans.append(BufferPlan(copier))
+                start = phase % step
+            plan = plans[-1]
+            plan.size = start + nbytes
+            plan.gathers.append((view, kind.dtype.carrier, start, kind.convert))
+            plan.slots.append(BufferSlot((target,), dtype, view.shape, c_strides(view.shape, 1), start // itemsize))
+            plan.rearranges |= target.dtype != dtype or not target.is_contiguous()
+    return _queues(plans)
+
+
+def _in_file_order(kinds: Iterable[DeviceCopies]) -> list[tuple[View, torch.Tensor, DeviceCopies]]:
     ranks: dict[Source, int] = {}
 
-    def position(delivery: Delivery) -> tuple[int, int]:
-        record = delivery.view.record
+    def position(view: View) -> tuple[int, int]:
+        record = view.record
         while record.encoding and record.encoding.parts:
             record = record.encoding.parts[0]
         if record.blob is None:
             return -1, 0
         return ranks.setdefault(record.blob.source, len(ranks)), record.blob.offset + record.offset
 
-    return sorted(deliveries, key=position)
+    copies = [(view, target, kind) for kind in kinds for view, target in zip(kind.views, kind.targets)]
+    return sorted(copies, key=lambda copy: position(copy[0]))
 
 
-def _batches(copier: DeviceCopier, deliveries: list[Delivery]) -> list[Batch]:
-    size = copier.pool.size
-    batches: list[Batch] = []
-    used = size
-    for delivery in deliveries:
-        for part in _parts(_as_stored(delivery), size - PAGE):
-            nbytes = part.view.size * part.dtype.itemsize
-            phase = phase_of(part.view, nbytes)
-            phase, step = (0, _ALIGNMENT) if phase is None or phase % _ALIGNMENT else (phase, PAGE)
-            start = used + (phase - used) % step
-            if start + nbytes > size:
-                batches.append(Batch(copier, []))
-                start = phase % step
-            used = start + nbytes
-            batches[-1].slots.append(BufferSlot(part, start, used))
-    return batches
-
-
-def _as_stored(delivery: Delivery) -> Delivery:
-    """With its axes in the file's order, so that each part is one range, and the device does the permuting."""
-    view = delivery.view
+def _as_stored(view: View, target: torch.Tensor) -> tuple[View, torch.Tensor]:
+    """With their axes in the file's order, so that each part is one range, and the device does the permuting."""
     if view.record.strides is None and list(view.axes) == sorted(view.axes):
-        return delivery
+        return view, target
     strides = view.record.byte_strides + (0,) * len(view.box)
     order = sorted(range(len(view.axes)), key=lambda n: -strides[view.axes[n]])
-    turned = View(view.record, view.name, view.box, tuple(view.axes[n] for n in order))
-    return replace(delivery, view=turned, target=delivery.target.permute(order))
+    return View(view.record, view.name, view.box, tuple(view.axes[n] for n in order)), target.permute(order)
 
 
-def _parts(delivery: Delivery, most: int) -> Iterator[Delivery]:
-    view, elements = delivery.view, most // delivery.dtype.itemsize
-    if view.size <= elements or not is_divisible(delivery):
-        yield delivery
+def _parts(view: View, target: torch.Tensor, elements: int) -> Iterator[tuple[View, torch.Tensor]]:
+    if view.size <= elements or not _is_divisible(view):
+        yield view, target
         return
-    for block in blocks(view.shape, elements):
-        yield replace(delivery, view=view.index(block), target=delivery.target[block])
+    least = _least_part(view)
+    for block in blocks(view.shape, max(least, elements - elements % least)):
+        yield view.index(block), target[block]
 
 
-def _queues(batches: list[Batch]) -> list[Queue]:
-    """Batches that draw on one compressed stream stay together, since it can only be read forward."""
+def _queues(plans: list[BufferPlan]) -> list[Queue]:
+    """Buffers that draw on one compressed stream stay together, since it can only be read forward."""
     queues: list[Queue] = []
     before: set[Source] = set()
-    for batch in batches:
-        streams = {source for source in sources(batch) if source.costs.sequential}
+    for plan in plans:
+        streams = {source for view, *_ in plan.gathers for source in view.record.sources() if source.costs.sequential}
         if streams & before:
-            queues[-1].append(batch)
+            queues[-1].append(plan)
         else:
-            queues.append([batch])
+            queues.append([plan])
         before = streams
     return queues
-
-
-def sources(batch: Batch) -> set[Source]:
-    return {source for slot in batch.slots for source in slot.delivery.view.record.sources()}

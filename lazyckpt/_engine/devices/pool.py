@@ -2,8 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -20,10 +19,23 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
+class TypedViews(dict[torch.dtype, torch.Tensor]):
+    """Some bytes as elements of each type that is asked for."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory = memory
+
+    def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
+        size = len(self._memory)
+        self[dtype] = self._memory[: size - size % dtype.itemsize].view(dtype)
+        return self[dtype]
+
+
 class Buffer:
     def __init__(self, memory: torch.Tensor) -> None:
         self.memory = memory
-        self.array = memory.numpy()
+        self.bytes = memory.numpy().data
+        self.typed = TypedViews(memory)
         #: The copy that last read this buffer. Nothing may write to it until that is over.
         self.copy: Event | None = None
 
@@ -42,16 +54,17 @@ class Pool:
     def __len__(self) -> int:
         return len(self._idle) + len(self._lent)
 
-    @contextmanager
-    def borrow(self, allocate: Callable[[int], torch.Tensor]) -> Iterator[Buffer]:
-        """A buffer that no copy is reading. After an error it is not used again, since one still may be."""
+    def lend(self, allocate: Callable[[int], torch.Tensor], use: Callable[[Buffer], Event | None]) -> None:
+        """Give `use` a buffer that no copy is reading. It returns the copy that it starts.
+
+        After an error the buffer is not used again, since a copy may still be reading it.
+        """
         loan = object()
         try:
             buffer = self._take(loan) or Buffer(allocate(self.size))
             if buffer.copy is not None:
                 buffer.copy.synchronize()
-                buffer.copy = None
-            yield buffer
+            buffer.copy = use(buffer)
             with self._lock:
                 self._lent.discard(loan)
                 self._idle.append(buffer)

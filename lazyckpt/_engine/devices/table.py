@@ -1,4 +1,4 @@
-"""Which link leads to a device."""
+"""Which copier leads to a device."""
 
 import torch
 

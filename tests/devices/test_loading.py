@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import lazyckpt
 from lazyckpt._engine.devices import table
 from lazyckpt._engine.devices.pool import Buffer, Pool
 from lazyckpt._storage.local.files import LocalFile
-from tests.devices.copiers import BUFFER, BUFFERS, LateCopy, LateDeviceCopier, Rig, rig  # noqa: F401
+from tests.devices.copiers import BUFFERS, LateCopy, LateDeviceCopier, Rig, buffer_size, rig  # noqa: F401
 from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, on_host, random_tensor, rezip
 
 # ruff: noqa: F811
@@ -22,6 +24,11 @@ from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, on_ho
 def tensors():
     small = {f"small.{n}": torch.randn(n % 7, 5) for n in range(200)}
     return small | {"rows": torch.randn(700, 301), "long": torch.randn(2, 50_001), "scalar": torch.tensor(3)}
+
+
+def spanning(buffers, buffer_size):
+    """A tensor that fills so many buffers and a part of one more, and whose elements all differ."""
+    return torch.arange(buffers * buffer_size // 4 + 1000, dtype=torch.int32)
 
 
 def test_load_stream_materialize_and_torch_agree_with_the_file(rig, saved, tensors):
@@ -38,19 +45,81 @@ def test_load_stream_materialize_and_torch_agree_with_the_file(rig, saved, tenso
     assert 0 < len(rig.pool) <= BUFFERS
 
 
-def test_the_late_copier_catches_a_buffer_that_is_reused_too_early(saved, tensors, monkeypatch):
-    late = Rig("cpu", "cpu")
+def test_the_late_copier_catches_a_buffer_that_is_reused_too_early(saved, monkeypatch, buffer_size):
+    late, weight = Rig("cpu", "cpu", buffer_size), spanning(2, buffer_size)
+    late.pool.count = 1
     monkeypatch.setattr(table, "copier_for", lambda device: LateDeviceCopier(device, late))
+    lazy = lazyckpt.open(saved(weight))[""]
+    assert torch.equal(lazy.torch("cpu:0"), weight)
     monkeypatch.setattr(Buffer, "copy", property(lambda self: None, lambda self, copy: None), raising=False)
-    assert not torch.equal(lazyckpt.open(saved(tensors)).load("torch", device="cpu:0")["rows"], tensors["rows"])
+    assert not torch.equal(lazy.torch("cpu:0"), weight)
 
 
-def test_small_tensors_share_a_buffer_and_a_large_one_spans_several(rig, saved, tensors):
-    checkpoint = lazyckpt.open(saved(tensors))
+def test_small_tensors_share_a_buffer_and_a_large_one_takes_one_read_for_each(rig, saved, tensors, buffer_size):
+    rig.pool.count = 1
+    large = spanning(2, buffer_size)
+    checkpoint = lazyckpt.open(saved(tensors | {"large": large}))
     checkpoint.select("small.*").load("torch", device=rig.device)
     assert len(rig.sent) == 1
-    checkpoint.select("rows").load("torch", device=rig.device)
-    assert tensors["rows"].nbytes / BUFFER < len(rig.sent) - 1 < 1.2 * tensors["rows"].nbytes / BUFFER
+    rig.pool.count, before = 20, checkpoint.stats.requests
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalFile, "costs", replace(LocalFile.costs, workers=3))
+        assert torch.equal(checkpoint["large"].torch(rig.device).cpu(), large)
+    assert (len(rig.sent) - 1, checkpoint.stats.requests - before) == (3, 3)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_elements_out_of_step_with_the_file(rig, saved, dtype):
+    tensors = {f"{n}.{size}": torch.randn(size) for n in range(3) for size in (1, 50, 40_000)}
+    tensors |= {f"{n}.odd": torch.ones(2 * n + 1, dtype=torch.uint8) for n in range(9)}
+    loaded = lazyckpt.open(saved(tensors, _use_new_zipfile_serialization=False)).load(
+        "torch", device=rig.device, dtype=dtype
+    )
+    cast = {name: each.bfloat16() if dtype and each.is_floating_point() else each for name, each in tensors.items()}
+    assert_all_same(on_host(loaded), cast)
+
+
+def test_views_of_one_storage_at_uneven_steps(rig, saved):
+    base = torch.randn(100_000)
+    starts = [0, 10, 20, 30, 35, 40, 41, 900, 16_380, 60_000, 60_010, 99_990]
+    tensors = {str(start): base[start : start + 10] for start in starts} | {"most": base[5:50_000]}
+    assert_all_same(on_host(lazyckpt.open(saved(tensors)).load("torch", device=rig.device)), tensors)
+
+
+@pytest.mark.parametrize("error", [1, 64])
+def test_a_wrong_guess_at_an_offset_is_read_again(rig, saved, tensors, monkeypatch, error):
+    checkpoint = lazyckpt.open(saved(tensors))
+    member = type(checkpoint["rows"]._record.blob)
+    guess, wrong = member.guess, []
+
+    def early(self):
+        if found := guess(self):
+            wrong.append(self)
+            return replace(found, offset=found.offset - error)
+        return None
+
+    monkeypatch.setattr(member, "guess", early)
+    assert_all_same(on_host(checkpoint.load("torch", device=rig.device)), tensors)
+    assert len(wrong) > 100
+
+
+def test_a_damaged_member_header_is_an_error(rig, saved):
+    path = saved({"a": torch.randn(50_000), "b": torch.randn(50_000), "c": torch.randn(50_000)})
+    with zipfile.ZipFile(path) as archive:
+        header = next(info.header_offset for info in archive.infolist() if info.filename.endswith("data/1"))
+    with path.open("r+b") as file:
+        file.seek(header)
+        file.write(b"XX")
+    with pytest.raises(lazyckpt.FormatError, match=r"'b'.*disagrees"):
+        lazyckpt.open(path).load("torch", device=rig.device)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_passes_through_the_pool(rig, tmp_path, tensors):
+    tensors = {name: tensors[name] for name in ("rows", "long", "scalar")}
+    dcp.save(tensors, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert_all_same(on_host(lazyckpt.open(tmp_path / "dcp").load("torch", device=rig.device)), tensors)
+    assert 0 < len(rig.pool) <= BUFFERS
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -99,9 +168,8 @@ def test_other_layouts_of_the_file(rig, saved, tensors, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["pt", "safetensors"])
-def test_buffers_of_the_real_size(rig, saved, tmp_path, kind):
-    rig.pool.size = Pool().size
-    tensors = {"a": torch.randn(5), "b": torch.randn(3000, 1501), "c": torch.randn(300_001), "d": torch.randn(7)}
+def test_tensors_on_either_side_of_a_buffers_end(rig, saved, tmp_path, kind):
+    tensors = {"a": torch.randn(5), "b": torch.randn(rig.pool.size // 6000 + 9, 1501), "c": torch.randn(300_001), "d": torch.randn(7)}
     save_file(tensors, tmp_path / "model.safetensors")
     path = saved(tensors) if kind == "pt" else tmp_path / "model.safetensors"
     assert_all_same(on_host(lazyckpt.open(path).load("torch", device=rig.device)), tensors)
@@ -120,14 +188,13 @@ def test_what_cannot_be_cut_is_computed_once_and_may_use_the_device(rig, saved):
 
 
 def test_from_s3(rig, saved, tensors, s3):
-    rig.pool.size = 1 << 19
     assert_all_same(on_host(lazyckpt.open(s3.put(saved(tensors))).load("torch", device=rig.device)), tensors)
 
 
 def test_devices_by_name_are_fed_in_turn(rig, saved, monkeypatch):
     monkeypatch.setattr(LocalFile, "costs", type(LocalFile.costs)(gap=1 << 15, piece=1 << 23, workers=1, peek=512))
     tied = torch.randn(10)
-    tensors = {"a.w": torch.randn(100_000), "b.w": torch.randn(100_000), "a.t": tied, "b.t": tied, "b.u": tied}
+    tensors = {"a.w": spanning(1, rig.pool.size), "b.w": -spanning(1, rig.pool.size), "a.t": tied, "b.t": tied, "b.u": tied}
     loaded = lazyckpt.open(saved(tensors)).load("torch", device={"a": rig.device, "": rig.other})
     assert_all_same(on_host(loaded), tensors)
     assert [str(device) for device, _ in rig.sent[:4]] == [rig.device, rig.other] * 2
@@ -137,10 +204,11 @@ def test_devices_by_name_are_fed_in_turn(rig, saved, monkeypatch):
 
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_an_error_drains_the_copies_and_frees_the_pool(rig, saved, tensors, monkeypatch, error):
+    rig.pool.count, tensors = 1, tensors | {"large": spanning(2, rig.pool.size)}
     checkpoint, count, fill = lazyckpt.open(saved(tensors)), itertools.count(), LocalFile._fill
 
     def failing(*arguments):
-        if next(count) == 12:
+        if rig.sent and not next(count):
             raise error
         fill(*arguments)
 
@@ -162,8 +230,8 @@ def test_loads_in_several_threads_share_one_pool(rig, saved, tensors):
 def test_a_full_pool_waits_for_the_oldest_copy():
     pool, done = Pool(64, 2), []
     for n in range(3):
-        with pool.borrow(lambda size: torch.empty(size, dtype=torch.uint8)) as buffer:
-            buffer.copy = LateCopy(lambda n=n: done.append((n, threading.current_thread())))
+        copy = LateCopy(lambda n=n: done.append((n, threading.current_thread())))
+        pool.lend(lambda size: torch.empty(size, dtype=torch.uint8), lambda _, copy=copy: copy)
     assert (done, len(pool)) == ([(0, threading.current_thread())], 2)
 
 
@@ -184,7 +252,7 @@ def test_models_and_other_targets(rig, saved, mode):
         fused = torch.zeros(90, 2, device=rig.device)
         lazyckpt.materialize(checkpoint["0.bias"], into=fused[:, 1])
     assert_same(fused.cpu(), torch.stack([torch.zeros(90), expected["0.bias"]], 1))
-    assert len(rig.sent) > 10
+    assert len(rig.sent) > 2 * expected["0.weight"].nbytes // rig.pool.size + 2
     assert_all_same(on_host(lazyckpt.torch.load(saved(expected), rig.device)), expected)
 
 

@@ -1,0 +1,162 @@
+"""Filling tensors on devices: readers fill host buffers while the copies of earlier ones are under way."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import zip_longest
+
+import numpy as np
+import torch
+
+from lazyckpt._engine.copies import Advance, Copy
+from lazyckpt._engine.devices.copier import DeviceCopier
+from lazyckpt._engine.devices.packing import Queue, fits_pool, pack
+from lazyckpt._engine.devices.pool import Buffer, Event, TypedViews
+from lazyckpt._engine.devices.ranges import RangePlan, crosses_as_stored
+from lazyckpt._engine.devices.slots import BufferPlan, BufferRead, DeviceCopies
+from lazyckpt._engine.memory import empty
+from lazyckpt._engine.reading import fill
+from lazyckpt._errors import blame
+from lazyckpt._threads import check_cancelled, run_parallel
+
+_FEW = 16  # more tensors than this in a buffer cross in one copy, and are dealt out on the device
+
+
+def fill_devices(kinds: Sequence[DeviceCopies], advance: Advance | None = None) -> None:
+    """Fill the targets. When this returns or raises, no copy is under way."""
+    by_copier: dict[DeviceCopier, list[DeviceCopies]] = defaultdict(list)
+    for kind in kinds:
+        by_copier[kind.copier].append(kind)
+    try:
+        with ExitStack() as stack:
+            for copier in by_copier:
+                stack.callback(copier.drain)
+                copier.begin()
+            _fill(by_copier, advance)
+    except BaseException:
+        for copier in by_copier:
+            copier.pool.clear()
+        raise
+
+
+def _fill(by_copier: dict[DeviceCopier, list[DeviceCopies]], advance: Advance | None) -> None:
+    tables: dict[DeviceCopier, RangePlan] = {}
+    pooled, unpooled = [], []
+    with torch.inference_mode():  # so that autograd does not track the parts of a parameter
+        for copier, kinds in by_copier.items():
+            stored, gathered, whole = _sorted_out(kinds)
+            queues = []
+            if stored:
+                table = tables[copier] = RangePlan(stored)
+                queues = [[plan] for plan in table.buffers]
+                gathered += table.left_out()
+            pooled.append(queues + pack(copier, gathered))
+            unpooled.append(pack(copier, whole))
+    _run(_in_turn(pooled), advance, pooled=True)
+    for copier, table in tables.items():
+        if misplaced := table.misplaced():
+            copier.drain()  # the wrong bytes must not land after the right ones
+            with torch.inference_mode():
+                queues = pack(copier, misplaced)
+            _run(queues, None, pooled=True)
+    # These cannot be cut to fit a buffer, and may run a function that needs the pool itself.
+    _run(_in_turn(unpooled), advance, pooled=False)
+
+
+def _sorted_out(kinds: list[DeviceCopies]) -> tuple[list[DeviceCopies], list[DeviceCopies], list[DeviceCopies]]:
+    """Those that cross as stored, those that the host puts together in the pool, and those that need more room."""
+    stored, gathered, whole = list[DeviceCopies](), list[DeviceCopies](), list[DeviceCopies]()
+    for kind in kinds:
+        (stored if crosses_as_stored(kind) else gathered if fits_pool(kind) else whole).append(kind)
+    return stored, gathered, whole
+
+
+def _in_turn(by_device: Iterable[list[Queue]]) -> list[Queue]:
+    return [queue for turn in zip_longest(*by_device) for queue in turn if queue]
+
+
+def _run(queues: list[Queue], advance: Advance | None, pooled: bool) -> None:
+    plans = [plan for queue in queues for plan in queue]
+    if not plans:
+        return
+    pool = plans[0].copier.pool
+    sources = {read.source for plan in plans for read in plan.reads}
+    sources.update(source for plan in plans for view, *_ in plan.gathers for source in view.record.sources())
+    advised = max((source.costs.workers for source in sources), default=1)
+    # A fifth of the pool is left for the copies under way.
+    room = pool.count * pool.size * 4 // 5 // max(pool.size, *(plan.size for plan in plans))
+    readers = max(1, min(advised, room, len(queues)))
+    workers = -(-advised // readers)
+
+    def send(plan: BufferPlan, buffer: Buffer) -> Event | None:
+        _load(plan, buffer.bytes, workers)
+        return plan.copier.submit(partial(_unload, plan, buffer))
+
+    def work(queue: Queue) -> None:
+        for plan in queue:
+            check_cancelled()
+            if pooled:
+                plan.copier.pool.lend(plan.copier.host_buffer, partial(send, plan))
+            elif copy := send(plan, _own_buffer(plan)):
+                copy.synchronize()
+            if advance:
+                advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
+
+    run_parallel(work, queues, readers)
+
+
+def _own_buffer(plan: BufferPlan) -> Buffer:
+    view = plan.gathers[-1][0]
+    with blame(view.record.file, view.name):
+        return Buffer(torch.from_numpy(empty((plan.size,), np.dtype(np.uint8))))
+
+
+def _load(plan: BufferPlan, memory: memoryview, workers: int) -> None:
+    """Fill a buffer, with up to `workers` requests at once."""
+    if plan.gathers:
+        copies = [
+            Copy(view, np.ndarray(view.shape, carrier, memory, start), convert)
+            for view, carrier, start, convert in plan.gathers
+        ]
+        fill(copies, workers=workers)
+    elif workers == 1:
+        for read in plan.reads:
+            _read(memory, read)
+    else:
+        run_parallel(partial(_read, memory), [part for read in plan.reads for part in _shared(read, workers)], workers)
+    for start, proof in plan.proofs:
+        proof[:] = memory[start : start + len(proof)]
+
+
+def _shared(read: BufferRead, workers: int) -> list[BufferRead]:
+    """A long read as several, for a source that takes more requests at once than there are buffers."""
+    step = max(read.source.costs.piece // 2, -(-read.length // workers))
+    return [
+        BufferRead(read.source, read.offset + skipped, read.start + skipped, min(step, read.length - skipped), read.name)
+        for skipped in range(0, read.length, step)
+    ]
+
+
+def _read(memory: memoryview, read: BufferRead) -> None:
+    try:
+        read.source.read_into(read.offset, [memory[read.start : read.start + read.length]])
+    except Exception:
+        with blame(read.source.name, read.name):
+            raise
+
+
+def _unload(plan: BufferPlan, buffer: Buffer) -> None:
+    """Copy a filled buffer to its targets."""
+    is_async, memory = plan.copier.is_async, buffer.typed
+    with torch.inference_mode():  # the one mode in which any thread may write to any tensor
+        if is_async and (plan.rearranges or sum([len(slot.targets) for slot in plan.slots]) > _FEW):
+            staged = torch.empty(plan.size, dtype=torch.uint8, device=plan.copier.device)
+            memory = TypedViews(staged.copy_(buffer.memory[: plan.size], non_blocking=True))
+        for slot in plan.slots:
+            values = memory[slot.dtype].as_strided(slot.shape, slot.strides, slot.offset)
+            if len(slot.targets) == 1:
+                slot.targets[0].copy_(values, is_async)
+            else:
+                for target, part in zip(slot.targets, values.unbind()):
+                    target.copy_(part, is_async)
