@@ -51,7 +51,9 @@ def install_device(submitted: list) -> type:
         return copier
 
     setattr(table, "link_to" if is_release else "copier_for", copier_for)
-    return importlib.import_module("lazyckpt._sources.local" if is_release else "lazyckpt._storage.local.files").LocalFile
+    return importlib.import_module(
+        "lazyckpt._sources.local" if is_release else "lazyckpt._storage.local.files"
+    ).LocalFile
 
 
 def count_calls(load) -> Counter:
@@ -141,7 +143,10 @@ def in_release(turns: int) -> dict | None:
 
 def run(turns: int) -> None:
     ours, released = in_checkout(ROOT, turns), in_release(turns)
-    print(f"\n### The device path's Python\n\n| Input | Version | CPU time, least of {turns} | Relative | Buffers ", end="")
+    print(
+        f"\n### The device path's Python\n\n| Input | Version | CPU time, least of {turns} | Relative | Buffers ",
+        end="",
+    )
     print("| numpy calls for each | torch calls for each |\n|---|---|--:|--:|--:|--:|--:|")
     for model in MODELS:
         for version, results in {"this one": ours, RELEASE: released}.items():

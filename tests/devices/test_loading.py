@@ -169,7 +169,12 @@ def test_other_layouts_of_the_file(rig, saved, tensors, tmp_path):
 
 @pytest.mark.parametrize("kind", ["pt", "safetensors"])
 def test_tensors_on_either_side_of_a_buffers_end(rig, saved, tmp_path, kind):
-    tensors = {"a": torch.randn(5), "b": torch.randn(rig.pool.size // 6000 + 9, 1501), "c": torch.randn(300_001), "d": torch.randn(7)}
+    tensors = {
+        "a": torch.randn(5),
+        "b": torch.randn(rig.pool.size // 6000 + 9, 1501),
+        "c": torch.randn(300_001),
+        "d": torch.randn(7),
+    }
     save_file(tensors, tmp_path / "model.safetensors")
     path = saved(tensors) if kind == "pt" else tmp_path / "model.safetensors"
     assert_all_same(on_host(lazyckpt.open(path).load("torch", device=rig.device)), tensors)
@@ -194,7 +199,13 @@ def test_from_s3(rig, saved, tensors, s3):
 def test_devices_by_name_are_fed_in_turn(rig, saved, monkeypatch):
     monkeypatch.setattr(LocalFile, "costs", type(LocalFile.costs)(gap=1 << 15, piece=1 << 23, workers=1, peek=512))
     tied = torch.randn(10)
-    tensors = {"a.w": spanning(1, rig.pool.size), "b.w": -spanning(1, rig.pool.size), "a.t": tied, "b.t": tied, "b.u": tied}
+    tensors = {
+        "a.w": spanning(1, rig.pool.size),
+        "b.w": -spanning(1, rig.pool.size),
+        "a.t": tied,
+        "b.t": tied,
+        "b.u": tied,
+    }
     loaded = lazyckpt.open(saved(tensors)).load("torch", device={"a": rig.device, "": rig.other})
     assert_all_same(on_host(loaded), tensors)
     assert [str(device) for device, _ in rig.sent[:4]] == [rig.device, rig.other] * 2

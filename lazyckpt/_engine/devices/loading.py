@@ -15,6 +15,7 @@ from lazyckpt._engine.devices.packing import Queue, fits_pool, pack
 from lazyckpt._engine.devices.pool import Buffer, Event, TypedViews
 from lazyckpt._engine.devices.ranges import RangePlan, crosses_as_stored
 from lazyckpt._engine.devices.slots import BufferPlan, BufferRead, DeviceCopies
+from lazyckpt._engine.expansion import find_tiles
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.reading import fill
 from lazyckpt._errors import blame
@@ -25,6 +26,7 @@ _FEW = 16  # more tensors than this in a buffer cross in one copy, and are dealt
 
 def fill_devices(kinds: Sequence[DeviceCopies], advance: Advance | None = None) -> None:
     """Fill the targets. When this returns or raises, no copy is under way."""
+    find_tiles(view for kind in kinds if kind.views[0].record.encoding for view in kind.views)
     by_copier: dict[DeviceCopier, list[DeviceCopies]] = defaultdict(list)
     for kind in kinds:
         by_copier[kind.copier].append(kind)
@@ -133,7 +135,9 @@ def _shared(read: BufferRead, workers: int) -> list[BufferRead]:
     """A long read as several, for a source that takes more requests at once than there are buffers."""
     step = max(read.source.costs.piece // 2, -(-read.length // workers))
     return [
-        BufferRead(read.source, read.offset + skipped, read.start + skipped, min(step, read.length - skipped), read.name)
+        BufferRead(
+            read.source, read.offset + skipped, read.start + skipped, min(step, read.length - skipped), read.name
+        )
         for skipped in range(0, read.length, step)
     ]
 

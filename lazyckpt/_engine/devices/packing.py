@@ -18,7 +18,9 @@ Queue = list[BufferPlan]
 
 def fits_pool(kind: DeviceCopies) -> bool:
     """Whether its views can be cut into parts that each fit a buffer."""
-    return _least_part(kind.views[0]) * kind.dtype.itemsize <= kind.copier.pool.size - PAGE and _is_divisible(kind.views[0])
+    return _least_part(kind.views[0]) * kind.dtype.itemsize <= kind.copier.pool.size - PAGE and _is_divisible(
+        kind.views[0]
+    )
 
 
 def _is_divisible(view: View) -> bool:
