@@ -16,6 +16,7 @@ RACES = [
     "loops",
     "models",
     "gpu",
+    "device_path",
     "converting",
     "tiles",
 ]

@@ -1,10 +1,10 @@
 """Filling tensors on devices: readers fill host buffers while the copies of earlier ones are under way."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from lazyckpt._engine.devices.slots import BufferPlan, BufferRead, DeviceCopies
 from lazyckpt._engine.expansion import find_tiles
 from lazyckpt._engine.memory import empty
 from lazyckpt._engine.reading import fill
+from lazyckpt._engine.requests import in_lanes
 from lazyckpt._errors import blame
 from lazyckpt._threads import check_cancelled, run_parallel
 
@@ -55,15 +56,15 @@ def _fill(by_copier: dict[DeviceCopier, list[DeviceCopies]], advance: Advance | 
                 gathered += table.left_out()
             pooled.append(queues + pack(copier, gathered))
             unpooled.append(pack(copier, whole))
-    _run(_in_turn(pooled), advance, pooled=True)
+    _run(pooled, advance, pooled=True)
     for copier, table in tables.items():
         if misplaced := table.misplaced():
             copier.drain()  # the wrong bytes must not land after the right ones
             with torch.inference_mode():
                 queues = pack(copier, misplaced)
-            _run(queues, None, pooled=True)
+            _run([queues], None, pooled=True)
     # These cannot be cut to fit a buffer, and may run a function that needs the pool itself.
-    _run(_in_turn(unpooled), advance, pooled=False)
+    _run(unpooled, advance, pooled=False)
 
 
 def _sorted_out(kinds: list[DeviceCopies]) -> tuple[list[DeviceCopies], list[DeviceCopies], list[DeviceCopies]]:
@@ -74,11 +75,9 @@ def _sorted_out(kinds: list[DeviceCopies]) -> tuple[list[DeviceCopies], list[Dev
     return stored, gathered, whole
 
 
-def _in_turn(by_device: Iterable[list[Queue]]) -> list[Queue]:
-    return [queue for turn in zip_longest(*by_device) for queue in turn if queue]
-
-
-def _run(queues: list[Queue], advance: Advance | None, pooled: bool) -> None:
+def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) -> None:
+    """The devices take turns."""
+    queues = list(chain.from_iterable(by_device))
     plans = [plan for queue in queues for plan in queue]
     if not plans:
         return
@@ -105,7 +104,10 @@ def _run(queues: list[Queue], advance: Advance | None, pooled: bool) -> None:
             if advance:
                 advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
 
-    run_parallel(work, queues, readers)
+    if not any(source.costs.remote for source in sources):
+        lanes = -(-readers // sum(map(bool, by_device)))
+        by_device = [in_lanes(each, lanes) for each in by_device if each]
+    run_parallel(work, [queue for turn in zip_longest(*by_device) for queue in turn if queue], readers)
 
 
 def _own_buffer(plan: BufferPlan) -> Buffer:
@@ -158,7 +160,9 @@ def _unload(plan: BufferPlan, buffer: Buffer) -> None:
             staged = torch.empty(plan.size, dtype=torch.uint8, device=plan.copier.device)
             memory = TypedViews(staged.copy_(buffer.memory[: plan.size], non_blocking=True))
         for slot in plan.slots:
-            values = memory[slot.dtype].as_strided(slot.shape, slot.strides, slot.offset)
+            values = memory[slot.dtype]
+            if slot.offset or slot.strides != (1,) or slot.shape != values.shape:  # most often it is all of the buffer
+                values = values.as_strided(slot.shape, slot.strides, slot.offset)
             if len(slot.targets) == 1:
                 slot.targets[0].copy_(values, is_async)
             else:
