@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import filterfalse, repeat
-from operator import attrgetter, sub
+from operator import attrgetter, mul, sub
 from typing import Any
 
 import numpy as np
@@ -186,7 +186,7 @@ def _are_alike(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> bool:
     if any(map(torch.Tensor.is_neg, tensors)) or (first.is_complex() and any(map(torch.Tensor.is_conj, tensors))):
         return False
     sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
-    starts = map(first.element_size().__mul__, map(torch.Tensor.storage_offset, tensors))
+    starts = map(mul, repeat(first.element_size()), map(torch.Tensor.storage_offset, tensors))
     return bool(min(map(sub, sizes, starts)) >= first.nbytes)
 
 

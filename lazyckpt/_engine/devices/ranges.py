@@ -166,7 +166,7 @@ class RangePlan:
                 plan.rearranges |= self._casts[k]
 
     def _add_proofs(self, guessed: list[int], position: np.ndarray, length: np.ndarray) -> None:
-        proofs = list(map(memoryview, map(bytearray, length.tolist())))
+        proofs = [memoryview(bytearray(size)) for size in length.tolist()]
         self._proofs = dict(zip(guessed, proofs))
         for which, skipped, number, start, size in zip(*map(np.ndarray.tolist, _cut(position, length, self._size))):
             self.buffers[number].proofs.append((start, proofs[which][skipped : skipped + size]))
