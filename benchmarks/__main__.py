@@ -13,6 +13,7 @@ RACES = [
     "small",
     "partial",
     "remote",
+    "chunks",
     "loops",
     "models",
     "gpu",
