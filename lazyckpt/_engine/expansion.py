@@ -13,7 +13,7 @@ from lazyckpt._index.casts import cast
 from lazyckpt._index.encodings import Cast
 from lazyckpt._index.records import positions
 from lazyckpt._index.reshaping import Reshaped, reshaped_strides
-from lazyckpt._index.tiles import Share, Tiled
+from lazyckpt._index.tiles import Share, Tiled, part_of
 from lazyckpt._index.view import View, blocks
 from lazyckpt._threads import run_parallel
 
@@ -41,7 +41,7 @@ class Expansion:
             for copy, tiling, shares in waiting:
                 for number, (place, box) in shares.items():
                     view = tiling.tile(number).narrowed(box, copy.view.name)
-                    self._add(Copy(view, copy.target[(*place, ...)], copy.convert))
+                    self._add(Copy(view, part_of(copy.target, place), copy.convert))
 
     def finish(self) -> None:
         """Move what went to temporaries on to its targets, the innermost first."""
@@ -79,7 +79,7 @@ class Expansion:
         else:
             flat = as_strided(target.view(f"V{target.itemsize}"), shape, strides).view(target.dtype)
         for place, box in shares:
-            into = flat[(*place, ...)].reshape(tuple(map(len, box)))  # which only splits axes, and so copies nothing
+            into = part_of(flat, place).reshape(tuple(map(len, box)))  # which only splits axes, and so copies nothing
             self._add(Copy(View.of_box(encoding.parts[0], view.name, box), into, copy.convert))
 
     def _ascending(self, copy: Copy) -> Copy:
@@ -110,7 +110,7 @@ def _forward(copy: Copy) -> Copy:
     box = view.box[: len(view.record.shape)]
     turns = [slice(None, None, -1 if type(pick) is range and pick.step < 0 else 1) for pick in box]
     box = tuple(pick[turn] for pick, turn in zip(box, turns))
-    target = copy.target[(*turns, *[0] * (len(view.box) - len(box)), ...)]
+    target = part_of(copy.target, (*turns, *[0] * (len(view.box) - len(box))))
     return Copy(View.of_box(view.record, view.name, box), target, copy.convert)
 
 

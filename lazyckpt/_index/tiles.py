@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from lazyckpt._index.view import View
 
 #: Where a tile's share of a box is in that box, and which of the tile's own positions it is.
 Share = tuple[tuple[slice, ...], Box]
+
+_MOST_PORTIONS = 4  # of the usual size, in one
 
 
 class Tiled(Transparent):
@@ -39,6 +42,11 @@ class Tiled(Transparent):
     def workers(self) -> int:
         """How many tiles are worth finding at once."""
         return max(source.costs.workers for part in self.parts for source in part.sources())
+
+    def portion(self, usual: int) -> int:
+        """A few rows cost a read of every tile that they cross, so tiles that stand side by side want more rows."""
+        across = np.count_nonzero(self.starts[:, :1] == 0)
+        return max(super().portion(usual), usual * min(int(across), _MOST_PORTIONS))
 
     def stored(self) -> tuple[Record, ...]:
         return ()
@@ -143,6 +151,12 @@ def as_record(tensor: View | Record) -> Record:
     return record.restrided(tensor.shape, steps, offset)
 
 
+def part_of(array: np.ndarray, key: Iterable[Any]) -> np.ndarray:
+    """Always a view, though numpy gives a scalar where an index leaves no axes."""
+    index: tuple[Any, ...] = (*key, ...)
+    return array[index]
+
+
 def _count_below(pick: Pick, limits: np.ndarray) -> np.ndarray:
     """How many of a pick's positions, which ascend, are below each limit."""
     if not isinstance(pick, range):
@@ -170,7 +184,7 @@ def _check_cover(box: Box, firsts: np.ndarray, stops: np.ndarray) -> None:
         return tuple(int(pick[along[number]]) for pick, along, number in zip(box, edges, cell))
 
     for first, stop in zip(first_cells.tolist(), stop_cells.tolist()):
-        cells = covered[(*map(slice, first, stop), ...)]
+        cells = part_of(covered, map(slice, first, stop))
         if cells.any():
             cell = np.add(first, np.unravel_index(cells.argmax(), cells.shape)).tolist()
             raise FormatError(f"its pieces overlap: more than one holds the value at {position(cell)}")

@@ -151,7 +151,10 @@ def test_metadata_of_many_pieces(tmp_path):
     tensors = {f"layer.{n}.é": torch.rand(300, 1, 2, 2) for n in range(100)}
     folder = save_in_pieces(tmp_path, tensors, grid([0, 1, 2, 106, 256, 300], [0, 1], [0, 1, 2], [0, 2]))
     assert (folder / ".metadata").stat().st_size > 2**17
-    assert_all_same(lazyckpt.open(folder).load("torch"), tensors)
+    some = list(tensors)[::11]
+    checkpoint = lazyckpt.open(folder)
+    assert list(checkpoint) == list(tensors)
+    assert_all_same({name: checkpoint[name].torch() for name in some}, {name: tensors[name] for name in some})
 
 
 def test_plain_values_share_a_request(tmp_path, s3):

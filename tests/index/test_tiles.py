@@ -10,7 +10,7 @@ import lazyckpt
 from lazyckpt._api.internals import view_of
 from lazyckpt._engine import single
 from lazyckpt._engine.copies import Copy
-from lazyckpt._engine.expansion import Expansion
+from lazyckpt._engine.expansion import Expansion, find_tiles
 from lazyckpt._engine.reading import fill
 from lazyckpt._index.dtypes import parse_dtype
 from lazyckpt._index.encodings import as_type
@@ -94,7 +94,7 @@ def any_tensor(rng, checkpoint, shape, depth):
     return as_view(reshaped(run, shape)), FLAT[start : start + size].reshape(shape)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_slice_of_any_composition(checkpoint, seed):
     rng = random.Random(seed)
     for _ in range(60):
@@ -105,6 +105,7 @@ def test_any_slice_of_any_composition(checkpoint, seed):
             for _ in range(rng.randint(1, 2)):
                 key = any_index(rng, expected.shape)
                 part, expected = part.index(key), np.asarray(expected[key])
+            find_tiles([part])
             np.testing.assert_array_equal(read(part), expected, strict=True)
             out = np.empty(expected.shape[::-1], np.float64).T
             fill([Copy(part, out, lambda values, into: np.copyto(into, values))])

@@ -17,6 +17,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.torch_dcp.items import Item, SavedTiles, check_apart, load_values
 from lazyckpt._formats.torch_dcp.shortcut import PieceShortcut
+from lazyckpt._garbage import collector_paused
 from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
 from lazyckpt._limits import Limits, enforce
@@ -72,7 +73,8 @@ def _read(sources: list[Source], limits: Limits) -> Index:
             machine = Machine(Cursor(source, 0, source.size, vocabulary.budget, data), vocabulary, shortcut=shortcut)
             shortcut.memo = machine.memo
             try:
-                catalogue.add(machine.run())
+                with collector_paused():
+                    catalogue.add(machine.run())
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
     index = byte_record(Blob(first, 0, first.size), 0, first.size)
