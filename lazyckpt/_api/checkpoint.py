@@ -22,7 +22,7 @@ from lazyckpt._index.records import Index, Pending, Record
 from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
-from lazyckpt._storage.base import OpenState, Stats
+from lazyckpt._storage.base import Location, OpenState, Stats
 from lazyckpt._threads import run_parallel
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import subtrees, unique
@@ -41,6 +41,8 @@ class Provenance(msgspec.Struct, frozen=True):
     name: str = "the checkpoint"
     limits: Limits = Limits()
     open_state: OpenState | None = None
+    #: The file or folder that was opened, or the first of a list of shards. Bytes and file objects have none.
+    location: Location | None = None
 
 
 class Checkpoint(Mapping[str, LazyTensor]):

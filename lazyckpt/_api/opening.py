@@ -9,7 +9,7 @@ from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.opening import open_index, open_shards
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
-from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.base import Location, OpenState, Source
 from lazyckpt._storage.resolve import resolve
 from lazyckpt._threads import run_parallel
 
@@ -41,22 +41,43 @@ def open(
     drops those used longest ago to stay within `cache_size`. `read_ahead` is the most that may be fetched ahead of
     a loop over a remote checkpoint, and 0 turns that off.
     """
+    open_state = new_open_state(storage_options, cache, cache_size, mmap, direct_io, read_ahead)
+    limits = limits or Limits()
+    try:
+        if not isinstance(source, list | tuple):
+            return open_target(resolve(source, open_state), limits, format)
+        if not source:
+            raise ValueError("the list of shards is empty")
+        shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
+        return Checkpoint._opened(open_shards(shards, limits, format), _provenance(shards[0], limits))
+    except BaseException:
+        open_state.close()
+        raise
+
+
+def new_open_state(
+    storage_options: Mapping[str, Any] | None = None,
+    cache: str | os.PathLike | None = None,
+    cache_size: int | str = CACHE_SIZE,
+    mmap: bool = True,
+    direct_io: bool | None = None,
+    read_ahead: int | str = READ_AHEAD,
+) -> OpenState:
+    """From those options of `open` that are about storage."""
     most_ahead = 0 if read_ahead in (0, "0") else parse_size(read_ahead)
     open_state = OpenState(mmap, storage_options, direct_io=direct_io, read_ahead=most_ahead)
-    limits = limits or Limits()
     if cache is not None:
         from lazyckpt._storage.cache import cache_at
 
         open_state.cache = cache_at(os.path.abspath(os.path.expanduser(cache)), parse_size(cache_size))
         open_state.cache.make_folder()
-    try:
-        if not isinstance(source, list | tuple):
-            target = resolve(source, open_state)
-            return Checkpoint._opened(open_index(target, limits, format), Provenance(target.name, limits, open_state))
-        if not source:
-            raise ValueError("the list of shards is empty")
-        shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
-        return Checkpoint._opened(open_shards(shards, limits, format), Provenance(shards[0].name, limits, open_state))
-    except BaseException:
-        open_state.close()
-        raise
+    return open_state
+
+
+def open_target(target: Location | Source, limits: Limits, format: str | None = None) -> Checkpoint:
+    """`open`, for a source that has been resolved."""
+    return Checkpoint._opened(open_index(target, limits, format), _provenance(target, limits))
+
+
+def _provenance(target: Location | Source, limits: Limits) -> Provenance:
+    return Provenance(target.name, limits, target.open_state, target if isinstance(target, Location) else None)
