@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from tests.clouds import azure, azurite, gcs  # noqa: F401
 from tests.servers import s3, s3_server  # noqa: F401
 
 

@@ -1,4 +1,4 @@
-"""An S3 server on loopback: MinIO where it is installed, else moto."""
+"""Running a server on loopback. That for S3 is MinIO where it is installed, else moto."""
 
 import contextlib
 import os
@@ -32,16 +32,23 @@ def running_s3(folder, certs=None):
     else:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": SECRET, "BROWSER": "off", "UPDATE": "off"}
-    env = os.environ | {f"MINIO_{name}": value for name, value in settings.items()}
+    with listening(command, port, {f"MINIO_{name}": value for name, value in settings.items()}):
+        yield f"{'https' if certs else 'http'}://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def listening(command, port, settings):
+    """Runs a server for the length of the block, which starts once its port answers."""
+    env = os.environ | settings
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             deadline = time.monotonic() + 120
             while True:
                 with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                     break
-                assert server.poll() is None and time.monotonic() < deadline, "the S3 server did not start"
+                assert server.poll() is None and time.monotonic() < deadline, f"{command[0]} did not start"
                 time.sleep(0.1)
-            yield f"{'https' if certs else 'http'}://127.0.0.1:{port}"
+            yield
         finally:
             server.kill()
 

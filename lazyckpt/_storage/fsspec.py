@@ -28,6 +28,7 @@ _ATOMIC = ("memory",)  # the protocols where a copy is known to replace a file i
 _ADVICE = "pass its credentials in storage_options, or with --storage-option"
 
 _one_at_a_time = Lock()  # Blocking filesystems are shared by fsspec, and many keep one connection or file position.
+_looking_up = Lock()  # Or one thread would be answered from the listing that another had fetched a moment before.
 
 
 def location(url: str, open_state: OpenState) -> RemoteLocation:
@@ -156,11 +157,23 @@ class FsspecBackend(Backend):
 
 def _uncached(fs: Any, look_up: Callable[..., Any], path: str, **options: Any) -> Any:
     """Neither use fsspec's memory of a path, nor leave one for the others who share the filesystem."""
+    with contextlib.nullcontext() if "http" in fs.protocol else _looking_up:  # the web's remembers no details
+        _forget(fs, path)
+        try:
+            return look_up(path, **options)
+        finally:
+            _forget(fs, path)
+
+
+def _forget(fs: Any, path: str) -> None:
+    """Details may come from the listing of any folder above the path, which `invalidate_cache` need not drop.
+
+    A wrapper leaves them to the filesystem within it, which knows the file by another path.
+    """
     fs.invalidate_cache(path)
-    try:
-        return look_up(path, **options)
-    finally:
-        fs.invalidate_cache(path)
+    while isinstance(fs, fsspec.AbstractFileSystem):
+        fs.dircache.clear()
+        fs = vars(fs).get("fs")
 
 
 def _translated(error: Exception, name: str) -> Exception:

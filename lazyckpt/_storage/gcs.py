@@ -74,7 +74,7 @@ def _understands(options: Mapping[str, Any]) -> bool:
     return (
         (options.get("session_kwargs") or {}).keys() <= {"trust_env"}
         and options.get("consistency", "none") in ("none", "size")
-        and not mtls.should_use_client_cert()  # type: ignore[no-untyped-call]
+        and not getattr(mtls, "should_use_client_cert", bool)()  # older releases cannot be told to
     )
 
 

@@ -16,11 +16,17 @@ _CHAIN = re.compile(r"::\w+://")  # fsspec's way to put one filesystem within an
 _SCHEMES: dict[str, tuple[str, str | None]] = {
     "s3://": ("s3.backend", "s3.backend"),
     "s3a://": ("s3.backend", "s3.backend"),
+    "gs://": ("gcs", "gcs"),
+    "gcs://": ("gcs", "gcs"),
+    "az://": ("azure", "azure"),
+    "abfs://": ("azure", "azure"),
+    "abfss://": ("azure", "azure"),
     "http://": ("http.backend", None),
     "https://": ("http.backend", None),
     "hf://buckets/": ("fsspec", "fsspec"),
     "hf://": ("hub", "fsspec"),
 }
+_SYNONYMS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 
 
 def location_of(name: str, open_state: OpenState) -> Location:
@@ -46,7 +52,7 @@ def share_options(first: str, second: str) -> bool:
     ours, theirs = urlsplit(first), urlsplit(second)
     if ours.scheme in ("http", "https"):
         return (ours.scheme, ours.hostname, ours.port) == (theirs.scheme, theirs.hostname, theirs.port)
-    return ours.scheme.replace("s3a", "s3") == theirs.scheme.replace("s3a", "s3")
+    return _SYNONYMS.get(ours.scheme, ours.scheme) == _SYNONYMS.get(theirs.scheme, theirs.scheme)
 
 
 def _module_for(url: str, is_saving: bool) -> str:

@@ -22,10 +22,10 @@ from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.resolve import resolve
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
-LISTED = ["path", "file-url", "s3", "s3fs", "s3-cached", "hf", "memory", "zip"]
+LISTED = ["path", "file-url", "s3", "s3fs", "s3-cached", "gcs", "azure", "hf", "memory", "zip"]
 NAMED = [*LISTED, "http", "fsspec-http"]
 ALL = [*NAMED, "bytes", "file-object"]
-CHANGEABLE = ["s3", "s3fs", "memory", "http", "fsspec-http"]
+CHANGEABLE = ["s3", "s3fs", "gcs", "azure", "memory", "http", "fsspec-http"]
 
 
 @dataclass
@@ -51,6 +51,9 @@ def home(request, folder, tmp_path):
         s3 = request.getfixturevalue("s3")
         options = {"s3fs": {"storage_options": {"requester_pays": True}}, "s3-cached": {"cache": tmp_path / "cache"}}
         yield Home(f"{s3.url}/run/{{}}".format, lambda: s3.put(f"{folder}/", "run"), options.get(kind, {}))
+    elif kind in ("gcs", "azure"):
+        store = request.getfixturevalue(kind)
+        yield Home(f"{store.url}/run/{{}}".format, lambda: store.put(folder, "run"), {"storage_options": store.options})
     elif kind.endswith("http"):
         options = {"storage_options": {"block_size": 0}} if kind == "fsspec-http" else {}
         server = request.getfixturevalue("endpoint").url
@@ -194,7 +197,7 @@ def test_a_replaced_file_is_an_error(home, weights, folder):
             read()
 
 
-@on(["path", "s3", "s3fs", "s3-cached", "memory"])
+@on(["path", "s3", "s3fs", "s3-cached", "gcs", "azure", "memory"])
 def test_a_shard_replaced_before_its_first_read_is_an_error(home, shards, folder):
     home.publish()
     assert_all_same(home.open("sharded").load(), shards)

@@ -1,4 +1,4 @@
-"""HTTP GET over connections that the process keeps, with bodies received straight into the caller's memory.
+"""HTTP requests over connections that the process keeps, with bodies received straight into the caller's memory.
 
 The common clients hand a body over as new `bytes`, and that copy is most of what a download costs.
 """
@@ -21,12 +21,14 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from lazyckpt._sizes import KIB
 from lazyckpt._storage.faults import RemoteError, TransientError, described
 from lazyckpt._storage.http.receiving import SocketStream
+from lazyckpt._storage.output import Bytes
 from lazyckpt._storage.pace import Pace
-from lazyckpt._threads import POLL, Lock, interruptible
+from lazyckpt._threads import POLL, Lock, check_cancelled, interruptible
 from lazyckpt._version import __version__
 
 _MOST_IDLE = 64  # connections, over all servers
 _IDLE_SECONDS = 15.0  # S3 hangs up after about 20
+_SENT_AT_ONCE = 256 * KIB
 _MOST_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PUNCTUATION = "!#$%&'()*+,/:;=?@[]~"  # what may stand in a URL as it is
@@ -44,12 +46,12 @@ class Route(NamedTuple):
 class Response:
     """A reply whose headers have arrived. Closing it after the whole body keeps its connection."""
 
-    def __init__(self, url: str, route: Route, sock: socket.socket, timeout: float, pace: Pace) -> None:
+    def __init__(self, url: str, route: Route, sock: socket.socket, timeout: float, pace: Pace, method: str) -> None:
         self.url = url
         self._route = route
         self._sock: socket.socket | None = sock
         self._stream = SocketStream(sock, timeout, pace)
-        self._message = http.client.HTTPResponse(self._stream, method="GET")  # type: ignore[arg-type]
+        self._message = http.client.HTTPResponse(self._stream, method=method)  # type: ignore[arg-type]
         try:
             self._message.begin()
         except http.client.HTTPException as error:
@@ -73,6 +75,17 @@ class Response:
             if self._stream.failure:
                 raise TransientError(self._stream.failure)
         return count
+
+    def read(self) -> bytes:
+        """The whole body. Closes the reply."""
+        try:
+            data = self._message.read()
+        except (http.client.HTTPException, ValueError):
+            self._reusable = False
+            raise TransientError(self._stream.failure or "the connection was cut during the reply") from None
+        finally:
+            self.close()
+        return data
 
     def text(self) -> str:
         """The start of an error's body. Closes the reply."""
@@ -143,7 +156,7 @@ class Client:
     def get(self, url: str, headers: Mapping[str, str], private: Mapping[str, str] | None = None) -> Response:
         """Follows redirects. The `private` headers go no further than the first server."""
         for _ in range(_MOST_REDIRECTS):
-            response = self._send(url, {**(private or {}), **headers})
+            response = self.send("GET", url, {**(private or {}), **headers})
             location = response.headers.get("location")
             if response.status not in _REDIRECTS or not location:
                 return response
@@ -155,16 +168,18 @@ class Client:
                 raise RemoteError("the server redirects to an address that is not valid") from None
         raise RemoteError(f"the server redirects more than {_MOST_REDIRECTS} times")
 
-    def _send(self, url: str, headers: Mapping[str, str]) -> Response:
+    def send(self, method: str, url: str, headers: Mapping[str, str], body: Bytes = b"") -> Response:
+        """One request, which must bear being made twice. The headers give the length of its body."""
         parts = urlsplit(url)
         route = self._route(parts)
-        request = _request(parts, route, headers)
+        request = _request(method, parts, route, headers)
         while True:
             kept = _pool.take(route)
             sock = kept or self._connect(route)
             try:
                 sock.sendall(request)
-                response = Response(url, route, sock, self._timeout, self._pace)
+                _send_body(sock, memoryview(body), self._timeout)
+                response = Response(url, route, sock, self._timeout, self._pace, method)
             except BaseException as error:
                 sock.close()
                 if kept and isinstance(error, OSError):
@@ -219,7 +234,7 @@ def _proxy_headers(proxy: str) -> dict[str, str]:
     return {"Proxy-Authorization": basic_authorization(parts)} if parts.username else {}
 
 
-def _request(parts: SplitResult, route: Route, headers: Mapping[str, str]) -> bytes:
+def _request(method: str, parts: SplitResult, route: Route, headers: Mapping[str, str]) -> bytes:
     host = parts.netloc.rpartition("@")[2].removesuffix(":443" if route.tls else ":80")
     host = host if host.isascii() else host.encode("idna").decode()
     target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe=_PUNCTUATION)
@@ -231,8 +246,22 @@ def _request(parts: SplitResult, route: Route, headers: Mapping[str, str]) -> by
     for name, value in fields.items():
         if not f"{name}{value}".isprintable():
             raise ValueError(f"the header {name!r} holds a line break or another control character")
-    lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items()), "", ""]
+    lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items()), "", ""]
     return "\r\n".join(lines).encode("latin-1", "replace")
+
+
+def _send_body(sock: socket.socket, body: memoryview, timeout: float) -> None:
+    waited = 0.0
+    while body:
+        check_cancelled()
+        try:
+            body, waited = body[sock.send(body[:_SENT_AT_ONCE]) :], 0
+        except TimeoutError:
+            waited += POLL
+            if waited >= timeout:
+                raise TransientError(f"timed out: the server took no bytes for {timeout:g} seconds") from None
+        except ConnectionError:
+            return  # a server may refuse a request before it has the body, and its reply says why
 
 
 def _connect(route: Route, timeout: float) -> socket.socket:

@@ -108,7 +108,8 @@ class StoreBackend(Backend):
                 timeout = given if given and isinstance(given, int | float) else usual
                 bundle = os.environ.get("SSL_CERT_FILE") or os.environ.get("REQUESTS_CA_BUNDLE") or True
                 client = Client(bundle, timeout, partial(self.open_state.count, 0), _TRUST_ADVICE)
-                self._connected[os.getpid()] = self._signing_in("", partial(interruptible, self._make_account)), client
+                sign_in = partial(self._signing_in, "", partial(interruptible, self._make_account))
+                self._connected[os.getpid()] = faults.retried(self._root, sign_in), client
             return self._connected[os.getpid()]
 
     def _signing_in(self, path: str, work: Callable[[], R]) -> R:
