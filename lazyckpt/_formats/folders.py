@@ -3,24 +3,25 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from lazyckpt._errors import FormatError
-from lazyckpt._formats import sharded, unsupported
-from lazyckpt._formats.files import enforce_tensor_limits, read_index, recognise
+from lazyckpt._errors import CheckpointError, FormatError
+from lazyckpt._formats import filenames, sharded, unsupported
+from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_index, recognise
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.table import FORMATS
 from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, Source
+from lazyckpt._threads import run_parallel
 
-STANDARD_NAMES = [
-    f"{stem}.{extension}{index}"
-    for extension in ("safetensors", "bin")
-    for stem in ("model", "pytorch_model", "diffusion_pytorch_model")
-    for index in ("", ".index.json")
-]
 # What else a model's folder holds. Passing these over saves a read of each.
 _COMPANIONS = (".json", ".md", ".txt", ".py", ".yaml", ".yml", ".jinja", ".model", ".png", ".jpg", ".log")
 _MOST_SHOWN = 20  # names in a message
+_MOST_SEARCHED = 64  # sub-folders of one depth, for a message
+_DEEPEST_SEARCH = 2  # as in checkpoint-100/unet
+
+
+class NoCheckpoint(FormatError):
+    """The folder itself holds none, though its sub-folders may."""
 
 
 def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Source | Index:
@@ -50,7 +51,7 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
         if mismatched:
             return mismatched[0]
         raise FormatError("this folder cannot be listed and has no file of a standard name; name the file")
-    names = _checkpoints(listing, limits, format)
+    names = _checkpoints(folder, listing, limits, format)
     if format is not None:
         wanted = [name for name in names if _format_of(listing[name].open(), limits, format) in (format, None)]
         if mismatched and not wanted:
@@ -65,11 +66,11 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
 
 
 def _standard_files(folder: Location, listing: Mapping[str, Location] | None) -> Iterator[Source]:
-    for name in STANDARD_NAMES:
+    for name in filenames.standard_names(listing):
         if listing is None:
             with suppress(FileNotFoundError):
                 yield folder.child(name).open()
-        elif name in listing:
+        else:
             yield listing[name].open()
 
 
@@ -85,39 +86,82 @@ def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
     return None
 
 
-def _checkpoints(listing: Mapping[str, Location], limits: Limits, demanded: str | None) -> list[str]:
+def _checkpoints(folder: Location, listing: Mapping[str, Location], limits: Limits, demanded: str | None) -> list[str]:
     """The names of one or more. An index and its shards count as one, and so do the parts of a split file."""
-    found = [name for name in listing if name.lower().endswith(".index.json") and not name.startswith(".")]
+    found = [name for name in listing if filenames.indexed_file(name) and not name.startswith(".")]
     indexes = [read_index(listing[name].open(), limits) for name in found]
     shards = {shard.location.name for index in indexes for shard in sharded.shards_in(index.records)}
     causes: dict[str, str] = {}
     for name, location in listing.items():
         if name.startswith(".") or name.lower().endswith(_COMPANIONS) or location.name in shards:
             continue
+        if filenames.is_training_state(name):
+            continue
         try:
             probe = Probe(location.open(), limits)
             if format := recognise(probe):
-                if _stands_alone(probe, format, demanded):
+                if _is_a_model(probe, format, demanded):
                     found.append(name)
             elif cause := unsupported.identify(probe):
                 causes[probe.source.name] = cause
         except (IsADirectoryError, FileNotFoundError):
             continue
-        except FormatError:
+        except CheckpointError:
             found.append(name)  # a damaged checkpoint must not make its neighbour look like the only one
     if not found:
         message = f"the folder has no checkpoint; it holds {_listed(list(listing)) or 'nothing'}"
         if causes:
             message += f". As for {min(causes)}, {causes[min(causes)]}"
-        raise FormatError(message)
+        if states := [name for name in listing if filenames.is_training_state(name)]:
+            message += f". Training state, such as {states[0]}, opens only by its own name"
+        if within := models_within(folder):
+            message += f". These sub-folders hold models, so name one of them: {_listed(within)}"
+        raise NoCheckpoint(message)
     return found
 
 
-def _stands_alone(probe: Probe, format: str, demanded: str | None) -> bool:
-    if format == "pickle" and demanded in (None, "pickle"):
-        # One without tensors is something else, such as a vocabulary beside the model.
-        return bool(read_index(probe.source, probe.limits).records)
-    return not (FORMATS[format].is_split and FORMATS[format].reader.is_later_part(probe.source))
+def _is_a_model(probe: Probe, format: str, demanded: str | None) -> bool:
+    if FORMATS[format].is_split:
+        return not FORMATS[format].reader.is_later_part(probe.source)
+    if demanded not in (None, format):
+        return True  # it is not to be parsed
+    index = read_index(probe.source, probe.limits)
+    # One without tensors is something else, such as a vocabulary beside the model.
+    return bool(index.records) and not is_optimizer(index)
+
+
+def is_optimizer(index: Index) -> bool:
+    """Whether it is the state dict of a torch optimizer, and nothing else."""
+    return isinstance(index.tree, dict) and index.tree.keys() == {"state", "param_groups"}
+
+
+def models_within(folder: Location) -> list[str]:
+    """The paths of the sub-folders that seem to hold a model, to judge by the names in them."""
+
+    def look(path: str) -> tuple[bool, list[str]]:
+        """Whether it holds one, and else its own sub-folders."""
+        with suppress(OSError, CheckpointError):
+            location = folder.child(path) if path else folder
+            entries = location.scan()
+            if path and (any(map(filenames.looks_like_weights, entries)) or folder_format(location)):
+                return True, []
+            names = sorted(name for name, is_folder in entries.items() if is_folder and not name.startswith("."))
+            return False, [f"{path}/{name}" if path else name for name in names]
+        return False, []
+
+    found, paths = [], [""]
+    for _ in range(_DEEPEST_SEARCH + 1):
+        seen = run_parallel(look, paths, SIDE_BY_SIDE)
+        found += [path for path, (holds_one, _) in zip(paths, seen) if holds_one]
+        paths = [path for _, within in seen for path in within][:_MOST_SEARCHED]
+    return found
+
+
+def folder_format(folder: Location) -> str | None:
+    """The format of a folder that is itself a checkpoint."""
+    listing = folder.listing()
+    formats = (each for each in FORMATS.values() if each.is_folder)
+    return next((each.name for each in formats if each.reader.matches_folder(folder, listing)), None)
 
 
 def _listed(names: list[str]) -> str:

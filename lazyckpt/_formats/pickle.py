@@ -1,12 +1,14 @@
 """A plain pickle, whose numpy arrays and torch storages lie among its opcodes."""
 
 import re
+from typing import Any
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.containers.pickle import indexing
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index
+from lazyckpt._tree.values import Opaque
 
 _START = re.compile(
     rb"""
@@ -26,8 +28,17 @@ def matches(probe: Probe) -> bool:
 def read_index(probe: Probe) -> Index:
     cursor, vocabulary = indexing.begin(probe)
     try:
-        tree = Machine(cursor, vocabulary).run()
+        tree = Machine(cursor, vocabulary, load_persistent=_stored_elsewhere).run()
     finally:
         if "joblib.numpy_pickle.NumpyArrayWrapper" in vocabulary.globals:
             raise FormatError("it was written by joblib, whose arrays are not part of the pickle; use joblib.load")
     return indexing.index_of("pickle", tree, vocabulary, remarks=indexing.leftover(cursor))
+
+
+def _stored_elsewhere(identity: Any) -> Opaque:
+    if type(identity) is tuple and identity and type(identity[0]) is str and identity[0] == "storage":
+        raise FormatError(
+            "it is part of a torch file that was unzipped; open the original file, or zip the folder again, "
+            "as with `python -m zipfile -c model.pt FOLDER`"
+        )
+    return Opaque("persistent_id", (identity,))

@@ -1,0 +1,94 @@
+"""What the name of a file in a model's folder says of it, by the conventions of the Hugging Face libraries."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
+_ADAPTER_STEM = "adapter_model"
+_EXTENSIONS = ("safetensors", "bin")
+
+_INDEX = re.compile(r"(?P<file>.+)\.index(?:\.(?P<variant>[^.]+))?\.json", re.IGNORECASE)
+_WEIGHTS = re.compile(
+    r".+\.(safetensors|sft|bin|pt|pth|ckpt|pkl|gguf|npz|mega|torsh|h5|keras|msgpack|onnx|onnx_data|ot|tflite|nemo)",
+    re.IGNORECASE,
+)
+# What the trainers of transformers, accelerate and DeepSpeed save beside a model, to resume from.
+_TRAINING_STATE = re.compile(
+    r"(optimizer|optim|(lr_)?scheduler|(grad_)?scaler|sampler|rng_state|random_states|dl_state_dict|training_args"
+    r"|custom_checkpoint|\w+_optim_states)([_-]\d+)*\.(bin|pt|pth|pkl|safetensors)|trainer_state\.json",
+    re.IGNORECASE,
+)
+
+
+class WeightsName(NamedTuple):
+    """The parts of `model.fp16.safetensors`, which are also those of `model.safetensors.index.fp16.json`."""
+
+    stem: str
+    variant: str  # empty if there is none
+    extension: str
+
+    @classmethod
+    def parse(cls, name: str) -> "WeightsName":
+        name = indexed_file(name) or name
+        stem, dot, extension = name.rpartition(".")
+        if not dot:
+            return cls(name, "", "")
+        first, _, variant = stem.partition(".")
+        if first in (*_MODEL_STEMS, _ADAPTER_STEM) and re.fullmatch(r"\w+", variant):
+            return cls(first, variant, extension)
+        return cls(stem, "", extension)
+
+    @property
+    def is_standard(self) -> bool:
+        return self.stem in (*_MODEL_STEMS, _ADAPTER_STEM) and self.extension in _EXTENSIONS
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.stem == _ADAPTER_STEM
+
+    @property
+    def file(self) -> str:
+        return ".".join(filter(None, self))
+
+    @property
+    def index(self) -> str:
+        return ".".join(filter(None, (self.stem, self.extension, "index", self.variant, "json")))
+
+
+def indexed_file(name: str) -> str | None:
+    """What the shards of this index would be called as one file. `None` if the name is not that of an index."""
+    match = _INDEX.fullmatch(name)
+    if match is None or not match["variant"]:
+        return match and match["file"]
+    stem, dot, extension = match["file"].rpartition(".")
+    return f"{stem}.{match['variant']}.{extension}" if dot else None
+
+
+def names_by_rank(variant: str = "", adapter: bool = False) -> list[str]:
+    """The standard names of one set of weights, in the order in which readers look for them."""
+    stems = (_ADAPTER_STEM,) if adapter else _MODEL_STEMS
+    choices = [WeightsName(stem, variant, extension) for extension in _EXTENSIONS for stem in stems]
+    return [name for choice in choices for name in (choice.file, choice.index)]
+
+
+def standard_names(names: Collection[str] | None) -> list[str]:
+    """Those that a folder of these files would open, best first. With `None`, those to try where nothing is listed."""
+    if names is None:
+        return names_by_rank() + names_by_rank(adapter=True)
+    found = [name for name in names_by_rank() if name in names]
+    if not found:
+        parsed = (WeightsName.parse(name) for name in names if name.startswith(_MODEL_STEMS))
+        variants = {each.variant for each in parsed if each.is_standard}
+        if len(variants) > 1:
+            return []  # the choice is the user's
+        found = [name for variant in variants for name in names_by_rank(variant) if name in names]
+    return found or [name for name in names_by_rank(adapter=True) if name in names]
+
+
+def is_training_state(name: str) -> bool:
+    return _TRAINING_STATE.fullmatch(name) is not None
+
+
+def looks_like_weights(name: str) -> bool:
+    return _WEIGHTS.fullmatch(indexed_file(name) or name) is not None and not is_training_state(name)
