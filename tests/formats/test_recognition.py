@@ -80,7 +80,7 @@ def test_a_foreign_folder(tmp_path, files, cause):
         (tmp_path / name).write_bytes(data)
     with pytest.raises(lazyckpt.FormatError, match=cause):
         lazyckpt.open(tmp_path)
-    (tmp_path / "last.pt").write_bytes(torch_bytes({}))
+    (tmp_path / "last.pt").write_bytes(torch_bytes({"w": torch.ones(1)}))
     assert lazyckpt.open(tmp_path).format == "torch-zip"
 
 
