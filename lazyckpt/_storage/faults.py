@@ -40,6 +40,10 @@ class TransientError(Exception):
         self.wait = wait
 
 
+class RateLimited(TransientError):
+    """The server has said when it will take requests again. That wait is made in full, and uses up no patience."""
+
+
 class Backoff:
     """Counts the failures of one piece of work."""
 
@@ -59,6 +63,9 @@ class Backoff:
             raise RemoteError(f"gave up after {self._failures} attempts: {fault}") from None
         usual = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** (self._failures - 1)) * _jitter.uniform(0.5, 1)
         log.debug("%s: trying again: %s", self._name, fault)
+        if isinstance(fault, RateLimited):
+            self._since += fault.wait
+            left = fault.wait
         pause(max(usual, min(fault.wait, left)))
 
 

@@ -1,20 +1,25 @@
 """A repository of the Hugging Face Hub, at one commit."""
 
+import os
 import posixpath
 import re
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from lazyckpt._errors import require
-from lazyckpt._storage import faults
+from lazyckpt._errors import blame, require
+from lazyckpt._storage import faults, hub_cache
 from lazyckpt._storage.backend import RangeReply, Version
-from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.faults import RemoteError, TransientError
+from lazyckpt._storage.base import OpenState, Source
+from lazyckpt._storage.faults import RateLimited, RemoteError, TransientError, log
 from lazyckpt._storage.http.backend import HttpBackend
+from lazyckpt._storage.http.connections import origin
 from lazyckpt._storage.remote import RemoteLocation
-from lazyckpt._threads import interruptible
+from lazyckpt._threads import Lock, interruptible
 
 R = TypeVar("R")
 
@@ -24,6 +29,9 @@ _URL = re.compile(
     re.IGNORECASE,
 )
 _ADVICE = "if the repository is private or gated, ask for access and set HF_TOKEN, or run `hf auth login`"
+_OFFLINE = "it is not in the Hub's cache, and HF_HUB_OFFLINE is set"
+_RATE_LIMIT = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")  # no requests remain, for so many seconds
+_LONGEST_LIMIT = 300  # seconds; the Hub counts requests in windows of five minutes
 _MISSING = {
     "RepoNotFound": f"No such repository; {_ADVICE}",
     "RevisionNotFound": "No such revision",
@@ -38,23 +46,54 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
     revision = unquote(match["revision"] or open_state.storage_options.get("revision") or "main")
     backend = HubBackend(match["root"], (match["kind"] or "model").lower(), match["repo"], revision, open_state)
     path = match["path"] or ""
-    return RemoteLocation(backend, path.rstrip("/"), is_folder=path.endswith("/"))
+    found = HubLocation(backend, path.rstrip("/"))
+    found.expect(path)
+    return found
+
+
+class HubLocation(RemoteLocation):
+    """Opens the copy in the Hub's cache, where there is one."""
+
+    backend: "HubBackend"
+
+    def open(self) -> Source:
+        copy = self.backend.cached(self.path)
+        if os.path.isfile(copy):
+            version = Version(copy.stat().st_size, self.backend.commit)
+            if self.version in (None, version):  # else the copy is damaged
+                pinned = HubLocation(self.backend, self.path, version)
+                pinned._parent = self._parent
+                return hub_cache.CachedLocation(pinned, copy).open()
+        elif os.path.isdir(copy):
+            raise faults.is_a_folder(self.name)
+        return super().open()
+
+
+@dataclass
+class _Download:
+    """Where the bytes of one file come from."""
+
+    url: str = ""
+    digest: str | None = None  # of the content, as the Hub gave it
+    etags: dict[str, str | None] = field(default_factory=dict)  # what each URL's first reply had
+    lock: Lock = field(default_factory=Lock)
 
 
 class HubBackend(HttpBackend):
-    """huggingface_hub finds the token and lists. The commit is every file's version."""
+    """huggingface_hub finds the token and resolves a file to a URL. The commit is every file's version."""
 
     def __init__(self, root: str, kind: str, repo: str, revision: str, open_state: OpenState) -> None:
         super().__init__(open_state)
         self._root, self._kind, self._repo = root, kind, repo
         self._headers: dict[str, str] | None = None
-        api = self._api()
-        self._endpoint: str = api.endpoint
-        describe = partial(api.repo_info, repo, revision=revision, repo_type=kind, timeout=faults.TIMEOUT)
-        self._commit: str = faults.retried(self.name(""), lambda: self._ask("", describe)).sha
+        self._downloads: dict[str, _Download] = {}
+        self._limited_until = 0.0
+        self._lock = Lock()
+        self._endpoint: str = self._api().endpoint
+        self.commit = self._commit_of(revision)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_headers": None}
+        return {**super().__getstate__(), "_headers": None, "_downloads": {}, "_limited_until": 0.0}
 
     def _api(self) -> Any:
         options = self.open_state.storage_options
@@ -63,42 +102,126 @@ class HubBackend(HttpBackend):
         token = False if options.get("anon") else options.get("token")
         return require("huggingface_hub", "hf").HfApi(getattr(self, "_endpoint", options.get("endpoint")), token)
 
+    def _timeout(self) -> float:
+        return self.open_state.storage_options.get("timeout") or faults.TIMEOUT
+
+    def _credentials(self) -> dict[str, str]:
+        if self._headers is None:
+            self._headers = require("huggingface_hub.utils", "hf").build_hf_headers(token=self._api().token)
+        return self._headers
+
+    def _commit_of(self, revision: str) -> str:
+        if hub_cache.is_offline():
+            if commit := hub_cache.commit_of(self._kind, self._repo, revision):
+                return commit
+            with blame(self.name("")):
+                raise RemoteError(_OFFLINE)
+        api = self._api()
+        describe = partial(api.repo_info, self._repo, revision=revision, repo_type=self._kind, timeout=self._timeout())
+        return faults.retried(self.name(""), lambda: self._ask("", describe)).sha
+
     def name(self, path: str) -> str:
         return f"hf://{self._root}/{path}".removesuffix("/")
 
     def identity(self, path: str) -> str:
         return f"{self._endpoint} {self._kind} {self._repo} {path}"
 
+    def cached(self, path: str) -> Path:
+        """Where the Hub's cache has a file or folder of this commit, if it has it."""
+        return hub_cache.snapshot(self._kind, self._repo, self.commit) / path.lstrip("/")
+
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
-        hub = require("huggingface_hub", "hf")
-        if self._headers is None:
-            self._headers = require("huggingface_hub.utils", "hf").build_hf_headers(token=self._api().token)
-        url = hub.hf_hub_url(self._repo, path, repo_type=self._kind, revision=self._commit, endpoint=self._endpoint)
-        response = self._request(url, {"Range": f"bytes={start}-{stop - 1}"}, self._headers)
-        return self._reply(path, response, self._commit, _ADVICE)
+        if hub_cache.is_offline():
+            raise RemoteError(_OFFLINE)  # not FileNotFoundError: the repository may well have it
+        download, refused = self._downloads.setdefault(path, _Download()), ""
+        for _ in range(2):
+            url = self._resolved(path, download, refused)
+            private = self._credentials() if origin(url) == origin(self._endpoint) else {}
+            response = self._request(url, {"Range": f"bytes={start}-{stop - 1}"}, private)
+            if response.status not in (400, 401, 403, 404, 410):
+                break
+            response.text()  # the signature may have expired, and the Hub will give another
+            refused = url
+        if limit := self._rate_limit(response.status, response.headers):
+            response.text()
+            raise limit
+        etag = response.headers.get("etag")
+        if response.status in (200, 206) and download.etags.setdefault(url, etag) != etag:
+            response.close()
+            raise faults.changed()
+        return self._reply(path, response, self.commit, _ADVICE)
+
+    def _resolved(self, path: str, download: _Download, refused: str) -> str:
+        """Asked without a range, since the Hub may sign a URL for that range alone, and by one thread for all."""
+        with download.lock:
+            if download.url in ("", refused):
+                hub = require("huggingface_hub", "hf")
+                where = {"repo_type": self._kind, "revision": self.commit, "endpoint": self._endpoint}
+                url = hub.hf_hub_url(self._repo, path, **where)
+                about = self._ask(
+                    path, partial(hub.get_hf_file_metadata, url, token=self._api().token, timeout=self._timeout())
+                )
+                # The Hub never changes a commit, but a mirror may serve another in its place.
+                if about.commit_hash not in (None, self.commit) or download.digest not in (None, about.etag):
+                    raise faults.changed()
+                download.url, download.digest = about.location, about.etag
+            return download.url
 
     def entries(self, path: str) -> dict[str, Version | None]:
-        tree = self._api().list_repo_tree(self._repo, path or None, revision=self._commit, repo_type=self._kind)
-        return {
-            posixpath.basename(item.path): Version(item.size, self._commit) if hasattr(item, "size") else None
-            for item in self._ask(path, lambda: list(tree))
-        }
+        if hub_cache.is_offline():
+            return {
+                entry.name: None if entry.is_dir() else Version(entry.stat().st_size, self.commit)
+                for entry in self.cached(path).glob("*")
+                if entry.exists()
+            }
+        # Not by `list_repo_tree`, which sleeps through a rate limit where it cannot be interrupted.
+        url = f"{self._endpoint}/api/{self._kind}s/{self._repo}/tree/{self.commit}/{quote(path, safe='')}".rstrip("/")
+        found: dict[str, Version | None] = {}
+        while url:
+            items, url = self._ask(path, partial(self._page, url))
+            for item in items:
+                version = Version(item["size"], self.commit) if item["type"] == "file" else None
+                found[posixpath.basename(item["path"])] = version
+        return found
+
+    def _page(self, url: str) -> tuple[list[dict[str, Any]], str]:
+        """The entries of one page of a listing, and the next page's URL if there is one."""
+        utils = require("huggingface_hub.utils", "hf")
+        response = utils.get_session().get(url, headers=self._credentials(), timeout=self._timeout())
+        utils.hf_raise_for_status(response)
+        return response.json(), response.links.get("next", {}).get("url", "")
 
     def _ask(self, path: str, call: Callable[[], R]) -> R:
         self.open_state.count(0)
         try:
-            return interruptible(call, faults.PATIENCE)
+            return interruptible(call, max(faults.PATIENCE, self._timeout()))
         except Exception as error:
             if (response := getattr(error, "response", None)) is not None:
-                status, headers = response.status_code, response.headers
-                code = headers.get("x-error-code")
-                if not code and type(error).__name__ == "RepositoryNotFoundError":
-                    code = "RepoNotFound"  # to a caller without a token, the Hub answers only 401
-                if code in _MISSING:
-                    raise faults.missing(self.name(path), _MISSING[code]) from None
-                raise faults.refusal(status, self.name(path), _ADVICE, retry_after=headers.get("retry-after")) from None
+                raise self._refusal(path, type(error).__name__, response.status_code, response.headers) from None
             if isinstance(error, ValueError | TypeError):
                 raise
-            if type(error).__name__ == "OfflineModeIsEnabled":
-                raise RemoteError(faults.described(error)) from None
             raise TransientError(faults.described(error)) from None
+
+    def _refusal(self, path: str, kind: str, status: int, headers: Any) -> Exception:
+        # To a caller without access, the Hub answers 401 whether the repository exists or not. Once it has been
+        # found, it is the access that has gone.
+        if status == 401 and hasattr(self, "commit"):
+            return faults.refusal(status, self.name(path), _ADVICE)
+        code = headers.get("x-error-code") or ("RepoNotFound" if kind == "RepositoryNotFoundError" else "")
+        if code in _MISSING:
+            return faults.missing(self.name(path), _MISSING[code])
+        limit = self._rate_limit(status, headers)
+        return limit or faults.refusal(status, self.name(path), _ADVICE, retry_after=headers.get("retry-after"))
+
+    def _rate_limit(self, status: int, headers: Any) -> RateLimited | None:
+        """The wait that a reply asks for, if any. The user hears of it once, however many threads meet it."""
+        match = _RATE_LIMIT.search(headers.get("ratelimit") or "")
+        if status != 429 or not match:
+            return None
+        seconds = min(int(match[1]), _LONGEST_LIMIT) + 1  # the Hub rounds down
+        advice = "" if "authorization" in self._credentials() else "; set HF_TOKEN for a higher limit"
+        with self._lock:
+            if time.monotonic() >= self._limited_until:
+                self._limited_until = time.monotonic() + seconds
+                log.warning("%s: the Hub's rate limit is reached; waiting %d s%s", self.name(""), seconds, advice)
+        return RateLimited(f"the Hub's rate limit is reached{advice}", seconds)

@@ -36,7 +36,7 @@ class RemoteLocation(Location):
     def basename(self) -> str:
         return posixpath.basename(self.path)
 
-    def open(self) -> "RemoteFile":
+    def open(self) -> Source:
         if self.version is not None:
             file = RemoteFile(self)
             if self.open_state.cache:  # it may answer every read, and then a change would go unseen
@@ -49,7 +49,7 @@ class RemoteLocation(Location):
                 if not self._has_entries():
                     raise
             else:
-                pinned = RemoteLocation(self.backend, self.path, version)
+                pinned = type(self)(self.backend, self.path, version)
                 pinned._parent = self._parent
                 return RemoteFile(pinned, head)
         raise faults.is_a_folder(self.name)
@@ -111,7 +111,7 @@ class RemoteLocation(Location):
 
     def parent(self) -> "RemoteLocation":
         folder, slash, _ = self.path.rpartition("/")  # not `dirname`: in an object store, `a//b` is not `a/b`
-        return self._parent or RemoteLocation(self.backend, folder or slash, is_folder=True)
+        return self._parent or type(self)(self.backend, folder or slash, is_folder=True)
 
     def child(self, name: str) -> Location:
         first, _, rest = name.partition("/")
@@ -120,12 +120,12 @@ class RemoteLocation(Location):
         return self._entry(name)
 
     def _entry(self, name: str, version: Version | None = None, is_folder: bool = False) -> "RemoteLocation":
-        location = RemoteLocation(self.backend, prefix_of(self.path) + name, version, is_folder)
+        location = type(self)(self.backend, prefix_of(self.path) + name, version, is_folder)
         location._parent = None if "/" in name else self
         return location
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteLocation, (self.backend, self.path, self.version, self._is_folder)
+        return type(self), (self.backend, self.path, self.version, self._is_folder)
 
 
 class RemoteFile(Source):
