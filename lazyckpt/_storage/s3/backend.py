@@ -13,23 +13,27 @@ from lazyckpt._sizes import MIB
 from lazyckpt._storage import faults
 from lazyckpt._storage.backend import Backend, RangeReply, Version, prefix_of, ranged
 from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.faults import TransientError, log
+from lazyckpt._storage.faults import TransientError, Unsupported, log
 from lazyckpt._storage.http.connections import Client
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.pace import Meter, Pace
 from lazyckpt._storage.remote import RemoteLocation
+from lazyckpt._storage.s3 import errors, uploads
 from lazyckpt._storage.s3 import session as s3_session
-from lazyckpt._storage.s3 import uploads
-from lazyckpt._storage.s3.session import REGION_HEADER, Session
+from lazyckpt._storage.s3.errors import REGION_HEADER, Answer
+from lazyckpt._storage.s3.session import Session
 from lazyckpt._storage.scatter import BytesBody
 from lazyckpt._threads import Lock, run_parallel
 
 R = TypeVar("R")
 
 _MOST_SIGNED = 1024  # URLs kept
+_REUSE_SECONDS = 30  # of a signed URL; a directory bucket's credentials may have little more left
+_DETOUR_SECONDS = 30  # for which the bytes come through s3fs after signed URLs were refused
 _SAVE_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
 _DELETES_AT_ONCE = 16
 _MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
+_CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
 _ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]+"
 
 
@@ -63,13 +67,14 @@ class S3Backend(Backend):
         self._version_ids = version_ids
         self._region: str | None = None  # set if the bucket turns out to be in another
         self._session: Session | None = None
-        self._client: Client | None = None  # None while the bytes come through s3fs
+        self._client: Client | None = None  # None if the options need the bytes to come through s3fs
+        self._detour_until = 0.0
         self._pace = Pace(faults.TIMEOUT)  # of the bytes that come through s3fs
         self._signed: dict[str, tuple[str, float]] = {}
         self._lock = Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_client": None, "_signed": {}}
+        return {**vars(self), "_session": None, "_client": None, "_signed": {}, "_detour_until": 0.0}
 
     def name(self, path: str) -> str:
         return f"{self._scheme}://{self._bucket}/{path}".removesuffix("/")
@@ -100,7 +105,9 @@ class S3Backend(Backend):
 
     def copy(self, source: str, target: str) -> None:
         size = self.call(source, "head_object")["ContentLength"]
-        self._upload(target, size).copy_from({"Bucket": self._bucket, "Key": source})
+        # A customer's key has to be given twice: to decrypt the source, and to encrypt the copy.
+        key = {f"CopySource{name}": value for name, value in self._extras().items() if name in _CUSTOMER_KEY}
+        self._upload(target, size, **key).copy_from({"Bucket": self._bucket, "Key": source})
 
     def remove(self, path: str) -> None:
         self.call(path, "delete_object")
@@ -115,9 +122,12 @@ class S3Backend(Backend):
         work = partial(self._call, method=method, Key=path, **parameters)
         return faults.retried(self.name(path), partial(self._with_session, path, work))
 
-    def _upload(self, path: str, size: int) -> uploads.Upload:
-        extras = self.open_state.storage_options.get("s3_additional_kwargs") or {}
-        return uploads.Upload(partial(self.call, path), size, extras.get("ChecksumAlgorithm"))
+    def _extras(self) -> Mapping[str, Any]:
+        return self.open_state.storage_options.get("s3_additional_kwargs") or {}
+
+    def _upload(self, path: str, size: int, **parameters: Any) -> uploads.Upload:
+        """s3fs leaves the `parameters` out of the calls that do not take them."""
+        return uploads.Upload(partial(self.call, path, **parameters), size, self._extras().get("ChecksumAlgorithm"))
 
     def _pages(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
         while True:
@@ -135,19 +145,32 @@ class S3Backend(Backend):
                 session = self._connected(stale)
                 return work(session)
             except Exception as error:
-                failure, answer = s3_session.translated(error, self.name(path)), s3_session.answer_in(error)
-            if session and answer and self._follow(session, answer[0], answer[2].get(REGION_HEADER)):
+                failure, answer = errors.translated(error, self.name(path)), errors.answer_in(error)
+            if session and answer and self._follow(session, answer):
                 continue
             if stale or not session or not isinstance(failure, PermissionError) or session.fs.anon:
                 break
             stale = session
         raise failure from None
 
-    def _follow(self, session: Session, status: int, region: str | None) -> bool:
-        if status not in _MISDIRECTED or not region or region == session.client.meta.region_name:
+    def _follow(self, session: Session, answer: Answer) -> bool:
+        """Move to the bucket's region, if that is why a request was refused."""
+        if answer.status not in _MISDIRECTED:
+            return False
+        region = answer.region or (self._ask_region(session) if answer.suggests_another_region() else None)
+        if not region or region == session.client.meta.region_name:
             return False
         self._region, self._session = region, None
         return True
+
+    def _ask_region(self, session: Session) -> str | None:
+        """The reply to HeadBucket names the region even where it is a refusal."""
+        try:
+            return self._call(session, "head_bucket")["ResponseMetadata"]["HTTPHeaders"].get(REGION_HEADER)
+        except Exception as error:
+            if isinstance(failure := errors.translated(error, self.name("")), TransientError):
+                raise failure from None
+            return answer.region if (answer := errors.answer_in(error)) else None
 
     def _connected(self, stale: Session | None = None) -> Session:
         with self._lock:
@@ -159,44 +182,42 @@ class S3Backend(Backend):
                 session = s3_session.session_for(options, self._region, stale)
                 self._signed, self._pace = {}, Pace(session.timeout)
                 if reason := session.obstacle():
-                    self._use_s3fs(reason)
+                    log.debug("%s: reading through s3fs, because of %s", self.name(""), reason)
+                    self._client = None
                 else:
                     log.debug("%s: reading over direct connections", self.name(""))
                     count = partial(self.open_state.count, 0)
-                    self._client = Client(session.verify(), session.timeout, count, s3_session.TRUST_ADVICE)
+                    self._client = Client(session.verify(), session.timeout, count, errors.TRUST_ADVICE)
                 self._session = session
             return session
 
-    def _use_s3fs(self, reason: str) -> None:
-        log.debug("%s: reading through s3fs, because of %s", self.name(""), reason)
-        self._client = None
-
     def _get(self, path: str, wanted: Mapping[str, str], session: Session) -> RangeReply:
         for attempt in range(2):
-            if (client := self._client) is None:
+            if (client := self._client) is None or time.monotonic() < self._detour_until:
                 return self._get_through_s3fs(session, path, wanted)
             response = client.get(self._url(session, path, renew=attempt > 0), wanted)
             status, headers = response.status, response.headers
             if status in (200, 206, 416):
                 return ranged(status, headers, _tag(headers.get("etag")), response)
-            body = response.text()
-            code, region = _element(body, "Code"), headers.get(REGION_HEADER) or _element(body, "Region")
-            failure = faults.refusal(status, self.name(path), s3_session.ADVICE, code, headers.get("retry-after"))
-            if status not in _MISDIRECTED or isinstance(failure, TransientError):
+            answer = errors.answer_of(status, headers, response.text())
+            failure = errors.refusal(answer, self.name(path))
+            if status not in _MISDIRECTED or not isinstance(failure, PermissionError | Unsupported):
                 raise failure
-            if self._follow(session, status, region):
+            if self._follow(session, answer):
                 session = self._connected()
-            elif "Token" in code:
+            elif "Token" in answer.code:
                 raise failure
-        # A policy can forbid signed URLs alone, so s3fs has the last word.
+        # A policy can forbid signed URLs alone, so s3fs has the last word. The refusal may also have been a passing
+        # one, so they get another chance later.
         reply = self._get_through_s3fs(session, path, wanted)
-        self._use_s3fs(f"a signed URL that was refused with HTTP {status}")
+        log.debug("%s: reading through s3fs for a while, because a signed URL drew HTTP %s", self.name(""), status)
+        self._detour_until = time.monotonic() + _DETOUR_SECONDS
         return reply
 
     def _url(self, session: Session, path: str, renew: bool) -> str:
         signed = self._signed
         url, since = signed.get(path, ("", 0.0))
-        if renew or not url or time.time() - since > s3_session.SIGNATURE_SECONDS / 3:
+        if renew or not url or time.time() - since > _REUSE_SECONDS:
             url = session.sign({"Bucket": self._bucket, **self._object(path)})
             if len(signed) >= _MOST_SIGNED:
                 signed.clear()
@@ -215,8 +236,8 @@ class S3Backend(Backend):
         try:
             result = self._call(session, "get_object", **self._object(path), **parameters)
         except Exception as error:
-            if (answer := s3_session.answer_in(error)) and answer[0] == 416:
-                return ranged(416, answer[2], "", BytesBody(b""))
+            if (answer := errors.answer_in(error)) and answer.status == 416:
+                return ranged(416, answer.headers, "", BytesBody(b""))
             raise
         about = result["ResponseMetadata"]
         body = _StreamedBody(session, result["Body"], self._pace)
@@ -257,8 +278,3 @@ class _StreamedBody:
 
 def _tag(etag: str | None) -> str:
     return (etag or "").removeprefix("W/").strip('"')
-
-
-def _element(xml: str, name: str) -> str:
-    match = re.search(f"<{name}>([A-Za-z0-9-]{{1,64}})</{name}>", xml)
-    return match[1] if match else ""

@@ -1,4 +1,4 @@
-"""s3fs as the owner of credentials, endpoints and regions: its instances, its calls and its errors."""
+"""s3fs as the owner of credentials, endpoints and regions: its instances and its calls."""
 
 import asyncio
 import contextvars
@@ -8,22 +8,16 @@ import os
 from collections.abc import Coroutine, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from lazyckpt._errors import require
 from lazyckpt._storage import faults
 from lazyckpt._storage.backend import NETWORK
-from lazyckpt._storage.faults import RemoteError, TransientError
+from lazyckpt._storage.http.routing import by_scheme
 from lazyckpt._threads import Lock, wait_for
 
 R = TypeVar("R")
 
-ADVICE = (
-    "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, to credentials that may read it "
-    "(a save must also list, write and delete); "
-    "for a public bucket pass storage_options={'anon': True} or --anon"
-)
-TRUST_ADVICE = "set AWS_CA_BUNDLE to the bundle that vouches for it"
-REGION_HEADER = "x-amz-bucket-region"
 SIGNATURE_SECONDS = 900
 _MOST_SESSIONS = 16
 
@@ -65,7 +59,7 @@ class Session:
     def __init__(self, options: Mapping[str, Any], region: str | None) -> None:
         self.pid = os.getpid()
         # One attempt for each call: the retries are ours, where they resume, are counted, and end in time.
-        config = {"signature_version": "s3v4", "max_pool_connections": NETWORK.workers, "read_timeout": faults.TIMEOUT}
+        config: dict[str, Any] = {"max_pool_connections": NETWORK.workers, "read_timeout": faults.TIMEOUT}
         config |= {"http_session_cls": _unredirected()}
         config |= {**(options.get("config_kwargs") or {}), "retries": {"total_max_attempts": 1}}
         client = {**(options.get("client_kwargs") or {}), **({"region_name": region} if region else {})}
@@ -75,7 +69,8 @@ class Session:
         self.client = self.run(self.fs.set_session())
         self.client.meta.events.register("before-parameter-build.s3.GetObject", _prefer_regional)
         self.client.meta.events.register("before-call.s3", _stay_in_region)
-        self.timeout: float = config["read_timeout"] or faults.TIMEOUT  # type: ignore[assignment]
+        self.client.meta.events.register("choose-signer.s3.GetObject", _sign_with_version_4)
+        self.timeout: float = config["read_timeout"] or faults.TIMEOUT
 
     def run(self, work: Coroutine[Any, Any, R]) -> R:
         async def quietly() -> R:
@@ -85,7 +80,7 @@ class Session:
         return wait_for(asyncio.run_coroutine_threadsafe(quietly(), self.fs.loop))
 
     def call(self, method: str, **parameters: Any) -> Any:
-        return self.run(self.fs._call_s3(method, **parameters))
+        return self.run(self.fs._call_s3(method, self.fs.req_kw, **parameters))
 
     def sign(self, parameters: Mapping[str, str]) -> str:
         return self.run(self.client.generate_presigned_url("get_object", dict(parameters), SIGNATURE_SECONDS))
@@ -105,12 +100,13 @@ class Session:
 
         fs, config = self.fs, self.fs.config_kwargs
         accepted = self.client.meta.service_model.operation_model("GetObject").input_shape.members
+        endpoint = self.client.meta.endpoint_url
         found = {
-            "a proxy": config.get("proxies") or get_environ_proxies(self.client.meta.endpoint_url).keys() - {"no"},
+            "a proxy": config.get("proxies") or urlsplit(endpoint).scheme in by_scheme(get_environ_proxies(endpoint)),
             "requester pays": fs.req_kw,
             "s3_additional_kwargs": accepted.keys() & fs.s3_additional_kwargs.keys(),
             "a session of the caller's": fs.storage_options.get("session"),
-            "another signature version": config["signature_version"] != "s3v4",
+            "another signature version": config.get("signature_version", "s3v4") != "s3v4",
             "connection options": config.keys() & {"client_cert", "connector_args"},
             "another HTTP client": config["http_session_cls"] is not _unredirected(),
         }
@@ -122,8 +118,17 @@ def _prefer_regional(context: dict[str, Any], **_: Any) -> None:
     context["use_global_endpoint"] = False
 
 
+def _sign_with_version_4(signature_version: Any, **_: Any) -> str | None:
+    """In the older regions botocore signs URLs with version 2, which newer buckets refuse.
+
+    Setting `signature_version` would mend that too, but would also override the signers that botocore chooses for
+    directory buckets and multi-region access points.
+    """
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
+
+
 def _stay_in_region(context: dict[str, Any], **_: Any) -> None:
-    """Keep botocore from following a bucket to its region unseen: our signed URLs have to follow too."""
+    """Keep botocore from following a bucket to its region unseen: it signs URLs for its own region only."""
     context.setdefault("s3_redirect", {})["redirected"] = True
 
 
@@ -133,41 +138,11 @@ def _unredirected() -> Any:
     from aiobotocore.httpsession import AIOHTTPSession
 
     class Unredirected(AIOHTTPSession):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, proxies: Mapping[str, str] | None = None, **named: Any) -> None:
+            super().__init__(*arguments, proxies=by_scheme(proxies or {}), **named)  # botocore ignores ALL_PROXY
+
         async def _get_session(self, *arguments: Any, **named: Any) -> Any:
             session = await super()._get_session(*arguments, **named)
             return SimpleNamespace(request=functools.partial(session.request, allow_redirects=False))
 
     return Unredirected
-
-
-def answer_in(error: BaseException) -> tuple[int, str, Mapping[str, str]] | None:
-    """The status, error code and headers, if an error of s3fs stands for a reply."""
-    response = getattr(error.__cause__ or error, "response", None)
-    if not isinstance(response, dict) or "HTTPStatusCode" not in response.get("ResponseMetadata", {}):
-        return None
-    about, details = response["ResponseMetadata"], response.get("Error", {})
-    headers = {REGION_HEADER: details.get("Region"), **about.get("HTTPHeaders", {})}
-    return about["HTTPStatusCode"], str(details.get("Code") or ""), headers
-
-
-def translated(error: Exception, name: str) -> Exception:
-    """An error of s3fs or botocore as one of ours. Mistakes in the options stay as they are."""
-    import aiohttp
-    from botocore import exceptions, parsers
-
-    if answer := answer_in(error):
-        status, code, headers = answer
-        return faults.refusal(status, name, ADVICE, code if code.isalpha() else "", headers.get("retry-after"))
-    kind = type(error).__name__
-    if isinstance(error, exceptions.NoCredentialsError):
-        return faults.denied(name, "No AWS credentials were found", ADVICE)
-    if isinstance(error, exceptions.BotoCoreError) and any(word in kind for word in ("Credential", "Token", "Profile")):
-        return faults.denied(name, f"The AWS credentials cannot be used ({faults.described(error)})", ADVICE)
-    if "CERTIFICATE_VERIFY_FAILED" in f"{error} {getattr(error, 'kwargs', '')}":
-        return RemoteError(f"the server's certificate is not trusted; {TRUST_ADVICE}")
-    network = (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError)
-    if isinstance(error, (*network, parsers.ResponseParserError, aiohttp.ClientError, TimeoutError, ConnectionError)):
-        return TransientError(faults.described(error))
-    if isinstance(error, exceptions.BotoCoreError):
-        return ValueError(f"{name}: {faults.described(error)}")
-    return error
