@@ -1,6 +1,6 @@
 """What the stages above may know of a `Checkpoint` or a `LazyTensor`, beyond what its users may."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lazyckpt._api import bulk
@@ -18,6 +18,7 @@ __all__ = [
     "load_with",
     "local_entries",
     "overview",
+    "part_of",
     "provenance_of",
     "record_of",
     "shards_of",
@@ -36,6 +37,11 @@ def index_of(checkpoint: Checkpoint) -> Index:
     A view has only its own part of the tree, and none of the checksums and remarks that are about whole files.
     """
     return checkpoint._index
+
+
+def part_of(checkpoint: Checkpoint, names: Iterable[str], tree: Any) -> Checkpoint:
+    """A view of some of its tensors. `tree` is their structure, in the form that `index_of` gives."""
+    return checkpoint._derive({name: checkpoint._entries[name] for name in names}, tree)
 
 
 def shards_of(checkpoint: Checkpoint) -> list[Deferred]:

@@ -2,6 +2,7 @@
 
 examples:
   lazyckpt convert last.ckpt model.safetensors --under state_dict --dtype bfloat16
+  lazyckpt convert last.ckpt small.ckpt --drop optimizer_states --keep-objects
   lazyckpt convert model-folder s3://models/run7/ --max-shard-size 5GB
   lazyckpt convert last.ckpt part.pt --select 'state_dict.layers.{0..3}.*' --rename '^state_dict\\.='
 """
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("dest", metavar="DEST", help="a file, whose extension gives the format, or a folder")
     parser.add_argument("--under", metavar="PREFIX", default="", help="take what lies under this prefix, and strip it")
+    add_repeated(parser, "--drop", "PATH", "remove this subtree, and keep the structure of the rest")
     add_repeated(parser, "--select", "PATTERN", "take only the names that match")
     add_repeated(parser, "--exclude", "PATTERN", "leave out the names that match")
     add_repeated(
@@ -33,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help="the format to write, whatever the extension")
     parser.add_argument(
         "--tied", choices=("copy", "drop"), default="copy", help="what becomes of a tied tensor's other names"
+    )
+    parser.add_argument(
+        "--keep-objects", action="store_true", help="write unknown objects back; DEST is then as unsafe as SOURCE"
     )
     add_repeated(parser, "--metadata", "KEY=VALUE", "a pair for the file's metadata", key_and_value)
     parser.add_argument("--manifest", action="store_true", help="also write a YAML file of digests")
@@ -63,6 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
                 arguments.source,
                 arguments.dest,
                 under=arguments.under,
+                drop=arguments.drop,
                 select=arguments.select,
                 exclude=arguments.exclude,
                 rename=arguments.rename,
@@ -71,6 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
                 dtype=arguments.dtype,
                 max_shard_size=arguments.max_shard_size,
                 tied=arguments.tied,
+                keep_objects=arguments.keep_objects,
                 manifest=arguments.manifest,
                 overwrite=arguments.force,
                 check=not arguments.no_check,

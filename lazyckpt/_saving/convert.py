@@ -15,7 +15,7 @@ from lazyckpt._api.opening import CACHE_SIZE, open
 from lazyckpt._api.patterns import Pattern
 from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
-from lazyckpt._saving import companions, pruning
+from lazyckpt._saving import companions, dropping, pruning
 from lazyckpt._saving.destination import locate
 from lazyckpt._saving.save import TreeOf, save
 from lazyckpt._threads import Lock
@@ -50,6 +50,7 @@ def convert(
     dest: str | os.PathLike[str],
     *,
     under: str = "",
+    drop: str | Iterable[str] = (),
     select: Pattern | Iterable[Pattern] = (),
     exclude: Pattern | Iterable[Pattern] = (),
     rename: Rename = (),
@@ -58,6 +59,7 @@ def convert(
     dtype: Any = None,
     max_shard_size: int | str | None = None,
     tied: str = "copy",
+    keep_objects: bool = False,
     manifest: bool = False,
     overwrite: bool = False,
     check: bool = True,
@@ -71,9 +73,9 @@ def convert(
 ) -> Conversion:
     """Write a checkpoint, or a part of it, in another format or place, as `lazyckpt convert` does.
 
-    `source` is a `Checkpoint`, which stays open, or anything that `open` takes. `under`, then `select` and
-    `exclude`, then `rename` choose the tensors and their names. `rename` is a function of the name, or a dict or
-    pairs of regular expressions and their replacements.
+    `source` is a `Checkpoint`, which stays open, or anything that `open` takes. `under`, then `drop`, then `select`
+    and `exclude`, then `rename` choose the tensors and their names. `drop` takes the paths of subtrees, and keeps
+    the structure. `rename` is a function of the name, or a dict or pairs of regular expressions and replacements.
 
     `limits`, `cache` and `cache_size` are those of `open`. `storage_options` serve the source, and also `dest`
     unless `dest_options` are given. The other options are those of `save`, but `overwrite` is off by default.
@@ -104,14 +106,18 @@ def convert(
         target, _, flavour, is_in_folder = locate(dest, format, dest_options)
         to_copy = companions.plan(beside, target, overwrite) if beside and is_in_folder else {}
 
-        scope = root.under(under)
+        scope = dropping.without(root.under(under), drop)
         contents: Checkpoint | TreeOf
         if select or exclude or rename or max_shard_size or not _keeps_tree(root, flavour):
+            if keep_objects:
+                raise ValueError("objects are kept only in one torch file, with no select, exclude or rename; use drop")
+            if (select or exclude) and _keeps_tree(root, flavour) and dropping.is_nested(scope.tree):
+                warnings.warn(dropping.FLATTENED, stacklevel=1)
             contents = _renamed(scope.select(*select, exclude=exclude), rename)
             if not contents:
                 raise ValueError(f"{provenance.name}: there is no tensor to write")
             left_out = pruning.left_out_of_flat(scope.tree)
-        elif flavour.format == "torch-zip":
+        elif flavour.format == "torch-zip" and not keep_objects:
             tree, left_out = pruning.prune(scope.tree, provenance.limits)
             contents = TreeOf(tree, scope)
         else:
@@ -126,6 +132,7 @@ def convert(
             dtype=dtype,
             max_shard_size=max_shard_size,
             tied=tied,
+            keep_objects=keep_objects,
             manifest=manifest,
             overwrite=overwrite,
             check=check,

@@ -19,14 +19,16 @@ from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import other_leaves
 
 
-def gather(obj: Any, writer: type[Writer], format: str, nested: bool, rule: CastRule, tied: str) -> Contents:
+def gather(
+    obj: Any, writer: type[Writer], format: str, nested: bool, rule: CastRule, tied: str, keep_objects: bool = False
+) -> Contents:
     """All that is to be written, checked against what the format holds."""
     # A numpy scalar is plain data in a structure, and a tensor where there are only tensors.
     kinds = tensor_types() if nested else (*tensor_types(), np.generic)
     obj = OrderedDict(obj.items()) if isinstance(obj, Checkpoint) else Rebuilder(lambda leaf: leaf)(obj)
     for name, leaf in other_leaves(obj, scalars=not nested):
-        if isinstance(leaf, Opaque):
-            raise TypeError(f"{name!r} is {leaf!r}, which stands for code and is never written; leave it out")
+        if isinstance(leaf, Opaque) and not keep_objects:
+            raise TypeError(f"{name!r} is {leaf!r}, which stands for code; leave it out, or see keep_objects")
         if not nested and not isinstance(leaf, kinds):
             holder = "a shard" if writer.nested else format
             raise TypeError(f"{name!r} is of type {type(leaf).__name__}, and {holder} holds only tensors; leave it out")
@@ -35,23 +37,25 @@ def gather(obj: Any, writer: type[Writer], format: str, nested: bool, rule: Cast
     made: dict[int, TensorToWrite] = {}  # in a structure, one object under two names stays one object
     for name, value in name_leaves(obj, leaf=kinds).items():
         if not nested or id(value) not in made:
-            made[id(value)] = _to_write(name, value, writer, format, rule)
+            made[id(value)] = _to_write(name, value, writer, format, rule, keep_objects)
         tensors[name] = made[id(value)]
 
     def replaced(leaf: Any) -> Any:
         if not isinstance(leaf, kinds):
             return leaf
-        return made.get(id(leaf)) or _to_write("(unnamed)", leaf, writer, format, CastRule(None))
+        return made.get(id(leaf)) or _to_write("(unnamed)", leaf, writer, format, CastRule(None), keep_objects)
 
     if nested:
-        return Contents(tensors, {}, Rebuilder(replaced, keys=True)(obj))
+        return Contents(tensors, {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
     if tied == "drop":
         firsts: dict[Any, str] = {}
         tensors = {name: each for name, each in tensors.items() if firsts.setdefault(each.identity, name) == name}
     return Contents(tensors, {}, tensors)
 
 
-def _to_write(name: str, value: Any, writer: type[Writer], format: str, rule: CastRule) -> TensorToWrite:
+def _to_write(
+    name: str, value: Any, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool
+) -> TensorToWrite:
     tensor = TensorToWrite(name, value)
     record = tensor.record
     stays_quantized = writer.keeps_encodings and record and record.quantized
@@ -59,7 +63,7 @@ def _to_write(name: str, value: Any, writer: type[Writer], format: str, rule: Ca
         tensor.cast_to(target)
     if record and not (writer.keeps_encodings and record.is_meta):
         record.check_readable(name)
-    if not writer.holds(tensor.dtype):
+    if not writer.holds(tensor.dtype) and not keep_objects:  # which writes numpy arrays of any type
         raise TypeError(f"tensor {name!r} is {tensor.dtype.name}, which {format} cannot hold; cast it or leave it out")
     return tensor
 

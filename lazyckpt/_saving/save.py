@@ -48,6 +48,7 @@ def save(
     dtype: Any = None,
     max_shard_size: int | str | None = None,
     tied: str = "copy",
+    keep_objects: bool = False,
     manifest: bool = False,
     overwrite: bool = True,
     check: bool = True,
@@ -63,6 +64,9 @@ def save(
     A single `dtype` casts the floats of 16 bits or more; `dtype(name, tensor)` chooses for each. `max_shard_size`
     cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
     the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
+
+    `keep_objects` gives a torch file each `Opaque`, path, date and `Namespace` back as the pickle had it. Nothing is
+    run here, but loading the result with torch is as unsafe as loading its source.
 
     What is read whole is compared with its source's checksums, and damage raises `IntegrityError`. `check=False`
     skips that, to salvage a damaged file.
@@ -82,6 +86,8 @@ def save(
         raise ValueError(f"{flavour.name} cannot be sharded")
     if manifest and flavour.is_folder:
         raise ValueError(f"{flavour.name} cannot have a manifest")
+    if keep_objects and (flavour.format != "torch-zip" or shard_size or manifest):
+        raise ValueError("objects can be kept only in one torch file, without shards or a manifest")
     if metadata and not writer.takes_metadata:
         raise ValueError(f"{flavour.name} has no place for metadata")
 
@@ -89,7 +95,7 @@ def save(
     prepared, metadata = writer.prepare(
         obj, dict(metadata or {}), index_of(obj) if isinstance(obj, Checkpoint) else None
     )
-    whole = gather(prepared, writer, flavour.name, writer.nested and not shard_size, rule, tied)
+    whole = gather(prepared, writer, flavour.name, writer.nested and not shard_size, rule, tied, keep_objects)
     whole.metadata = metadata
     _warn(expansions(whole, writer))
     if destination is None:

@@ -79,7 +79,7 @@ class Rebuilder:
             return new
         if isinstance(node, Opaque):
             new = self._done[id(node)] = Opaque(node.name, () if node._called else None)
-            new.state = visit(node.state)
+            new.state, new._origin = visit(node.state), visit(node._origin)
             for field, value in node._contents().items():
                 setattr(new, field, visit(value))
             return new

@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._tree.values import Opaque
+from lazyckpt._tree.values import CONFIGS, FROZEN_DICT, Opaque, Origin, unwrapped
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = (list, tuple, deque, set, frozenset)
 NAMESPACES = (argparse.Namespace, SimpleNamespace)
 
 _SPELLED_KEYS = SCALARS - {str, bytes, int}
+#: StyleGAN pickles an object as one call, whose argument holds the source of its class, and its `state`.
+_REBUILT_FROM_SOURCE = "persistence._reconstruct_persistent_obj"
+_TENSOR_MAKERS = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
 _MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 
 
@@ -70,7 +73,12 @@ def children(node: Any) -> Iterable[tuple[str, Any]] | None:
     if isinstance(node, SEQUENCES):
         return zip(map(str, range(len(node))), node)
     if isinstance(node, Opaque):
-        return _module_children(node.state) if _is_module(node.state) else _object_children(node)
+        if node.name in CONFIGS and (content := node._collection()) is not None:
+            return ((label, unwrapped(item)) for label, item in children(content) or ())
+        state = _state_of(node)
+        if _is_module(state):
+            return _module_children(state)
+        return _object_children(node) if state is node.state else labelled(state)
     items = keyed_items(node)
     return None if items is None else labelled(items)
 
@@ -98,13 +106,37 @@ def breadth(node: Any) -> int:
         return len(node)
     if not isinstance(node, Opaque):
         return len(keyed_items(node) or ())
-    state = node.state
-    if _is_module(state):
+    state = _state_of(node)
+    if node.name in CONFIGS:
+        in_state = [state, node._collection()]
+    elif _is_module(state):
         in_state = [_module_group(state.get(group)) for group in _MODULE_GROUPS]
     else:
         in_state = list(state) if _has_slots(state) else [state]
     parts = (*node._contents().values(), *in_state)
     return 2 + sum(breadth(part) for part in parts if not isinstance(part, Opaque))
+
+
+def named_groups(node: Opaque) -> list[Any]:
+    """The containers whose labels are directly below an object's name, or by which it is indexed."""
+    state = _state_of(node)
+    if _is_module(state):
+        return [_module_group(state[group]) for group in _MODULE_GROUPS]
+    if node.name in CONFIGS:
+        return [node._collection()]
+    in_state = state if _has_slots(state) else [None if isinstance(state, Opaque) else state]
+    return [node._listitems or node.args, node._kwargs, node._dictitems, *in_state]
+
+
+def is_module(node: Opaque) -> bool:
+    """Whether it stands for a `torch.nn.Module`."""
+    return _is_module(_state_of(node))
+
+
+def is_wrapper_tensor(node: Any) -> bool:
+    """Whether it stands for a subclass of `torch.Tensor` that keeps its values in other tensors, as torchao's do."""
+    origin = node._origin if type(node) is Opaque else None
+    return isinstance(origin, Origin) and origin.callee.name.startswith(_TENSOR_MAKERS)
 
 
 def labelled(mapping: Mapping[Any, Any]) -> Iterable[tuple[str, Any]]:
@@ -124,6 +156,16 @@ def _can_spell(key: Any) -> bool:
 
 def _spelled(key: Any) -> str:
     return key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
+
+
+def _state_of(node: Opaque) -> Any:
+    """Its state, or the dict among its arguments that takes the place of that."""
+    if node.state is None and len(node.args) == 1 and isinstance(argument := node.args[0], dict):
+        if node.name == FROZEN_DICT:
+            return argument
+        if node.name.endswith(_REBUILT_FROM_SOURCE) and isinstance(argument.get("state"), dict):
+            return argument["state"]
+    return node.state
 
 
 def _is_module(state: Any) -> bool:

@@ -4,17 +4,21 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
+from lazyckpt._api import bulk
 from lazyckpt._api.tensor import LazyTensor, record_of
 from lazyckpt._engine.reading import fetch
 from lazyckpt._errors import blame
+from lazyckpt._formats.containers.pickle.objects import ObjectPickler
 from lazyckpt._formats.containers.pickle.tensors import STORAGE_TYPES
 from lazyckpt._formats.containers.pickle.writer import Call, Global, Persistent, Pickler, Trial
 from lazyckpt._formats.containers.zip.writer import ZipWriter
 from lazyckpt._formats.writing import Contents, FileWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._frameworks.table import get_framework
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.encodings import Quantized
 from lazyckpt._index.records import Record, c_strides
@@ -41,7 +45,8 @@ class TorchZip(FileWriter):
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
         tensors = _Tensors()
-        self._pickle = Pickler(tensors.reduce).dumps(contents.tree)
+        pickler = ObjectPickler(tensors.reduce, _as_array) if contents.keep_objects else Pickler(tensors.reduce)
+        self._pickle = pickler.dumps(contents.tree)
         self._storages = [storage for _, storage in tensors.storages.values()]
 
     def expected_size(self) -> int:
@@ -57,6 +62,15 @@ class TorchZip(FileWriter):
             archive.add_chunks(f"archive/data/{key}", tensor.nbytes, chunks)
         archive.add("archive/version", b"3\n")
         archive.close()
+
+
+def _as_array(leaf: Any) -> np.ndarray | None:
+    """An object that was saved with a numpy array expects one back. Its bytes go into the pickle itself."""
+    if not isinstance(leaf, TensorToWrite) or not leaf.record or leaf.record.kind != "numpy":
+        return None
+    target = None if leaf.dtype.name == leaf.record.dtype.name else leaf.dtype.name
+    (array,) = bulk.read(bulk.wanted([(leaf.name, leaf.value)], get_framework("numpy"), lambda name, tensor: target))
+    return np.asarray(array)
 
 
 def _check_indices(tensor: TensorToWrite) -> None:
@@ -76,6 +90,10 @@ class _Tensors:
     def reduce(self, value: Any, name: str) -> Call | None:
         if not isinstance(value, TensorToWrite):
             return None
+        if not value.dtype.in_torch:
+            raise TypeError(
+                f"tensor {name!r} is {value.dtype.name}, which torch-zip cannot hold; cast it or leave it out"
+            )
         differentiable = value.dtype.is_float or value.dtype.name.startswith("complex")
         requires_grad = value.requires_grad and differentiable
         state = self._attributes.of(value)

@@ -36,6 +36,8 @@ class Contents(msgspec.Struct):
     tree: Any
     #: Which shard this is, counting from 0, and of how many. `None` for a checkpoint in one file.
     shard: tuple[int, int] | None = None
+    #: Whether the tree may hold `Opaque`s and other objects, which a torch file is to get back as they were.
+    keep_objects: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -201,7 +201,7 @@ class Machine:
                         stack.append(tuple(items))
                     elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
                         args = stack.pop()
-                        stack[-1] = vocabulary.call(stack[-1], args)
+                        stack[-1] = vocabulary.call(stack[-1], args, None, op == 0x81)
                         made += 1
                     elif op in _CONSTANTS:
                         stack.append(_CONSTANTS[op])
@@ -277,10 +277,10 @@ class Machine:
             stack.append({})
             self._set_items(stack[-1], items)
         elif op == ord("o"):  # OBJ
-            stack.append(vocabulary.call(items[0], tuple(items[1:])))
+            stack.append(vocabulary.call(items[0], tuple(items[1:]), None, len(items) == 1))
         elif op == ord("i"):  # INST
             callee, pos = self._global(data, pos)
-            stack.append(vocabulary.call(callee, tuple(items)))
+            stack.append(vocabulary.call(callee, tuple(items), None, not items))
         return pos
 
     def _other(self, op: int, stack: list[Any], data: bytes, pos: int) -> int:
@@ -303,7 +303,7 @@ class Machine:
             stack[-1] = vocabulary.resolve(stack[-1], name)
         elif op == 0x92:  # NEWOBJ_EX
             kwargs, args = stack.pop(), stack.pop()
-            stack[-1] = vocabulary.call(stack[-1], args, kwargs)
+            stack[-1] = vocabulary.call(stack[-1], args, kwargs, True)
         elif op in _LINES:
             line, pos = _line(data, pos)
             stack.append(_LINES[op](line))
@@ -313,7 +313,7 @@ class Machine:
         elif op == 0x8F:  # EMPTY_SET
             stack.append(vocabulary.budget.set_of([], set))
         elif op == ord("0"):  # POP
-            stack.pop()
+            vocabulary.discard(stack.pop())
         elif op == ord("2"):  # DUP
             stack.append(stack[-1])
         elif op == 0x80:  # PROTO
@@ -325,6 +325,7 @@ class Machine:
         elif 0x82 <= op <= 0x84:  # EXT1, EXT2, EXT4: a name that only the writer's registry knows
             start, pos = pos, pos + (1 << op - 0x82)
             stack.append(vocabulary.resolve("copyreg", f"extension_{int.from_bytes(data[start:pos], 'little')}"))
+            stack[-1]._origin = None
         elif op == 0x97:  # NEXT_BUFFER
             raise FormatError("the pickle's data was saved out of band, and is not in this file")
         elif op != 0x98:  # READONLY_BUFFER

@@ -1,6 +1,7 @@
 """What the names, calls and states in a pickle mean. Whatever is not known becomes an `Opaque`."""
 
 import argparse
+import copy
 from collections import OrderedDict
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,7 @@ from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._storage.base import OpenState, Source
 from lazyckpt._storage.memory import BufferSource
-from lazyckpt._tree.values import Opaque
+from lazyckpt._tree.values import Opaque, Origin
 
 _RENAMED_MODULES = {
     "__builtin__": "builtins",
@@ -21,6 +22,8 @@ _RENAMED_MODULES = {
     "pathlib._local": "pathlib",
     "torch.tensor": "torch._tensor",
 }
+#: dill makes a function in several steps, of which only the first is in the tree.
+_NEEDS_LATER_STEPS = ("dill._dill._create_function", "dill._dill._create_cell")
 _MISFITS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _DATA_TYPES = {**standard.CONSTRUCTORS, **arrays.CONSTRUCTORS, **tensors.DATA_TYPES}
 _BUILDERS = {**arrays.BUILDERS, **tensors.BUILDERS}
@@ -50,9 +53,29 @@ class Vocabulary:
         self.budget.spend(prices.GLOBAL + (len(module) + len(name)) // prices.COPIED_BYTES_PER_UNIT)
         self.globals[f"{module}.{name}"] = None
         dotted = f"{_RENAMED_MODULES.get(module, module)}.{name}"
-        return tensors.CONSTANTS.get(dotted) or Opaque(dotted)
+        if constant := tensors.CONSTANTS.get(dotted):
+            return constant
+        made = Opaque(dotted)
+        made._origin = module, name
+        return made
 
-    def call(self, callee: Any, args: Any, kwargs: Any = None) -> Any:
+    def call(self, callee: Any, args: Any, kwargs: Any = None, is_new: bool = False) -> Any:
+        """What a call gives. `is_new` says that it is of the class's `__new__`."""
+        made = self._interpret(callee, args, kwargs)
+        if type(made) is not Opaque or not made._called or self.is_torchscript:
+            return made
+        if args and made is args[0]:  # a parameter that wraps an object is known by that object's name
+            made = copy.copy(made)
+        if not callee.name.startswith(_NEEDS_LATER_STEPS):
+            made._origin = Origin(callee, is_new, None if made.args is args else args, made.state)
+        return made
+
+    def discard(self, value: Any) -> None:
+        """A call whose result is not used was made to change its first argument, and the tree does not show how."""
+        if type(value) is Opaque and value.args and type(value.args[0]) is Opaque:
+            value.args[0]._origin = None
+
+    def _interpret(self, callee: Any, args: Any, kwargs: Any) -> Any:
         if self.is_torchscript and not isinstance(args, tuple):  # it calls an enum with its bare value
             args = (args,)
         if type(callee) is not Opaque or not isinstance(args, tuple) or not isinstance(kwargs, dict | None):

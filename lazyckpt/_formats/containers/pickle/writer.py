@@ -36,6 +36,8 @@ class Persistent(NamedTuple):
 class Pickler:
     """`reduce(value, name)` gives a `Call` for a leaf of the caller's own, or `None`."""
 
+    is_for_safe_loader = True
+
     def __init__(self, reduce: Callable[[Any, str], Call | None]) -> None:
         self._reduce = reduce
         self._out = bytearray(pickle.PROTO + b"\2")
@@ -132,7 +134,7 @@ class Pickler:
             self._out += pickle.EMPTY_DICT
             self._put(id(value), value)
         keys = keyed_items(value) or {}
-        if any(isinstance(key, frozenset) for key in keys):
+        if self.is_for_safe_loader and any(isinstance(key, frozenset) for key in keys):
             raise TypeError(f"{name!r} has a frozenset for a key, which torch cannot load safely")
         pairs = ((key, item, _below(name, label, item)) for key, (label, item) in zip(keys, children(value) or ()))
         self._batch(((each, below) for key, item, below in pairs for each in (key, item)), pickle.SETITEMS)
