@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -43,20 +44,25 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
     return AzureBackend(match["root"], account_name, match["container"], chosen, open_state).locate(match["key"])
 
 
+@functools.lru_cache(8)
+def _token_policy(client: Any) -> Any:
+    """It keeps the token from one checkpoint to the next. A new one may cost a run of the `az` command."""
+    from azure.core.pipeline.policies import AsyncBearerTokenCredentialPolicy
+
+    return AsyncBearerTokenCredentialPolicy(client.credential, _SCOPE)
+
+
 class _Account:
     """The endpoint and the credential of the client that adlfs makes. Azure's own policies sign each request."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         import adlfs
-        from azure.core.pipeline.policies import AsyncBearerTokenCredentialPolicy
 
         self._fs = adlfs.AzureBlobFileSystem(**options)
         endpoint, _, self._query = self._fs.service_client.url.partition("?")
         self.endpoint: str = endpoint.rstrip("/")
-        self._credential = credential = self._fs.service_client.credential
-        self._bearer: Any = None
-        if hasattr(credential, "get_token"):
-            self._bearer = AsyncBearerTokenCredentialPolicy(credential, _SCOPE)
+        self._credential = self._fs.service_client.credential
+        self._bearer = _token_policy(self._fs.service_client) if hasattr(self._credential, "get_token") else None
 
     @property
     def signature(self) -> str:

@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from lazyckpt._errors import blame, require
+from lazyckpt._sizes import KIB
 from lazyckpt._storage import faults
 from lazyckpt._storage.backend import RangeReply, Version, prefix_of
 from lazyckpt._storage.base import OpenState
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _URL = re.compile(r"(\w+://([^/]+))/?(.*?)(?:(?:#|\?generation=)([0-9]+))?", re.DOTALL)
 _INCOMPLETE = 308  # the status of an upload that wants more
+_QUANTUM = 256 * KIB  # every request of an upload but the last must send a multiple of this
 _BINARY = "application/octet-stream"
 
 
@@ -198,8 +200,9 @@ class _ResumableUpload(Upload):
             """The server may keep less than it was sent, and skips the bytes that it has already."""
             nonlocal kept
             while True:
-                extent = {"Content-Range": f"bytes {kept}-{stop - 1}/{total}", "Content-Type": _BINARY}
-                answer = send(extent, memoryview(data)[kept - offset :], also=_INCOMPLETE)
+                start = kept - kept % _QUANTUM
+                extent = {"Content-Range": f"bytes {start}-{stop - 1}/{total}", "Content-Type": _BINARY}
+                answer = send(extent, memoryview(data)[start - offset :], also=_INCOMPLETE)
                 if answer.status != _INCOMPLETE:
                     return answer
                 last = re.fullmatch(r"bytes=0-([0-9]+)", answer.headers.get("range", ""))
