@@ -13,6 +13,7 @@ RACES = [
     "small",
     "partial",
     "remote",
+    "azure",
     "chunks",
     "loops",
     "models",
