@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from lazyckpt._api import bulk
 from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.read_ahead import ReadAhead
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._api.tensor import LazyTensor, view_of
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.opening import open_source
 from lazyckpt._formats.sharded import shards_in
 from lazyckpt._frameworks.base import Framework
 from lazyckpt._frameworks.table import get_framework, torch_module
 from lazyckpt._index.records import Index, Pending, Record
+from lazyckpt._index.tiles import as_record
 from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
@@ -220,6 +222,47 @@ class Checkpoint(Mapping[str, LazyTensor]):
                 raise ValueError(f"both {origins[new]!r} and {name!r} would be renamed to {new!r}")
         return self._derive({new: self._entries[name] for new, name in origins.items()})
 
+    def dequantize(self, dtype: Any = "bfloat16", *, config: Any = None) -> Self:
+        """The unquantized model: its quantized weights as `dtype`, its other tensors as they are, and no scales.
+
+        The scheme comes from the `config.json` beside the weights, or from `config`: a model's config or just its
+        `quantization_config`, as a dict or as a path. One that is not known is an error.
+        """
+        from lazyckpt._weights.dequantizing import dequantized
+
+        with blame(self._provenance.name):
+            return self._derive(dequantized(self._named_records(), dtype, config, self._open_state()))
+
+    def merge_lora(self, adapter: Any, *, scale: float = 1.0, config: Any = None) -> Self:
+        """The model with a PEFT adapter merged in. `adapter` is a `Checkpoint`, or anything that `open` takes.
+
+        `scale` multiplies the adapter's own scaling. `config` stands in for its `adapter_config.json`.
+        """
+        from lazyckpt._weights.lora.merging import merged
+
+        open_state = self._open_state()
+        if not isinstance(adapter, Mapping):  # its files share this checkpoint's options, and close with it
+            target, index = open_source(adapter, open_state, self._provenance.limits)
+            adapter = self._opened(index, Provenance(target.name))
+        elif not isinstance(adapter, Checkpoint):
+            adapter = Checkpoint(adapter)
+        with blame(adapter._provenance.name):
+            return self._derive(merged(self._named_records(), adapter._named_records(), scale, config, open_state))
+
+    def _named_records(self) -> dict[str, Record]:
+        """A record of just its own elements for each tensor, though it be a slice."""
+        if (records := self._records()) is None:
+            records = [as_record(view_of(tensor)) for tensor in self._tensors()]
+        return dict(zip(self._entries, records))
+
+    def _open_state(self) -> OpenState:
+        return self._provenance.open_state or OpenState()
+
+    def _quantization(self) -> str | None:
+        from lazyckpt._weights.dequantizing import describe
+
+        return describe(self._named_records())
+
     def load(
         self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, progress: bool = False
     ) -> dict[str, Any]:
@@ -272,7 +315,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def _overview(self) -> "Overview":
         from lazyckpt._display.overview import summarise
 
-        return summarise(self._provenance.name, dict(self.items()), self.metadata, self._indexes())
+        return summarise(
+            self._provenance.name, dict(self.items()), self.metadata, self._indexes(), self._quantization()
+        )
 
     def _repr_html_(self) -> str:
         from lazyckpt._display.notebook import render_failure, render_overview

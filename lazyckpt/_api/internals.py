@@ -20,6 +20,7 @@ __all__ = [
     "overview",
     "part_of",
     "provenance_of",
+    "quantization",
     "record_of",
     "shards_of",
     "view_of",
@@ -66,6 +67,11 @@ def load_with(checkpoint: Checkpoint, framework: Framework) -> dict[str, Any]:
 
 def overview(checkpoint: Checkpoint) -> Overview:
     return checkpoint._overview()
+
+
+def quantization(checkpoint: Checkpoint) -> str | None:
+    """How it is quantized, in a few words. It reads a config only if the tensors look quantized."""
+    return checkpoint._quantization()
 
 
 def foreign_names(checkpoint: Checkpoint) -> list[str]:

@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
-from lazyckpt._formats.files import SIDE_BY_SIDE
-from lazyckpt._formats.opening import open_index, open_shards
+from lazyckpt._formats.opening import open_index, open_source
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import Location, OpenState, Source
-from lazyckpt._storage.resolve import resolve
-from lazyckpt._threads import run_parallel
 
 CACHE_SIZE = "100GB"
 READ_AHEAD = "256MiB"
@@ -44,12 +41,8 @@ def open(
     open_state = new_open_state(storage_options, cache, cache_size, mmap, direct_io, read_ahead)
     limits = limits or Limits()
     try:
-        if not isinstance(source, list | tuple):
-            return open_target(resolve(source, open_state), limits, format)
-        if not source:
-            raise ValueError("the list of shards is empty")
-        shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
-        return Checkpoint._opened(open_shards(shards, limits, format), _provenance(shards[0], limits))
+        target, index = open_source(source, open_state, limits, format)
+        return Checkpoint._opened(index, _provenance(target, limits))
     except BaseException:
         open_state.close()
         raise

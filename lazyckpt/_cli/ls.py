@@ -48,6 +48,7 @@ def _print_json(checkpoint: Checkpoint) -> None:
     ]
     about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "globals": checkpoint.globals}
     foreign = internals.foreign_names(checkpoint)
+    about["quantization"] = internals.quantization(checkpoint)
     print_json({**about, "foreign": foreign, "nbytes": checkpoint.nbytes, "tensors": tensors})
 
 
@@ -69,5 +70,7 @@ def _print_lines(checkpoint: Checkpoint) -> None:
         for name, shape, dtype, size in rows
     )
     print(f"{plural(len(rows), 'tensor')}, {format_size(total)}, {checkpoint.format}")
+    if quantization := internals.quantization(checkpoint):
+        print(printable(f"Quantized: {quantization}"))
     if foreign := internals.foreign_names(checkpoint):
         print(printable(f"Named by the pickle, and not run: {', '.join(foreign)}"))

@@ -13,7 +13,7 @@ from lazyckpt._display.outline import Branch, outline
 from lazyckpt._index.records import Index, Record
 from lazyckpt._sizes import format_size
 from lazyckpt._tree.nodes import children
-from lazyckpt._tree.printing import brief, clipped, plural
+from lazyckpt._tree.printing import brief, clipped, plural, printable
 from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import find_all
 
@@ -32,12 +32,18 @@ class Overview:
 
 
 def summarise(
-    name: str, tensors: Mapping[str, LazyTensor], metadata: dict[str, Any], indexes: Sequence[Index]
+    name: str,
+    tensors: Mapping[str, LazyTensor],
+    metadata: dict[str, Any],
+    indexes: Sequence[Index],
+    quantization: str | None,
 ) -> Overview:
     """`indexes` are the checkpoint's own, and then its shards'."""
     root, format = outline(tensors.items()), indexes[0].format
     elements = sum(tensor.numel() for tensor in tensors.values())
     totals = f"{plural(root.count, 'tensor')}, {plural(elements, 'element')}, {format_size(root.nbytes)}"
+    if quantization:
+        totals += f"; quantized: {printable(clipped(quantization, 200))}"
     values = islice(chain(_plain_values(indexes[0].tree, tensors), metadata.items()), _MAX_VALUES)
     return Overview(
         name if format else "Checkpoint",

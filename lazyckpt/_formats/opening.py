@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from lazyckpt._errors import blame
 from lazyckpt._formats import folders, sharded
@@ -9,8 +10,22 @@ from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_in
 from lazyckpt._formats.table import FORMATS, format_named
 from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, Source
+from lazyckpt._storage.base import Location, OpenState, Source
+from lazyckpt._storage.resolve import resolve
 from lazyckpt._threads import run_parallel
+
+
+def open_source(
+    source: Any, open_state: OpenState, limits: Limits, format: str | None = None
+) -> tuple[Location | Source, Index]:
+    """Whatever `lazyckpt.open` takes: where it is, or where its first shard is, and its index."""
+    if not isinstance(source, list | tuple):
+        target = resolve(source, open_state)
+        return target, open_index(target, limits, format)
+    if not source:
+        raise ValueError("the list of shards is empty")
+    shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
+    return shards[0], open_shards(shards, limits, format)
 
 
 def open_index(target: Location | Source, limits: Limits, format: str | None = None, whole: bool = True) -> Index:

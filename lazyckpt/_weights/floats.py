@@ -1,0 +1,32 @@
+"""The float32 in which weights are computed, and the ways into and out of it."""
+
+import numpy as np
+
+from lazyckpt._index.casts import cast
+from lazyckpt._index.dtypes import FLOAT32, DType
+from lazyckpt._index.records import Record
+from lazyckpt._index.tiles import as_record
+from lazyckpt._index.view import View
+
+#: The elements that are worked on at once, so that the temporaries stay in the processor's cache.
+AT_ONCE = 1 << 17
+
+
+def is_wide_float(dtype: DType) -> bool:
+    """Whether a type holds weights as they are. Narrower floats need a scale."""
+    return dtype.is_float and dtype.itemsize >= 2
+
+
+def to_float32(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """From a type's carrier. It is the same array if that is float32."""
+    return array.view(dtype.numpy).astype(np.float32, copy=False)
+
+
+def round_into(out: np.ndarray, dtype: DType, values: np.ndarray) -> None:
+    cast(values, FLOAT32, out, dtype)
+
+
+def transposed(record: Record) -> Record:
+    """With its last two axes swapped."""
+    *others, rows, columns = range(len(record.shape))
+    return as_record(View(record, "", record.box, (*others, columns, rows)))

@@ -1,0 +1,1 @@
+"""PEFT's low-rank adapters, merged into the weights that they adapt."""

@@ -1,0 +1,1 @@
+"""One module for each way to store quantized weights. `table.py` lists them."""

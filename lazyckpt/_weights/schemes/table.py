@@ -1,0 +1,35 @@
+"""The schemes, by the `quant_method` that a config gives."""
+
+import importlib
+from collections.abc import Callable
+
+from lazyckpt._weights.config import Config, Options
+from lazyckpt._weights.stored import Stored
+
+#: Each module has `dequantize(stored, options)`.
+SCHEMES = {
+    "awq": "awq",
+    "bitsandbytes": "bitsandbytes",
+    "compressed-tensors": "compressed_tensors",
+    "fbgemm_fp8": "fp8",
+    "fp8": "fp8",
+    "gptq": "gptq",
+    "mlx": "mlx",
+    "modelopt": "modelopt",
+    "mxfp4": "mxfp4",
+}
+
+
+def scheme(method: str) -> Callable[[Stored, Options], None]:
+    return importlib.import_module(f"{__package__}.{SCHEMES[method]}").dequantize
+
+
+def method_of(settings: Config) -> object:
+    """The `quant_method`. Three writers leave it out, and are known by their other keys."""
+    if method := settings.get("quant_method"):
+        return getattr(method, "value", method)
+    if "quant_algo" in settings:
+        return "modelopt"
+    if "load_in_4bit" in settings:
+        return "bitsandbytes"
+    return "mlx" if {"bits", "group_size"} <= settings.keys() else None
