@@ -1,0 +1,1 @@
+"""Models, tokenizers and configurations of transformers, from any source."""

@@ -1,0 +1,56 @@
+"""transformers' `from_pretrained`, for every format and source."""
+
+import os as _os
+from typing import Any as _Any
+
+from lazyckpt._errors import require as _require
+
+__all__ = ["from_pretrained"]
+
+_OPEN_OPTIONS = ("format", "storage_options", "limits", "cache", "cache_size", "mmap", "direct_io", "read_ahead")
+_HUB_CACHE_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies")
+
+
+def from_pretrained(
+    cls: _Any, source: _Any, *, offload: int | str | None = None, dequantize: bool = False, **options: _Any
+) -> _Any:
+    """What `cls.from_pretrained` gives, with no copy of the weights on disk.
+
+    `cls` is a model, tokenizer, processor or configuration class of transformers, Auto or concrete. `source` is
+    whatever `lazyckpt.open` takes, or a `Checkpoint`. The configuration and the other small files come from beside
+    the weights. No code from the source is run unless `trust_remote_code=True` is passed.
+
+    `offload` is a memory budget, within which the weights are read as the model runs. `dequantize` gives the
+    unquantized model of a quantized checkpoint. `options` are those of `lazyckpt.open` and of `cls.from_pretrained`.
+    """
+    transformers = _require("transformers", "transformers")
+    from lazyckpt._transformers.folder import ModelFolder
+
+    if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
+        raise TypeError(f"expected a class of transformers, such as AutoModel, and then the source; not {cls!r}")
+    open_options = _take_open_options(source, options)
+    options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # for `None`, transformers would ask
+    with ModelFolder(source, options.pop("subfolder", None) or "", open_options) as folder:
+        if issubclass(cls, transformers.PreTrainedModel) or hasattr(cls, "from_config"):
+            from lazyckpt._transformers.loading import load_model
+
+            return load_model(cls, folder, offload, dequantize, open_options, options)
+        if offload is not None or dequantize:
+            raise TypeError(f"offload= and dequantize= are for models, and {cls.__name__} is not one")
+        from lazyckpt._transformers.small import load_small
+
+        return load_small(cls, folder, options)
+
+
+def _take_open_options(source: _Any, options: dict[str, _Any]) -> dict[str, _Any]:
+    """Remove the options that say how to reach the source, and give them as `lazyckpt.open` takes them."""
+    taken = {name: options.pop(name) for name in _OPEN_OPTIONS if name in options}
+    for name in _HUB_CACHE_OPTIONS:
+        if options.pop(name, None):
+            raise TypeError(f"{name}= is for the Hub's own downloads; lazyckpt has cache= and storage_options=")
+    for_hub = {name: value for name in ("token", "revision") if (value := options.pop(name, None)) is not None}
+    if isinstance(source, str | _os.PathLike) and _os.fsdecode(source).startswith("hf://"):
+        taken["storage_options"] = {**(taken.get("storage_options") or {}), **for_hub}
+    elif "revision" in for_hub:
+        raise TypeError("revision= is for a source that starts with hf://")
+    return taken
