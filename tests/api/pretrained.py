@@ -19,7 +19,11 @@ _TINY = {
     **dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts"], 12),  # so that 10 sorts before 2
     **dict.fromkeys(["head_dim", "d_kv", "rotary_dim"], 8),
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
-    "num_experts_per_tok": 2, "vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "num_experts_per_tok": 2,
+    "vocab_size": 100,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 
 

@@ -217,3 +217,12 @@ def test_mistakes_are_named(llama, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(lazyckpt.CheckpointError, match="merge_lora"):
         from_pretrained(AutoModel, tmp_path)
+
+
+def test_load_into_suggests_this_and_a_prefix_before_strict(saved):
+    model = AutoModelForCausalLM.from_config(tiny_config("gpt2"))
+    advice = r"(?s)from_pretrained\(GPT2LMHeadModel, source\).*'transformer.' \+ name.*strict=False"
+    with lazyckpt.open(saved(model.transformer.state_dict())) as checkpoint:
+        with pytest.raises(lazyckpt.CheckpointError, match=advice):
+            checkpoint.load_into(model)
+        checkpoint.rename(lambda name: "transformer." + name).load_into(model)
