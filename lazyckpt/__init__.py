@@ -5,6 +5,7 @@ import typing as _typing
 
 from lazyckpt._api.bulk import materialize
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.joining import concatenate, stack
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._errors import CheckpointError, FormatError, IntegrityError, LimitError, SourceChangedError
@@ -23,6 +24,7 @@ __all__ = [
     "Opaque",
     "SourceChangedError",
     "__version__",
+    "concatenate",
     "convert",
     "defer",
     "diff",
@@ -30,6 +32,7 @@ __all__ = [
     "open",
     "safe_open",
     "save",
+    "stack",
     "verify",
 ]
 
@@ -49,6 +52,8 @@ _FUNCTIONS = {
 }
 
 if _typing.TYPE_CHECKING:
+    from lazyckpt import metatensor as metatensor
+    from lazyckpt import torch as torch
     from lazyckpt._api.defer import defer
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify

@@ -1,9 +1,13 @@
 """A tensor that has not been read."""
 
+import builtins
 import importlib.util
 import math
+import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -12,6 +16,7 @@ from lazyckpt._engine import single
 from lazyckpt._errors import blame
 from lazyckpt._frameworks.base import Framework, carry_out
 from lazyckpt._frameworks.table import get_framework, torch_module
+from lazyckpt._index import axes
 from lazyckpt._index.dtypes import DType, parse_dtype
 from lazyckpt._index.records import Record, Shape
 from lazyckpt._index.view import View
@@ -20,9 +25,18 @@ from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.nodes import TensorLeaf
 from lazyckpt._tree.values import TorchValue
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+#: numpy's functions that ask an array for its shape or type alone.
+_NUMPY_QUESTIONS = (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
+
 
 class LazyTensor(TensorLeaf):
-    """A tensor, or a slice of one, in a checkpoint. Only `numpy`, `torch` and `raw` read anything."""
+    """A tensor, or a slice of one, in a checkpoint.
+
+    A method that gives a `LazyTensor` reads nothing. Those that share a name with torch's work as torch's do.
+    """
 
     __slots__ = ("_name", "_read_ahead", "_record", "_slice", "shape")
 
@@ -47,6 +61,22 @@ class LazyTensor(TensorLeaf):
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    @overload
+    def size(self, dim: None = None) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Shape | int:
+        return self.shape if dim is None else self.shape[axes.axis_of(self._view, dim)]
+
+    def element_size(self) -> int:
+        return self._record.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self._record.dtype.is_float or self._record.dtype.name == "float4_e2m1fn_x2"
 
     @property
     def nbytes(self) -> int:
@@ -101,15 +131,68 @@ class LazyTensor(TensorLeaf):
             return Rebuilder(lazy, keys=True, limits=Limits(max_depth=None))(saved)
 
     def __getitem__(self, key: Any) -> "LazyTensor":
+        if key is ...:  # loaders write this for all of a tensor, which may then be read ahead
+            return LazyTensor(self._record, self._name, self._slice, self._read_ahead)
         return LazyTensor(self._record, self._name, self._view.index(key))
 
-    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+    def __getitems__(self, rows: Sequence[int]) -> "list[Tensor]":
         """For torch's `DataLoader`, to which a lazy tensor is a dataset of rows: a batch, from one plan."""
         return list(self[rows].torch())
 
     @property
     def T(self) -> "LazyTensor":
         return LazyTensor(self._record, self._name, self._view.transposed())
+
+    def t(self) -> "LazyTensor":
+        if self.ndim > 2:
+            raise ValueError(f"t() is for up to 2 axes, and {self._name!r} has {self.ndim}; use transpose or permute")
+        return self.T
+
+    def permute(self, *order: int | Sequence[int], dims: Sequence[int] = ()) -> "LazyTensor":
+        return _lazy(axes.permute(self._view, axes.integers(order or [dims])))
+
+    def transpose(self, dim0: int, dim1: int) -> "LazyTensor":
+        """Swaps two axes, as in torch. `permute` does what numpy's `transpose` does."""
+        return _lazy(axes.transpose(self._view, dim0, dim1))
+
+    def narrow(self, dim: int, start: int, length: int) -> "LazyTensor":
+        return _lazy(axes.narrow(self._view, dim, start, length))
+
+    def select(self, dim: int, index: int) -> "LazyTensor":
+        return _lazy(axes.along(self._view, axes.axis_of(self._view, dim), operator.index(index)))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple["LazyTensor", ...]:
+        return tuple(map(_lazy, axes.chunk(self._view, chunks, dim)))
+
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple["LazyTensor", ...]:
+        return tuple(map(_lazy, axes.split(self._view, split_size, dim)))
+
+    def unbind(self, dim: int = 0) -> tuple["LazyTensor", ...]:
+        return tuple(self.select(dim, index) for index in range(self.size(dim)))
+
+    def squeeze(self, dim: int | Sequence[int] | None = None, *more: int) -> "LazyTensor":
+        return _lazy(axes.squeeze(self._view, None if dim is None else axes.integers([dim, *more])))
+
+    def unsqueeze(self, dim: int) -> "LazyTensor":
+        return _lazy(axes.unsqueeze(self._view, dim))
+
+    def reshape(self, *sizes: int | Sequence[int], shape: Sequence[int] = ()) -> "LazyTensor":
+        return _lazy(axes.reshape(self._view, axes.integers(sizes or [shape])))
+
+    def view(self, *sizes: int | Sequence[int]) -> "LazyTensor":
+        """The same as `reshape`: results have memory of their own, so any layout will do."""
+        try:
+            shape = axes.integers(sizes)
+        except TypeError:
+            raise TypeError("view takes a shape; to see the bits as another type, call .torch() first") from None
+        return self.reshape(shape)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "LazyTensor":
+        return _lazy(axes.flatten(self._view, start_dim, end_dim))
+
+    def astype(self, dtype: Any) -> "LazyTensor":
+        """The tensor in another type. It is cast as it is read, to the values that torch would give."""
+        return _lazy(axes.astype(self._view, parse_dtype(dtype)))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -125,10 +208,20 @@ class LazyTensor(TensorLeaf):
         return bool(self.numpy())
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | complex):
+        if isinstance(other, int | builtins.float | complex):
             raise TypeError("a LazyTensor has no operators; compare its numpy() or torch()")
-        return self is other or NotImplemented
+        if not isinstance(other, LazyTensor):
+            return NotImplemented
+        if self._view.identity() == other._view.identity():
+            return True
+        warnings.warn(
+            "== and != on lazy tensors only tell whether they are the same slice of one tensor; "
+            "to compare their values, use torch.equal(a, b) or lazyckpt.diff",
+            stacklevel=2,
+        )
+        return False
 
+    # As in torch, each object is a key of its own. So a dict or a set never calls `__eq__`.
     __hash__ = object.__hash__
 
     def numpy(self, *, copy: bool = False) -> np.ndarray:
@@ -140,9 +233,11 @@ class LazyTensor(TensorLeaf):
         array.flags.writeable = False
         return array
 
-    def torch(self, device: Any = None, dtype: Any = None, *, copy: bool = True) -> Any:
+    def torch(self, device: Any = None, dtype: Any = None, *, copy: bool = True) -> "Tensor":
         """The values as a `torch.Tensor`. With `copy=False` it is a private map of the file, if it can be."""
         framework = get_framework("torch", device)
+        if dtype is None and copy:
+            return read_one(self, framework)
         target = None if dtype is None else parse_dtype(dtype)
         as_saved = target is None or target.name == self._record.dtype.name
         if not copy and as_saved and (device is None or str(device) == "cpu"):
@@ -151,6 +246,44 @@ class LazyTensor(TensorLeaf):
                 return tensor
         return read_one(self, framework, None if as_saved and not self._record.encoding else target)
 
+    def to(self, *args: Any, **kwargs: Any) -> "Tensor":
+        """Reads now, straight to the device and the type. The arguments are those of `torch.Tensor.to`."""
+        probe = _blank(self, ())
+        if probe is self:
+            return self.torch().to(*args, **kwargs)
+        layout = kwargs.pop("memory_format", None)
+        probe = probe.to(*args, **kwargs)  # so torch itself says what the arguments mean
+        tensor = self.torch(None if probe.is_cpu else probe.device, probe.dtype)
+        return tensor if layout is None else tensor.to(memory_format=layout)
+
+    def cpu(self, **options: Any) -> "Tensor":
+        return self.to("cpu", **options)
+
+    def cuda(self, device: Any = None, non_blocking: bool = False, **options: Any) -> "Tensor":
+        return self.to(torch_module().parse_device("cuda" if device is None else device), **options)
+
+    def float(self) -> "Tensor":
+        return self.torch(dtype="float32")
+
+    def half(self) -> "Tensor":
+        return self.torch(dtype="float16")
+
+    def bfloat16(self) -> "Tensor":
+        return self.torch(dtype="bfloat16")
+
+    def item(self) -> builtins.float | int | bool | complex:
+        if self.numel() != 1:
+            raise ValueError(f"item() is for a tensor of one element, and {self._name!r} has the shape {self.shape}")
+        return self.reshape(()).tolist()
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python's numbers, or as one number if it has no axes."""
+        element = self._record.dtype
+        if element.is_packed:  # numpy holds their bits, not their numbers
+            return self.torch().tolist()
+        values = self.numpy(copy=True)
+        return (values.astype(np.float32) if element.in_ml_dtypes else values).tolist()
+
     def raw(self) -> memoryview:
         """The stored bytes of its elements, in C order and in the file's byte order."""
         return single.raw(self._view)
@@ -158,6 +291,20 @@ class LazyTensor(TensorLeaf):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self.numpy(copy=bool(copy))
         return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        """numpy's functions get arrays. They would else call the methods here, and mean numpy's by them."""
+
+        def array(leaf: Any) -> Any:
+            if not isinstance(leaf, LazyTensor):
+                return leaf
+            return (
+                np.broadcast_to(np.empty((), leaf.dtype), leaf.shape) if function in _NUMPY_QUESTIONS else leaf.numpy()
+            )
+
+        args, kwargs = Rebuilder(array)((args, kwargs))
+        # Without `__wrapped__`, a lazy tensor in a container that is not rebuilt would lead back here for ever.
+        return getattr(function, "__wrapped__", function)(*args, **kwargs)
 
     def __dlpack__(self, **options: Any) -> Any:
         element = self._record.dtype
@@ -170,14 +317,43 @@ class LazyTensor(TensorLeaf):
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from lazyckpt._frameworks.torch_calls import with_blanks
+
+        args, kwargs = with_blanks(function, args, kwargs, _blank)
         args, kwargs = Rebuilder(lambda leaf: leaf.torch() if isinstance(leaf, LazyTensor) else leaf)((args, kwargs))
-        return function(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
+
+    if not TYPE_CHECKING:  # a type checker would take any name for a valid one
+
+        def __getattr__(self, name):
+            message = f"a LazyTensor has no attribute {name!r}"
+            if hasattr(LazyTensor, name):  # a property has failed, and Python has dropped its error
+                return object.__getattribute__(self, name)
+            torch = sys.modules.get("torch")
+            if not name.startswith("_") and (torch is None or hasattr(torch.Tensor, name) or hasattr(np.ndarray, name)):
+                message += "; call .torch() or .numpy() first, to read it"
+            raise AttributeError(message, name=name, obj=self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LazyTensor, (self._record, self._name, self._slice)
 
     def __repr__(self) -> str:
         return f"LazyTensor({self._name!r}, shape={self.shape}, dtype={self.stored_as})"
+
+
+def _lazy(view: View) -> LazyTensor:
+    return LazyTensor(view.record, view.name, view)
+
+
+def _blank(value: Any, shape: Shape | None = None) -> Any:
+    """For a lazy tensor that torch would hold as a dense one, a tensor of its type and shape. Else the value."""
+    if not isinstance(value, LazyTensor):
+        return value
+    torch_module()
+    from lazyckpt._frameworks.torch_calls import blank_like
+
+    blank = blank_like(value._record, value.shape if shape is None else shape)
+    return value if blank is None else blank
 
 
 def record_of(tensor: LazyTensor) -> Record:
