@@ -21,6 +21,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from lazyckpt._sizes import KIB
 from lazyckpt._storage.faults import RemoteError, TransientError, described
 from lazyckpt._storage.http.receiving import SocketStream
+from lazyckpt._storage.http.routing import addresses, by_scheme
 from lazyckpt._storage.output import Bytes
 from lazyckpt._storage.pace import Pace
 from lazyckpt._threads import POLL, Lock, check_cancelled, interruptible
@@ -223,7 +224,7 @@ def basic_authorization(parts: SplitResult) -> str:
 
 def _proxy_for(parts: SplitResult) -> str | None:
     """The proxy that the environment names for a URL."""
-    proxy = urllib.request.getproxies().get(parts.scheme)
+    proxy = by_scheme(urllib.request.getproxies()).get(parts.scheme)
     if not proxy or urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
@@ -268,7 +269,19 @@ def _connect(route: Route, timeout: float) -> socket.socket:
     scheme, host, port = origin(route.proxy) if route.proxy else ("http", route.host, route.port)
     if scheme != "http":
         raise ValueError(f"a proxy reached by {scheme}:// is not supported; name one reached by http://")
-    connection = http.client.HTTPConnection(host, port, timeout)
+    *earlier, last = addresses(host, port)
+    for address in earlier:
+        try:
+            return _connect_to(address, route, timeout)
+        except ssl.SSLCertVerificationError:
+            raise
+        except OSError:
+            continue
+    return _connect_to(last, route, timeout)
+
+
+def _connect_to(address: tuple[str, int], route: Route, timeout: float) -> socket.socket:
+    connection = http.client.HTTPConnection(*address, timeout)
     try:
         if route.proxy and route.tls:
             connection.set_tunnel(route.host, route.port, _proxy_headers(route.proxy))
