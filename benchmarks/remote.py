@@ -57,6 +57,7 @@ def shaped(latency: float = LATENCY, rate: float | None = RATE) -> Iterator[Conn
         arguments = (root, theirs, latency, rate)
         process = multiprocessing.get_context("spawn").Process(target=serve_shaped, args=arguments, daemon=True)
         process.start()
+        theirs.close()  # so that a server which dies is noticed
         try:
             with aimed_at(ours.recv()):
                 yield ours

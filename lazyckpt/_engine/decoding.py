@@ -1,7 +1,6 @@
 """Copies of encoded records, as jobs for one pool of threads: their parts are fetched together, and then decoded."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt import _machine
 from lazyckpt._batching import batched
 from lazyckpt._engine.chunks import GridRead
 from lazyckpt._engine.copies import Advance, Copy, store
@@ -49,7 +49,7 @@ class Decoding:
         of_grid: dict[Grid, list[Copy]] = defaultdict(list)
         portions: list[Copy] = []  # of formulas
         self._jobs: list[Job] = []
-        advised = os.cpu_count() or 1
+        advised = _machine.cores()
         for copy in copies:
             encoding = copy.view.record.encoding
             costs = [source.costs for source in copy.view.record.sources()]

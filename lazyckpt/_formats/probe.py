@@ -1,7 +1,5 @@
 """A file being identified and indexed."""
 
-from functools import cached_property
-
 from lazyckpt._formats.containers.zip import Archive
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._storage.base import Source
@@ -18,6 +16,7 @@ class Probe:
         self.head = bytes(source.read(0, min(source.size, source.costs.peek)))
         self._tail = self.head if len(self.head) == source.size else b""
         self._beyond = 0, b""  # the offset of what came just after the last read, and those bytes
+        self._archive: Archive | None = None
 
     def read(self, offset: int, length: int) -> bytes:
         """Bytes of the index. Only those that are not at hand are fetched."""
@@ -47,9 +46,10 @@ class Probe:
             self._tail = self.read(self.source.size - length, length)
         return self._tail
 
-    @cached_property
+    @property
     def archive(self) -> Archive | None:
         """The zip directory, if this is a zip file."""
-        if not self.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return None
-        return Archive(self.source, self.read, self.tail, self.limits)
+        # Not `cached_property`: in Python 3.11 that has one lock for all instances, so files would wait their turn.
+        if self._archive is None and self.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            self._archive = Archive(self.source, self.read, self.tail, self.limits)
+        return self._archive

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import threading
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 
 import lazyckpt
+from lazyckpt._formats.containers.zip import Archive
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
 
@@ -115,3 +117,9 @@ def test_limits_name_the_shard_that_exceeds_them(index, tensors):
         for source in (index.parent, index, shards(index)):
             with pytest.raises(lazyckpt.LimitError, match=f"{last.name}: .*{next(iter(limit))}"):
                 lazyckpt.open(source, limits=lazyckpt.Limits(**limit)).load()
+
+
+def test_the_directories_of_zip_shards_are_read_side_by_side(saved, monkeypatch):
+    together, find = threading.Barrier(3, timeout=20), Archive._find_directory
+    monkeypatch.setattr(Archive, "_find_directory", lambda *args: (together.wait(), find(*args))[1])
+    assert list(lazyckpt.open([saved({name: torch.ones(2)}) for name in "abc"])) == ["a", "b", "c"]

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from lazyckpt import _machine
 from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage.faults import described
 from lazyckpt._storage.pace import Meter, Pace
@@ -22,7 +23,7 @@ _TURN = 4 * MIB  # the most that a thread decrypts before it lets another
 
 def _make_turns() -> None:
     global _turns
-    _turns = threading.Semaphore(max(2, min(8, (os.cpu_count() or 1) // 2)))
+    _turns = threading.Semaphore(max(2, min(8, _machine.cores() // 2)))
 
 
 _turns: threading.Semaphore
