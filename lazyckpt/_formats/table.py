@@ -81,6 +81,8 @@ FORMATS = {
         Format("torsh", _TORSH),
         Format("pt-loader", names_files=True),
         Format("sharded", names_files=True),
+        Format("deepspeed-zero", is_folder=True),
+        Format("torch-ranks", is_folder=True),
     )
 }
 FLAVOURS = [flavour for format in FORMATS.values() for flavour in format.flavours]

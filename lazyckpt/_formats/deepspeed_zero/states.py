@@ -95,6 +95,16 @@ class ModelState:
             self.facts = {"the step": _scalar(state.get("global_steps")), "what is frozen": self.frozen_shapes}
 
 
+def is_share(tree: Any) -> bool:
+    """Whether a saved object is a rank's optimizer state, or a model's state in stage 3, which has no parameters."""
+    match tree:
+        case {"optimizer_state_dict": {"partition_count": _}}:
+            return True
+        case {"param_shapes": list(), "ds_config": {"zero_optimization": {"stage": 3}}}:
+            return True
+    return False
+
+
 def _shapes(saved: Any) -> dict[str, Shape]:
     only(str, *saved)
     return {name: checked_shape(shape, 4) for name, shape in saved.items()}

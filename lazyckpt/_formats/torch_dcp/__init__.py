@@ -1,5 +1,6 @@
 """`torch.distributed.checkpoint`: a pickled list of pieces, each a torch zip somewhere in a rank's file."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -15,6 +16,7 @@ from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_file_size
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
+from lazyckpt._formats.torch_dcp import safetensors_pieces
 from lazyckpt._formats.torch_dcp.items import Item, SavedTiles, check_apart, load_values
 from lazyckpt._formats.torch_dcp.shortcut import PieceShortcut
 from lazyckpt._garbage import collector_paused
@@ -41,6 +43,8 @@ def read_index(probe: Probe) -> Index:
 
 
 def matches_folder(folder: Location, listing: Mapping[str, Location] | None) -> bool:
+    if safetensors_pieces.rank_files(listing):
+        return True
     try:
         return any(_START.match(source.read(0, min(source.size, 128))) for source in _open(folder, listing, 1))
     except (FileNotFoundError, IsADirectoryError):
@@ -48,6 +52,8 @@ def matches_folder(folder: Location, listing: Mapping[str, Location] | None) -> 
 
 
 def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits: Limits) -> Index:
+    if files := safetensors_pieces.rank_files(listing):
+        return safetensors_pieces.join(files, limits)
     return _read(_open(folder, listing), limits)
 
 
@@ -113,6 +119,7 @@ class _Catalogue:
         self._siblings = siblings
         self._budget = budget
         self._files: dict[str, Sibling] = {}
+        self._embedded: dict[Sibling, safetensors_pieces.Embedded] = {}
         #: Many pieces share one object for their sizes. By its id: the sizes, their text, and the object.
         self._checked: dict[int, tuple[Shape, str, Any]] = {}
 
@@ -164,6 +171,10 @@ class _Catalogue:
                 raise _misfit(start, sizes, shape)
             if (item := items.get((name, text))) is None:
                 raise FormatError(f"the metadata does not say where its piece at {start} is")
+            if item.length == math.prod(sizes) * dtype.itemsize and not item.transforms:  # no room for a zip around it
+                if item.file not in self._embedded:
+                    self._embedded[item.file] = safetensors_pieces.Embedded(item.file, item.offset)
+                item.within = self._embedded[item.file], name
             chunks.setdefault(text, (item, start, sizes))
 
     def _sizes(self, saved: Any) -> tuple[Shape, str, Any]:

@@ -18,6 +18,7 @@ from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._formats.siblings import Sibling
+from lazyckpt._formats.torch_dcp.safetensors_pieces import Embedded
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Box, Checksum, Encoding, Fetch, Record, Shape
 from lazyckpt._index.tiles import Tiled
@@ -41,6 +42,8 @@ class Item(msgspec.Struct, eq=False, gc=False):
     offset: int
     length: int
     transforms: tuple[str, ...]
+    #: For a piece in safetensors form: the safetensors file that starts at `offset`, and the piece's name in that.
+    within: tuple[Embedded, str] | None = None
 
     def open(self) -> Source:
         file = self.file.open()
@@ -87,8 +90,12 @@ class _Piece(msgspec.Struct):
         """Read its header. One that is compressed is decoded into memory."""
         item, limits = self.item, self.item.file.limits
         with blame(item.file.location.name):
-            source = _decoded(item, item.open(), math.prod(self.shape) * self.dtype.itemsize + MIB)
-            record = _load(source, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
+            if item.within:
+                embedded, name = item.within
+                record = embedded.piece(name, self.start)
+            else:
+                source = _decoded(item, item.open(), math.prod(self.shape) * self.dtype.itemsize + MIB)
+                record = _load(source, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
             described = self.dtype.native, self.shape
             if not isinstance(record, Record) or (record.dtype.native, record.shape) != described:
                 raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
@@ -135,13 +142,12 @@ def _load(source: Source, vocabulary: Vocabulary) -> Any:
 
 def check_apart(items: Iterable[Item]) -> None:
     """Items that shared their bytes could make a small file cost any amount of work."""
-    ordered = sorted(items, key=lambda item: (id(item.file), item.offset, item.length))
+    # The pieces of one safetensors file all give its offset, and its own header keeps them apart.
+    distinct = {id(item.within[0] if item.within else item): item for item in items}.values()
+    ordered = sorted(distinct, key=lambda item: (id(item.file), item.offset, item.length))
     for first, second in itertools.pairwise(ordered):
         if first.file is second.file and first.offset + first.length > second.offset:
-            raise FormatError(
-                f"two items share their bytes in {first.file.location.name}; "
-                "it is damaged, or was saved with SerializationFormat.SAFETENSORS, which is not read"
-            )
+            raise FormatError(f"two items share their bytes in {first.file.location.name}; it is damaged")
 
 
 def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[str, Any], tuple[str, ...]]:

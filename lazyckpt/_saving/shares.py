@@ -1,0 +1,28 @@
+"""Noticing that a source is one rank's share of a model, which converts without an error and is of no use alone."""
+
+import posixpath
+import warnings
+
+from lazyckpt._api import internals
+from lazyckpt._api.checkpoint import Checkpoint
+
+
+def warn_of_share(checkpoint: Checkpoint) -> None:
+    name = internals.provenance_of(checkpoint).name
+    if kind := _kind_of_share(checkpoint, name):
+        message = f"{name} holds only one rank's share of {kind}; convert its folder to get the whole tensors"
+        warnings.warn(message, stacklevel=1)
+
+
+def _kind_of_share(checkpoint: Checkpoint, name: str) -> str | None:
+    index = internals.index_of(checkpoint)
+    if "DCP_SHARDING_INFO" in index.metadata and posixpath.basename(name).startswith("shard-"):
+        return "a distributed checkpoint"
+    if index.format not in ("torch-zip", "sharded"):
+        return None
+    from lazyckpt._formats.deepspeed_zero.states import is_share
+    from lazyckpt._formats.torch_ranks.shares import is_sharded_class
+
+    if any(map(is_sharded_class, index.globals)):
+        return "DTensors or ShardedTensors"
+    return "a ZeRO checkpoint" if is_share(index.tree) else None
