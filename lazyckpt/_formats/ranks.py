@@ -38,7 +38,9 @@ def load(location: Location, limits: Limits) -> RankFile:
         _, vocabulary = indexing.begin(probe)
         archive = TorchArchive(probe, vocabulary)
         tree = archive.load(b"data")
-    return RankFile(location.basename, source, tree, vocabulary.budget.size, tuple(vocabulary.globals), archive.checksums)
+    return RankFile(
+        location.basename, source, tree, vocabulary.budget.size, tuple(vocabulary.globals), archive.checksums
+    )
 
 
 def index_of(format: str, records: dict[str, Any], files: Sequence[RankFile], **more: Any) -> Index:

@@ -31,7 +31,7 @@ class Format(NamedTuple):
     name: str
     flavours: tuple[Flavour, ...] = ()
     #: Whether it is a folder. It then also has `matches_folder(folder, listing)` and
-    #: `read_folder(folder, listing, limits)`.
+    #: `read_folder(folder, listing, limits)`, and needs no `read_index` if it matches no file.
     is_folder: bool = False
     #: Whether a file may name its own continuations. It then also has `join_parts(source, index, limits)`
     #: and `is_later_part(source)`.

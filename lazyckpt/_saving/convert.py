@@ -18,6 +18,7 @@ from lazyckpt._limits import Limits
 from lazyckpt._saving import companions, dropping, pruning
 from lazyckpt._saving.destination import locate
 from lazyckpt._saving.save import TreeOf, save
+from lazyckpt._saving.shares import warn_of_share
 from lazyckpt._threads import Lock
 
 #: A function as for `Checkpoint.rename`, or regular expressions with their replacements.
@@ -96,6 +97,7 @@ def convert(
             root = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
             opened.enter_context(root)
 
+        warn_of_share(root)
         provenance = internals.provenance_of(root)
         beside = None
         if isinstance(source, str | os.PathLike):

@@ -179,6 +179,8 @@ class _Joiner:
 
 def _differ(first: Record, second: Record) -> bool:
     """Whether the zips' checksums prove that two tensors of one shape differ. No data is read."""
-    if first.strides != second.strides or not all(each.blob and each.blob.size == each.nbytes for each in (first, second)):
+    if first.strides != second.strides or not all(
+        each.blob and each.blob.size == each.nbytes for each in (first, second)
+    ):
         return False
     return any(one.digest != other.digest for one, other in zip(first.checksums(), second.checksums()))
