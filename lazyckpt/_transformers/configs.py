@@ -10,6 +10,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.initialization import meta_device_safe_creation_ops
 
 from lazyckpt._transformers.folder import CONFIG
+from lazyckpt._weights.config import without_quantization
 
 #: Options of `from_pretrained` that a configuration would take for its own.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "generation_config", "fusion_config")
@@ -47,6 +48,17 @@ def model_class(cls: Any, config: PreTrainedConfig, options: Mapping[str, Any]) 
     if quantization := getattr(config, "quantization_config", None):
         text.quantization_config = quantization
     return type(empty), text
+
+
+def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy, for dequantized weights."""
+    config = copy.deepcopy(config)
+    for key in vars(config).keys() - without_quantization(vars(config)).keys():
+        delattr(config, key)
+    for key in config.sub_configs:
+        if isinstance(part := getattr(config, key, None), PreTrainedConfig):
+            setattr(config, key, unquantized(part))
+    return config
 
 
 def generation_config(folder: str, overrides: Mapping[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from lazyckpt._storage.urls import share_options
 from lazyckpt._transformers import configs, filling
 from lazyckpt._transformers.folder import MODEL_FILES, ModelFolder, with_config
 from lazyckpt._transformers.unread import ReadOnArrival, Stored, Unread
+from lazyckpt._weights.config import quantization_of
 
 _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # values of `device_map`
@@ -95,8 +96,12 @@ def _refuse_adapter(folder: ModelFolder, beside: str | None) -> None:
 
 
 def _dequantized(checkpoint: Checkpoint, config: Any, options: Mapping[str, Any]) -> tuple[Checkpoint, Any]:
-    settings = config.to_dict()
-    return checkpoint.dequantize(config=settings), config
+    """The weights are computed in the model's type, so that they are rounded once."""
+    choices = (options.get("dtype"), options.get("torch_dtype"), config.dtype, "bfloat16")
+    dtype = next(each for each in choices if each not in (None, "auto") and not isinstance(each, dict))
+    settings = config.to_dict()  # where it says nothing, a quantizer may have left a file of its own
+    weights = checkpoint.dequantize(dtype, config=settings if quantization_of(settings) else None)
+    return weights, configs.unquantized(config)
 
 
 def _devices(device_map: Any) -> set[Any]:

@@ -226,3 +226,35 @@ def test_load_into_suggests_this_and_a_prefix_before_strict(saved):
         with pytest.raises(lazyckpt.CheckpointError, match=advice):
             checkpoint.load_into(model)
         checkpoint.rename(lambda name: "transformer." + name).load_into(model)
+
+
+@pytest.fixture
+def quantized(mixtral, tmp_path):
+    """A folder in float8 with a scale for each block, and the model that it stands for."""
+    tensors, restored = load_file(mixtral / "model.safetensors"), {}
+    for name in [name for name in tensors if "experts" in name or "_proj" in name]:
+        rows, columns = tensors[name].shape
+        scales = tensors[name + "_scale_inv"] = torch.rand(rows // 16, columns // 16) + 0.5
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        restored[name] = tensors[name].float() * torch.kron(scales, torch.ones(16, 16))
+    save_file(tensors, tmp_path / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    settings = json.loads((mixtral / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"quantization_config": scheme}))
+    state = load_file(mixtral / "model.safetensors") | restored
+    config = AutoConfig.from_pretrained(mixtral)
+    return tmp_path, transformers.MixtralForCausalLM.from_pretrained(None, config=config, state_dict=state)
+
+
+def test_dequantize_gives_the_unquantized_model(quantized):
+    folder, reference = quantized
+    model = from_pretrained(AutoModelForCausalLM, folder, dequantize=True)
+    assert not hasattr(model.config, "quantization_config")
+    assert torch.equal(model(TOKENS).logits, reference(TOKENS).logits)
+
+
+def test_a_quantized_model_is_otherwise_left_to_transformers(quantized):
+    folder, _ = quantized
+    assert_same_model(from_pretrained(AutoModelForCausalLM, folder), AutoModelForCausalLM.from_pretrained(folder))
+    with pytest.raises(ValueError, match="dequantize=True"):
+        from_pretrained(AutoModelForCausalLM, folder, offload="1GB")
