@@ -17,6 +17,7 @@ RACES = [
     "chunks",
     "loops",
     "models",
+    "pretrained",
     "gpu",
     "device_path",
     "converting",

@@ -54,6 +54,7 @@ _FUNCTIONS = {
 if _typing.TYPE_CHECKING:
     from lazyckpt import metatensor as metatensor
     from lazyckpt import torch as torch
+    from lazyckpt import transformers as transformers
     from lazyckpt._api.defer import defer
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify
@@ -63,7 +64,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name in ("metatensor", "torch"):
+        if name in ("metatensor", "torch", "transformers"):
             return _importlib.import_module(f"lazyckpt.{name}")
         if name not in _FUNCTIONS:
             raise AttributeError(f"module 'lazyckpt' has no attribute {name!r}")

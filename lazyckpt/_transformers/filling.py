@@ -77,4 +77,4 @@ def offload_all(model: Module, max_memory: int | str, device: Any) -> None:
             stacklevel=4,
         )
     weights = Checkpoint({holder.name: holder.tensor.lazy for holder in offloaded})
-    weights.offload(model, max_memory=max_memory, device=device)
+    weights.offload(model, max_memory=max_memory, device=device, strict=False)

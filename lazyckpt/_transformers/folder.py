@@ -8,7 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,11 +61,12 @@ class ModelFolder:
             provenance = provenance_of(self._checkpoint)
             self._target, self.name = provenance.location, provenance.name
             self._open_state = None if source is self._checkpoint else provenance.open_state
-        self._subfolder = subfolder
+        self._is_folder = self._names_a_folder()
+        self._folder = self._target if self._is_folder or self._target is None else self._target.parent()
+        if subfolder:
+            self._folder = self._chosen_from("subfolder").child(subfolder.strip("/"))
 
-    @cached_property
-    def is_folder(self) -> bool:
-        """Whether the source is a folder, as against a file in one."""
+    def _names_a_folder(self) -> bool:
         if self._target is None:
             return False
         try:
@@ -74,7 +74,7 @@ class ModelFolder:
         except IsADirectoryError:
             return True
         except FileNotFoundError as error:
-            if not self.is_local and self._target.listing() is None:
+            if not isinstance(self._target, LocalLocation) and self._target.listing() is None:
                 return True  # a web server may have nothing at a folder's address
             if isinstance(self._source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", self._source):
                 error.add_note(f"For the Hub's model of that name, write 'hf://{self._source}'.")
@@ -82,37 +82,24 @@ class ModelFolder:
         return False
 
     @property
-    def is_local(self) -> bool:
-        return isinstance(self._target, LocalLocation)
-
-    @property
     def is_chosen_from(self) -> bool:
         """Whether the weights are yet to be chosen among a folder's files."""
-        return self._checkpoint is None and self.is_folder
+        return self._checkpoint is None and self._is_folder
 
-    @cached_property
-    def _folder(self) -> Location | None:
-        if self._subfolder:
-            self._check_choice("subfolder")
-        if self._target is None:
-            return None
-        if not self.is_folder:
-            return self._target.parent()
-        return self._target.child(self._subfolder.strip("/")) if self._subfolder else self._target
-
-    def _check_choice(self, option: str) -> None:
-        if not self.is_chosen_from:
+    def _chosen_from(self, option: str) -> Location:
+        if self._folder is None or not self.is_chosen_from:
             raise ValueError(f"{option}= chooses within a folder, so the source must be a folder's path or URL")
+        return self._folder
 
     def weights(self, variant: str | None, use_safetensors: bool | None, named: str | None) -> Checkpoint:
         """The checkpoint that transformers would choose. `named` is the file that the configuration asks for."""
         if variant:
-            self._check_choice("variant")
+            self._chosen_from("variant")
         if self._checkpoint is not None:
             return self._checkpoint
-        target = self._folder if self.is_folder else self._target
+        target = self._folder if self._is_folder else self._target
         assert target is not None
-        if self.is_folder and (named or variant or use_safetensors is not None):
+        if self._is_folder and (named or variant or use_safetensors is not None):
             target = self._first_of([named] if named else list(_weight_names(variant, use_safetensors)))
         return open_target(target, self._limits, self._format)
 
@@ -152,7 +139,7 @@ class ModelFolder:
 
     def config_path(self, with_code: bool) -> str:
         """The local path of the configuration. A source that is a JSON file is taken for one, unless it is an index."""
-        name = CONFIG if self._target is None or self.is_folder else self._target.basename
+        name = CONFIG if self._target is None or self._is_folder else self._target.basename
         if name == CONFIG or not name.endswith(".json") or ".index." in name:
             return with_config(self.local_copy([CONFIG], with_code), self.name)
         return os.path.join(self.local_copy([name], with_code) or "", name)

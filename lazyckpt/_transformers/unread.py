@@ -7,13 +7,10 @@ from typing import Any, Self
 
 import torch
 
+from lazyckpt._api.joining import concatenate, stack
 from lazyckpt._api.tensor import LazyTensor, read_one, record_of, view_of
 from lazyckpt._frameworks.table import get_framework
 from lazyckpt._index.dtypes import DType, parse_dtype
-from lazyckpt._index.encodings import as_type
-from lazyckpt._index.reshaping import reshaped
-from lazyckpt._index.tiles import concatenated, stacked
-from lazyckpt._index.view import View
 from lazyckpt._sizes import MIB
 from lazyckpt._tree.copying import Rebuilder
 
@@ -148,37 +145,21 @@ class Stored(Unread):
         return self.kind(self.lazy if key is ... else self.lazy[key])
 
 
-def _along(lazy: LazyTensor, dim: int, key: Any) -> LazyTensor:
-    return lazy[(*[slice(None)] * (dim % lazy.ndim), key)]
-
-
-def _permuted(lazy: LazyTensor, dims: Sequence[int]) -> LazyTensor:
-    view = view_of(lazy)
-    return LazyTensor(view.record, view.name, View(view.record, view.name, view.box, tuple(view.axes[d] for d in dims)))
-
-
-def _transposed(lazy: LazyTensor, first: int = 0, second: int = -1) -> LazyTensor:
-    dims = list(range(lazy.ndim))
-    if dims:
-        dims[first], dims[second] = dims[second], dims[first]
-    return _permuted(lazy, dims)
-
-
 def _sliced(lazy: LazyTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> LazyTensor:
-    return _along(lazy, dim, slice(start, end, step))
+    return lazy[(*[slice(None)] * (dim % lazy.ndim), slice(start, end, step))]
 
 
 #: The views that move elements, as functions of torch's own arguments.
 _MOVES: dict[Any, Callable[..., LazyTensor]] = {
-    aten.t: _transposed,
-    aten.transpose: _transposed,
-    aten.permute: _permuted,
+    aten.t: LazyTensor.t,
+    aten.transpose: LazyTensor.transpose,
+    aten.permute: LazyTensor.permute,
     aten.slice: _sliced,
-    aten.select: _along,
+    aten.select: LazyTensor.select,
 }
 #: The views that keep the elements in their order.
 _RESHAPES = {aten.alias, aten.detach, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze}
-_JOINS = {aten.cat: concatenated, aten.stack: stacked}
+_JOINS = {aten.cat: concatenate, aten.stack: stack}
 _NEEDING_NO_VALUES = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_zeros}
 
 
@@ -222,7 +203,7 @@ def _view(function: Any, tensor: Unread, args: Any, kwargs: dict[str, Any]) -> U
     if move := _MOVES.get(function.overloadpacket):
         lazy = move(lazy, *args, **kwargs)
     elif layout.shape != lazy.shape:
-        lazy = LazyTensor(reshaped(view_of(lazy), layout.shape), view_of(lazy).name)
+        lazy = lazy.reshape(tuple(layout.shape))
     view = _kind(tensor)(lazy, tensor.dtype, tensor.device, strides=layout.stride())
     view.memory, view.replay = tensor.memory, lambda values: function(before(values), *args, **kwargs)
     return view
@@ -230,11 +211,7 @@ def _view(function: Any, tensor: Unread, args: Any, kwargs: dict[str, Any]) -> U
 
 def _with_cast(tensor: Unread) -> LazyTensor:
     """Its elements in its own type."""
-    if (dtype := tensor.cast) is None:
-        return tensor.lazy
-    view = view_of(tensor.lazy)
-    record = as_type(view.record, dtype)
-    return LazyTensor(record, view.name, View(record, view.name, view.box, view.axes))
+    return tensor.lazy if tensor.cast is None else tensor.lazy.astype(tensor.dtype)
 
 
 def _copy(tensor: Unread, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -248,8 +225,8 @@ def _joined(join: Callable[..., Any], tensors: Sequence[Unread], dim: int = 0) -
     if len({(each.dtype, each.device, each.ndim) for each in tensors}) > 1:
         return NotImplemented
     stored_alike = len({record_of(each.lazy).dtype.name for each in tensors}) == 1
-    views = [view_of(each.lazy if stored_alike else _with_cast(each)) for each in tensors]
-    return _kind(first)(LazyTensor(join(views, dim), views[0].name), first.dtype, first.device)
+    parts = [each.lazy if stored_alike else _with_cast(each) for each in tensors]
+    return _kind(first)(join(parts, dim), first.dtype, first.device)
 
 
 def _equal(first: Unread, second: torch.Tensor) -> Any:
