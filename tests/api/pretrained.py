@@ -18,7 +18,7 @@ _TINY = {
     **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
     **dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts"], 12),  # so that 10 sorts before 2
     **dict.fromkeys(["head_dim", "d_kv", "rotary_dim"], 8),
-    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace", "attn_layer_offset"], 1),
     "num_experts_per_tok": 2,
     "vocab_size": 100,
     "pad_token_id": 0,
