@@ -38,7 +38,8 @@ class Model(torch.nn.Module):
         self.head.weight = self.embed.weight
 
     def forward(self, tokens):
-        return [self.head(self.frozen(self.down(self.up(self.embed(tokens)))) * self.gain + self.offset)]
+        hidden = self.frozen(self.down(self.up(self.embed(tokens))))
+        return [self.head(hidden * self.gain + self.offset.to(hidden.dtype))]
 
 
 def llama():
@@ -85,7 +86,10 @@ def train(rank, folder):
 
 def main():
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1")
-    with tempfile.TemporaryDirectory() as name, tarfile.open(Path(__file__).parent / "checkpoints.tar.xz", "w:xz") as tar:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        tarfile.open(Path(__file__).parent / "checkpoints.tar.xz", "w:xz") as tar,
+    ):
         folder = Path(name)
         torch.multiprocessing.spawn(train, (folder,), RANKS)
         for path in sorted(folder.rglob("*")):
