@@ -22,6 +22,7 @@ RACES = [
     "device_path",
     "converting",
     "tiles",
+    "ranks",
 ]
 
 
