@@ -19,8 +19,8 @@ def dequantize(stored: Stored, options: Options) -> None:
         elif not isinstance(value, bool) or not any(name.startswith(f"{key}.") for name in stored.records):
             raise options.unsupported(key, value, "it may change the weights")
     for layer in stored.stems(".scales"):
-        if f"{layer}.weight" in stored.records:
-            with stored.blame(f"{layer}.weight"):
+        if f"{layer}.weight" in stored.records or f"{layer}.biases" in stored.records:
+            with stored.blame(f"{layer}.scales"):
                 weight = _weight(stored, layer, *of_layers.get(layer, usual))
                 stored.give(f"{layer}.weight", weight, f"{layer}.weight")
 
