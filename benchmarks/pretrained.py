@@ -48,13 +48,16 @@ def with_lazyckpt() -> tuple[LlamaForCausalLM, torch.Tensor]:
     return first_logits(from_pretrained(AutoModelForCausalLM, URL))
 
 
-def with_s3fs(**settings: int) -> tuple[LlamaForCausalLM, torch.Tensor]:
+def with_s3fs(connections: int | None = None) -> tuple[LlamaForCausalLM, torch.Tensor]:
+    settings = {"max_concurrency": connections, "config_kwargs": {"max_pool_connections": connections}}
     with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder:
-        s3fs.S3FileSystem(skip_instance_cache=True, **settings).get(f"{URL}/", folder, recursive=True)
+        fs = s3fs.S3FileSystem(skip_instance_cache=True, **(settings if connections else {}))
+        fs.get(f"{URL}/", folder, recursive=True)
         return first_logits(AutoModelForCausalLM.from_pretrained(folder))
 
 
 def weights_digest() -> int:
+    logging.disable_progress_bar()
     return inputs.digest(with_lazyckpt()[0].state_dict().items())
 
 
@@ -70,7 +73,7 @@ def run(turns: int) -> None:
     entrants = [
         Entrant("lazyckpt", with_lazyckpt),
         Entrant("s3fs, then `from_pretrained`", with_s3fs),
-        Entrant("the same with 32 connections", partial(with_s3fs, max_concurrency=32)),
+        Entrant("the same with 32 connections", partial(with_s3fs, 32)),
     ]
     with shaped():
         race("Dense as a Llama, from shaped S3 to its first logits", entrants, is_right, turns, inputs.DENSE_ROOM)
