@@ -1,49 +1,46 @@
-"""The configuration and tokenizer files that make a folder of weights a model."""
+"""Copying the files that go with a model's weights, such as its config and its tokenizer."""
 
-import re
+import posixpath
+from collections.abc import Iterator, Mapping
 
 from lazyckpt._saving.commit import check_replaceable
 from lazyckpt._sizes import MIB
-from lazyckpt._storage.base import Location, OpenState, Source
-from lazyckpt._storage.urls import location_of
+from lazyckpt._storage.base import Location, Source
+from lazyckpt._threads import run_parallel
 
-_NAMES = re.compile(
-    r"(\w*config|\w*tokenizer\w*|\w*vocab\w*|special_tokens_map|added_tokens|chat_template|merges|normalizer)"
-    r"\.(json|txt|jinja)|[\w.-]+\.(model|tiktoken|spm)(\.v\d+)?"
-)
-_PART = 16 * MIB
+_PART = 8 * MIB
+_SIDE_BY_SIDE = 8
 
 
-def find(source: str, open_state: OpenState) -> dict[str, Location] | None:
-    """Those of a folder, or `None` if the source is a file."""
-    location = location_of(source, open_state)
-    try:
-        location.open()
-    except IsADirectoryError:
-        return {name: each for name, each in (location.listing() or {}).items() if _NAMES.fullmatch(name)}
-    return None
-
-
-def plan(found: dict[str, Location], folder: Location, overwrite: bool) -> dict[str, Source]:
+def plan(files: Mapping[str, Source], folder: Location, overwrite: bool) -> dict[str, Source]:
     """Those that the destination lacks, or has with other content."""
-    existing, wanted = folder.scan(), {}
-    for name, location in found.items():
-        try:
-            source = location.open()
-        except IsADirectoryError:
-            continue
-        if name in existing:
-            target = folder.child(name)
-            if target.read_start(source.size + 1) == source.read(0, source.size):
+    scans = {path: (folder.child(path) if path else folder).scan() for path in set(map(posixpath.dirname, files))}
+    wanted = {}
+    for path, source in files.items():
+        parent, name = posixpath.split(path)
+        if (is_folder := scans[parent].get(name)) is not None:
+            if not is_folder and _is_same(source, folder.child(path).open()):
                 continue
-            check_replaceable(target, overwrite)
-        wanted[name] = source
+            check_replaceable(folder.child(path), overwrite, is_folder)
+        wanted[path] = source
     return wanted
 
 
-def copy(sources: dict[str, Source], folder: Location) -> list[str]:
-    for name, source in sources.items():
-        with folder.child(name).create(source.size) as output:
-            for start in range(0, source.size, _PART):
-                output.write(source.read(start, min(_PART, source.size - start)))
-    return [folder.child(name).name for name in sources]
+def copy(files: Mapping[str, Source], folder: Location) -> list[str]:
+    def copy_one(path: str) -> str:
+        target = folder.child(path)
+        with target.create(files[path].size) as output:
+            for part in _parts(files[path]):
+                output.write(part)
+        return target.name
+
+    return run_parallel(copy_one, list(files), _SIDE_BY_SIDE)
+
+
+def _is_same(one: Source, other: Source) -> bool:
+    return one.size == other.size and all(a == b for a, b in zip(_parts(one), _parts(other)))
+
+
+def _parts(source: Source) -> Iterator[bytearray]:
+    for start in range(0, source.size, _PART):
+        yield source.read(start, min(_PART, source.size - start))
