@@ -45,9 +45,11 @@ def wanted(
     if views is not None and dtype is None and not framework.goes_by_name:
         return Wanted(views, [None] * len(views), [framework] * len(views))
     items = Wanted([], [], [])
-    for name, tensor in tensors:
-        record = tensor._record
-        current = None if framework.keeps_quantized and record.quantized else record.dtype
+    tensors = list(tensors)
+    records = (tensor._record for _, tensor in tensors)
+    types = [None if framework.keeps_quantized and record.quantized else record.dtype for record in records]
+    rule.look_at((name, current) for (name, _), current in zip(tensors, types))
+    for (name, tensor), current in zip(tensors, types):
         items.views.append(tensor._view)
         items.dtypes.append(rule.target(name, tensor, current))
         items.frameworks.append(framework.placing(name))

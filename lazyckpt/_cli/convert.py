@@ -15,7 +15,8 @@ import warnings
 
 from lazyckpt._cli.options import SOURCE_HELP, add_repeated, key_and_value, nested, source_options, storage_option
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._tree.printing import printable
+from lazyckpt._sizes import format_size
+from lazyckpt._tree.printing import plural, printable
 
 _MOST_SHOWN = 10  # lines of each kind on stderr
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeated(
         parser, "--rename", "REGEX=TEXT", r"replace within each name, after selecting; \1 is the first group", _rule
     )
-    parser.add_argument("--dtype", help="cast the floats of 16 bits or more, for example to bfloat16")
+    parser.add_argument("--dtype", help="cast the weights of 16 bits or more, for example to bfloat16")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards of up to this size, such as 5GB")
     parser.add_argument("--format", help="the format to write, whatever the extension")
     parser.add_argument(
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeated(parser, "--dest-option", "KEY=VALUE", "as --storage-option, for DEST", storage_option)
     parser.add_argument("--no-check", action="store_true", help="ignore SOURCE's checksums, to salvage a damaged file")
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
+    parser.add_argument("--dry-run", action="store_true", help="list what would be written and left out; write nothing")
 
 
 def _rule(text: str) -> tuple[re.Pattern[str], str]:
@@ -60,7 +62,7 @@ def _rule(text: str) -> tuple[re.Pattern[str], str]:
 
 def run(arguments: argparse.Namespace) -> int:
     from lazyckpt._saving.commit import DestinationExists
-    from lazyckpt._saving.convert import convert
+    from lazyckpt._saving.convert import DryRun, convert
 
     try:
         with warnings.catch_warnings(record=True, action="ignore", category=UserWarning):  # the result lists them
@@ -82,23 +84,29 @@ def run(arguments: argparse.Namespace) -> int:
                 overwrite=arguments.force,
                 check=not arguments.no_check,
                 dest_options=nested(arguments.dest_option),
+                dry_run=arguments.dry_run,
                 progress=sys.stderr.isatty(),
                 **source_options(arguments),
             )
     except DestinationExists as error:
         raise FileExistsError(f"{error.args[0]} exists; pass --force to replace it") from None
     _report("warning", result.warnings)
-    _report("left out", [f"{name} ({what})" for name, what in result.left_out.items()])
+    left_out = [f"{name} ({what})" for name, what in result.left_out.items()]
+    _report("left out", left_out, most=len(left_out) if arguments.dry_run else _MOST_SHOWN)
     if arguments.json:
         print_json(dataclasses.asdict(result))
+    elif isinstance(result, DryRun):
+        print_lines(f"{format_size(size):>9}  {printable(path)}" for path, size in result.sizes.items())
+        total = format_size(sum(result.sizes.values()))
+        print(f"{total:>9}  in {plural(len(result.sizes), 'file')}; nothing was written")
     else:
         print_lines(map(printable, result.written))
     return 0
 
 
-def _report(label: str, lines: list[str]) -> None:
-    shown = lines[:_MOST_SHOWN]
-    if len(lines) > _MOST_SHOWN:
-        shown.append(f"{len(lines) - _MOST_SHOWN:,} more; --json lists them all")
+def _report(label: str, lines: list[str], most: int = _MOST_SHOWN) -> None:
+    shown = lines[:most]
+    if len(lines) > most:
+        shown.append(f"{len(lines) - most:,} more; --json lists them all")
     for line in shown:
         print(f"lazyckpt: {label}: {printable(line)}", file=sys.stderr)

@@ -34,6 +34,7 @@ class WeightsName(NamedTuple):
         stem, dot, extension = name.rpartition(".")
         if not dot:
             return cls(name, "", "")
+        stem = re.sub(r"-\d{5}-of-\d{5}\Z", "", stem) if extension == "gguf" else stem  # the first part opens all
         first, _, variant = stem.partition(".")
         if first in (*_MODEL_STEMS, _ADAPTER_STEM) and re.fullmatch(r"\w+", variant):
             return cls(first, variant, extension)
@@ -46,6 +47,11 @@ class WeightsName(NamedTuple):
     @property
     def is_adapter(self) -> bool:
         return self.stem == _ADAPTER_STEM
+
+    @property
+    def family(self) -> str:
+        """The stem, whatever the format: transformers has one for safetensors and another for torch files."""
+        return "model" if self.stem == "pytorch_model" else self.stem
 
     @property
     def file(self) -> str:
@@ -84,6 +90,20 @@ def standard_names(names: Collection[str] | None) -> list[str]:
             return []  # the choice is the user's
         found = [name for variant in variants for name in names_by_rank(variant) if name in names]
     return found or [name for name in names_by_rank(adapter=True) if name in names]
+
+
+def preferred_to(entry: str, names: Collection[str], is_default: bool) -> list[str]:
+    """Those of a folder's names that a reader would open in place of `entry`.
+
+    A reader that is asked for a variant or an adapter passes over other weights, so those count only if `entry`
+    `is_default`: meant as what the folder itself opens as.
+    """
+    own = WeightsName.parse(entry)
+    ranked = names_by_rank(own.variant, own.is_adapter) if own.is_standard else []
+    if is_default:
+        ranked = [*standard_names({*names, entry}), *ranked]
+    preferred = dict.fromkeys(ranked[: ranked.index(entry)] if entry in ranked else ranked)
+    return [name for name in preferred if name in names]
 
 
 def is_training_state(name: str) -> bool:

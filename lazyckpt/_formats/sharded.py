@@ -44,4 +44,5 @@ def join(indexes: Sequence[Index]) -> Index:
     named = tuple(dict.fromkeys(name for index in indexes for name in index.globals))
     checksums = tuple(checksum for index in indexes for checksum in index.checksums)
     remarks = tuple(remark for index in indexes for remark in index.remarks)
-    return Index("sharded", records, metadata, globals=named, checksums=checksums, remarks=remarks)
+    shards = tuple(Index(index.format, {}, index.metadata) for index in indexes)
+    return Index("sharded", records, metadata, globals=named, checksums=checksums, remarks=remarks, shards=shards)

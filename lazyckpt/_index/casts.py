@@ -1,11 +1,14 @@
 """Casts between element types that give torch's values, without torch."""
 
 import functools
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._index.dtypes import DType, parse_dtype
+from lazyckpt._index.sparing import Described, is_step, is_wide_float, quantization_parts
 
 
 class CastRule:
@@ -13,15 +16,30 @@ class CastRule:
 
     def __init__(self, dtype: Any) -> None:
         self.function = dtype if callable(dtype) and not isinstance(dtype, type) else None
-        self._single = None if dtype is None or self.function else parse_dtype(dtype)
+        self.single = None if dtype is None or self.function else parse_dtype(dtype)
+        self._spared: set[str] = set()
+        self._is_to_warn = self.single is not None and not self.single.is_float and self.single.carrier.kind in "biu"
+
+    def look_at(self, tensors: Iterable[Described]) -> None:
+        """Show it all the tensors first, since only its neighbours tell a quantized weight's parts from a weight."""
+        if self.single:
+            self._spared = quantization_parts(tensors)
 
     def target(self, name: str, tensor: Any, current: DType | None) -> DType | None:
         """The type to cast a tensor to, or `None` to leave it. `current` is `None` if it is to stay quantized."""
         if self.function:
             chosen = self.function(name, tensor)
             return None if chosen is None else parse_dtype(chosen)
-        # 8-bit floats mean nothing without their scales, so one type for all passes them over.
-        return self._single if current and current.is_float and current.itemsize >= 2 else None
+        if not self.single or not is_wide_float(current) or name in self._spared or is_step(name, tensor):
+            return None
+        if self._is_to_warn:
+            self._is_to_warn = False
+            warnings.warn(
+                f"{self.single.name} as the dtype is a plain cast and not quantization: no scale is computed, "
+                "and each weight loses its fraction",
+                stacklevel=1,
+            )
+        return self.single
 
 
 def check_castable(source: DType, target: DType) -> None:

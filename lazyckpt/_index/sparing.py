@@ -3,8 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from lazyckpt._index.dtypes import DType
 
@@ -15,11 +15,8 @@ _SCALE = re.compile(r"scale|zero|offset|shift|absmax|q(uant_)?map|codebook|\Abia
 _CODES = re.compile(r"weight|kernel|codes|blocks|_data|qdata|\AW_q\Z|\Astate\d\Z")
 _CACHE_SCALE = re.compile(r"(k|v|q|kv|prob)_scale")  # in the attention of a quantized model
 
-
-class Described(NamedTuple):
-    name: str
-    shape: Sequence[int]
-    dtype: DType | None  # `None` if it stays quantized
+#: A tensor's name and type. The type is `None` if the tensor stays quantized.
+Described = tuple[str, DType | None]
 
 
 def is_wide_float(dtype: DType | None) -> bool:
@@ -27,9 +24,9 @@ def is_wide_float(dtype: DType | None) -> bool:
     return dtype is not None and dtype.is_float and dtype.itemsize >= 2
 
 
-def is_step(name: str, shape: Sequence[int]) -> bool:
+def is_step(name: str, tensor: Any) -> bool:
     """An optimizer counts its steps in a float. In bfloat16, 301 becomes 300, and adding one no longer changes it."""
-    return (name == "step" or name.endswith((".step", "/step"))) and math.prod(shape) == 1
+    return (name == "step" or name.endswith((".step", "/step"))) and math.prod(tensor.shape) == 1
 
 
 def quantization_parts(tensors: Iterable[Described]) -> set[str]:
@@ -37,7 +34,7 @@ def quantization_parts(tensors: Iterable[Described]) -> set[str]:
     floats: list[str] = []
     codes: dict[str, list[str]] = defaultdict(list)  # the last parts of their names, by module
     packed = set()
-    for name, _, dtype in tensors:
+    for name, dtype in tensors:
         if is_wide_float(dtype):
             floats.append(name)
         elif _BITSANDBYTES_STATE in name:

@@ -10,10 +10,11 @@ import msgspec
 
 from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._formats import text
+from lazyckpt._formats.filenames import indexed_file
 from lazyckpt._formats.pt_loader import weight_files
 from lazyckpt._formats.writing import FolderWriter
 from lazyckpt._limits import Limits
-from lazyckpt._saving.destination import INDEX_SUFFIX
+from lazyckpt._saving.destination import Destination
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.base import Location
 from lazyckpt._storage.local import writing as local
@@ -42,11 +43,12 @@ class Replacement:
     Each file is written as `staged[name]`. Then either `commit` or `abandon` is called.
     """
 
-    def __init__(self, folder: Location, name: str, files: list[str], manifest: bool, overwrite: bool) -> None:
+    def __init__(self, destination: Destination, files: list[str], manifest: bool, overwrite: bool) -> None:
+        folder, name = destination.folder, destination.name
         self._folder = folder
         self._name = name
         self._files = files
-        self._index = name + INDEX_SUFFIX
+        self._index = destination.index
         self._manifest = posixpath.splitext(name)[0] + ".yaml"
         self._is_sharded = files != [name]
         self.entry = self._index if self._is_sharded else name
@@ -57,6 +59,8 @@ class Replacement:
         for file in touched:
             if file in existing:
                 check_replaceable(folder.child(file), overwrite, is_folder=existing[file])
+        #: The names in the folder that this save does not replace.
+        self.others = existing.keys() - touched
         self._old_shards = self._shards_of(self._index) if self._index in existing else set()
         self._has_old_manifest = self._is_own_manifest()
         if manifest and self._manifest in existing and not self._has_old_manifest:
@@ -141,7 +145,7 @@ class Replacement:
         stale = {file for file in beside if file.lower().endswith(extension)}
         stale -= {*self._files, self._index, self._manifest}
         for other, is_folder in self._existing.items():
-            if stale and other.endswith(INDEX_SUFFIX) and other != self._index and not is_folder:
+            if stale and indexed_file(other) and other != self._index and not is_folder:
                 stale -= self._shards_of(other)
         return sorted(stale)
 

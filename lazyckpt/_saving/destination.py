@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt._formats import table
+from lazyckpt._formats.filenames import WeightsName, indexed_file
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.urls import location_of
 
-INDEX_SUFFIX = ".index.json"
 
 
 class Destination(NamedTuple):
@@ -17,6 +17,18 @@ class Destination(NamedTuple):
     name: str  # of the checkpoint, were it one file
     flavour: table.Flavour
     is_in_folder: bool  # whether the caller named a folder, and not the checkpoint
+    named_index: str = ""  # the shard index's name, where that does not follow from `name`
+
+    @property
+    def index(self) -> str:
+        return self.named_index or self.name + ".index.json"
+
+    def for_weights(self, name: WeightsName, subfolder: str = "", is_default: bool = True) -> "Destination":
+        """Within this folder, the place of weights that were called `name`. They keep their stem and variant."""
+        standard = WeightsName.parse(self.flavour.standard_name)
+        new = WeightsName(standard.stem if name.family == "model" else name.stem, name.variant, standard.extension)
+        folder = self.folder.child(subfolder) if subfolder else self.folder
+        return Destination(folder, new.file, self.flavour, is_default, new.index)
 
 
 def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[str, Any] | None) -> Destination:
@@ -26,9 +38,8 @@ def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[st
         raise ValueError("the destination is empty")
     # A state of its own keeps a save out of the stats and the cache of the checkpoint that it reads.
     location = location_of(path, OpenState(storage_options=options, is_saving=True))
-    name = location.basename
-    if name.lower().endswith(INDEX_SUFFIX):
-        name = name[: -len(INDEX_SUFFIX)]
+    name = indexed_file(location.basename) or location.basename
+    index = location.basename if name != location.basename else ""
     flavour = table.choose_flavour(format, name) if format else table.flavour_by_extension(name)
     if flavour and flavour.is_folder:
         if not name:
@@ -36,7 +47,7 @@ def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[st
     elif path.endswith(("/", os.sep)) or _is_folder(location):
         flavour = table.choose_flavour(format or "safetensors", "")
         return Destination(location, flavour.standard_name, flavour, is_in_folder=True)
-    return Destination(location.parent(), name, flavour or table.choose_flavour(None, location.name), False)
+    return Destination(location.parent(), name, flavour or table.choose_flavour(None, location.name), False, index)
 
 
 def _is_folder(location: Location) -> bool:

@@ -11,7 +11,7 @@ from lazyckpt._batching import batched
 from lazyckpt._formats.writing import Contents, Writer
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.casts import CastRule
-from lazyckpt._index.dtypes import DTYPES
+from lazyckpt._index.dtypes import DTYPES, DType
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.nodes import tensor_types
@@ -37,13 +37,17 @@ def gather(
     made: dict[int, TensorToWrite] = {}  # in a structure, one object under two names stays one object
     for name, value in name_leaves(obj, leaf=kinds).items():
         if not nested or id(value) not in made:
-            made[id(value)] = _to_write(name, value, writer, format, rule, keep_objects)
+            made[id(value)] = TensorToWrite(name, value)
         tensors[name] = made[id(value)]
+    rule.look_at((name, _type_to_cast(tensor, writer)) for name, tensor in tensors.items())
+    for name, tensor in tensors.items():
+        if tensor.name == name:
+            _settle(tensor, writer, format, rule, keep_objects)
 
     def replaced(leaf: Any) -> Any:
         if not isinstance(leaf, kinds):
             return leaf
-        return made.get(id(leaf)) or _to_write("(unnamed)", leaf, writer, format, CastRule(None), keep_objects)
+        return made.get(id(leaf)) or _settle(TensorToWrite("(unnamed)", leaf), writer, format, CastRule(None), keep_objects)
 
     if nested:
         return Contents(tensors, {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
@@ -53,13 +57,15 @@ def gather(
     return Contents(tensors, {}, tensors)
 
 
-def _to_write(
-    name: str, value: Any, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool
-) -> TensorToWrite:
-    tensor = TensorToWrite(name, value)
-    record = tensor.record
-    stays_quantized = writer.keeps_encodings and record and record.quantized
-    if target := rule.target(name, value, None if stays_quantized else tensor.dtype):
+def _type_to_cast(tensor: TensorToWrite, writer: type[Writer]) -> DType | None:
+    stays_quantized = writer.keeps_encodings and tensor.record and tensor.record.quantized
+    return None if stays_quantized else tensor.source_dtype
+
+
+def _settle(tensor: TensorToWrite, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool) -> TensorToWrite:
+    """Choose its type, and check that it can be written."""
+    name, record = tensor.name, tensor.record
+    if target := rule.target(name, tensor.value, _type_to_cast(tensor, writer)):
         tensor.cast_to(target)
     if record and not (writer.keeps_encodings and record.is_meta):
         record.check_readable(name)

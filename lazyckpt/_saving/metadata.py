@@ -4,8 +4,10 @@ from typing import Any
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.table import Flavour
 from lazyckpt._index.records import Index
+from lazyckpt._threads import run_parallel
 
 #: Metadata that ties a file to its manifest, and is untrue of a conversion of that file.
 _MANIFEST_KEYS = frozenset({"converter", "format_version", "source_sha256"})
@@ -41,9 +43,10 @@ def left_out(checkpoint: Checkpoint, kept: dict[str, Any]) -> dict[str, str]:
 
 def _files(checkpoint: Checkpoint) -> list[Index]:
     """The indexes of its shards, or else one with its own metadata, which the user may have changed."""
-    own, *shards = internals.indexes_of(checkpoint)
-    if checkpoint.format == "sharded" and (shards or own.shards):
-        return shards or list(own.shards)
+    if checkpoint.format == "sharded":
+        named = run_parallel(lambda shard: shard.prepare(), internals.shards_of(checkpoint), SIDE_BY_SIDE)
+        if shards := named or internals.index_of(checkpoint).shards:
+            return list(shards)
     return [Index(checkpoint.format or "", {}, checkpoint.metadata)]
 
 

@@ -47,5 +47,8 @@ class Safetensors(FileWriter):
             raise ValueError(f"safetensors does not read a header of {len(text):,} bytes; set a maximum shard size")
         self._header = len(text).to_bytes(8, "little") + text
 
+    def expected_size(self) -> int:
+        return len(self._header) + self.contents.nbytes
+
     def write(self, output: OutputFile, stream: TensorStream) -> None:
         stream.write(output, self._header, (self.contents.tensors[name] for name in self._order))
