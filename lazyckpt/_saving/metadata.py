@@ -17,7 +17,7 @@ _PER_SHARD = ("mega.", "tensorplay.")  # the prefixes of a shard's number, check
 _MOST_KEYS_NAMED = 5
 
 
-def carried(checkpoint: Checkpoint, flavour: Flavour) -> dict[str, Any]:
+def carried_metadata(checkpoint: Checkpoint, flavour: Flavour) -> dict[str, Any]:
     """That of its file, or what all its shards agree on."""
     if not flavour.writer.takes_metadata:
         return {}
@@ -32,7 +32,7 @@ def carried(checkpoint: Checkpoint, flavour: Flavour) -> dict[str, Any]:
     }
 
 
-def left_out(checkpoint: Checkpoint, kept: dict[str, Any]) -> dict[str, str]:
+def lost_metadata(checkpoint: Checkpoint, kept: dict[str, Any]) -> dict[str, str]:
     """The entry for a conversion's `left_out`, if there is anything to report."""
     in_shards = {key for file in _files(checkpoint) for key in file.metadata if not key.startswith(_PER_SHARD)}
     lost = sorted((in_shards | checkpoint.metadata.keys()) - kept.keys() - _BOOKKEEPING_KEYS)

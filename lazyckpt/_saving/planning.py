@@ -17,7 +17,7 @@ from lazyckpt._formats.pt_loader.writer import Manifest
 from lazyckpt._formats.table import Flavour
 from lazyckpt._formats.writing import Contents, FolderWriter
 from lazyckpt._index.casts import CastRule
-from lazyckpt._saving import metadata
+from lazyckpt._saving.metadata import carried_metadata
 from lazyckpt._saving.commit import FolderReplacement, Replacement
 from lazyckpt._saving.destination import Destination
 from lazyckpt._saving.gather import expansions, gather, split
@@ -74,7 +74,7 @@ def _contents_of(obj: Any, flavour: Flavour, options: Options) -> Contents:
     if isinstance(obj, Checkpoint):
         index = index_of(obj)
         if options.metadata is None:
-            given = metadata.carried(obj, flavour)
+            given = carried_metadata(obj, flavour)
     prepared, given = writer.prepare(obj, given, index)
     nested, rule = writer.nested and not shard_size, CastRule(options.dtype)
     whole = gather(prepared, writer, flavour.name, nested, rule, options.tied, options.keep_objects)

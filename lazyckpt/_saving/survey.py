@@ -231,6 +231,19 @@ class Survey:
                         self.files.setdefault(name, location.open())
 
 
+def models_beside(checkpoint: Checkpoint, folder: Location) -> dict[str, str]:
+    """What is left out when only a folder's own checkpoint is converted: the weights in its sub-folders."""
+    assert checkpoint.format is not None
+    if FORMATS[checkpoint.format].is_folder:
+        return {}
+    paths = (path for path in folders.models_within(folder) if not _is_redundant(path.partition("/")[0]))
+    return {f"{path}/": "further weights, which only a conversion to a folder keeps" for path in paths}
+
+
+def _is_redundant(folder: str) -> bool:
+    return folder in _EXPORT_FOLDERS or _STATE_FOLDER.fullmatch(folder) is not None
+
+
 def _identity(folder: Location) -> str:
     return os.path.realpath(folder.path) if isinstance(folder, LocalLocation) else folder.name.rstrip("/")
 
