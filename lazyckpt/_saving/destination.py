@@ -11,7 +11,6 @@ from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.urls import location_of
 
 
-
 class Destination(NamedTuple):
     folder: Location
     name: str  # of the checkpoint, were it one file

@@ -47,7 +47,9 @@ def gather(
     def replaced(leaf: Any) -> Any:
         if not isinstance(leaf, kinds):
             return leaf
-        return made.get(id(leaf)) or _settle(TensorToWrite("(unnamed)", leaf), writer, format, CastRule(None), keep_objects)
+        return made.get(id(leaf)) or _settle(
+            TensorToWrite("(unnamed)", leaf), writer, format, CastRule(None), keep_objects
+        )
 
     if nested:
         return Contents(tensors, {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
@@ -62,7 +64,9 @@ def _type_to_cast(tensor: TensorToWrite, writer: type[Writer]) -> DType | None:
     return None if stays_quantized else tensor.source_dtype
 
 
-def _settle(tensor: TensorToWrite, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool) -> TensorToWrite:
+def _settle(
+    tensor: TensorToWrite, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool
+) -> TensorToWrite:
     """Choose its type, and check that it can be written."""
     name, record = tensor.name, tensor.record
     if target := rule.target(name, tensor.value, _type_to_cast(tensor, writer)):

@@ -17,10 +17,10 @@ from lazyckpt._formats.pt_loader.writer import Manifest
 from lazyckpt._formats.table import Flavour
 from lazyckpt._formats.writing import Contents, FolderWriter
 from lazyckpt._index.casts import CastRule
-from lazyckpt._saving.metadata import carried_metadata
 from lazyckpt._saving.commit import FolderReplacement, Replacement
 from lazyckpt._saving.destination import Destination
 from lazyckpt._saving.gather import expansions, gather, split
+from lazyckpt._saving.metadata import carried_metadata
 from lazyckpt._saving.tasks import Outcome, Task, run_all
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.output import TEMPORARY_PREFIX
@@ -140,7 +140,9 @@ class _FilesPlan(_ReplacingPlan):
     def __init__(self, obj: Any, destination: Destination, options: Options) -> None:
         super().__init__(obj, destination, options)
         whole, name = self._whole, destination.name
-        self._manifest = _manifest(obj.checkpoint if isinstance(obj, TreeOf) else obj, whole) if options.manifest else None
+        self._manifest = (
+            _manifest(obj.checkpoint if isinstance(obj, TreeOf) else obj, whole) if options.manifest else None
+        )
         shards = split(whole, options.shard_size) if options.shard_size else [whole]
         self._stem, extension = posixpath.splitext(name)
         numbered = [f"{self._stem}-{n:05}-of-{len(shards):05}{extension}" for n in range(1, len(shards) + 1)]
@@ -173,7 +175,9 @@ class _FilesPlan(_ReplacingPlan):
 
     def run(self) -> tuple[list[str], list[str]]:
         replacement, manifest, child = self._replacement, self._manifest, self._destination.folder.child
-        tasks = [Task(writer, child(replacement.staged[file]), bool(manifest)) for file, writer in self._writers.items()]
+        tasks = [
+            Task(writer, child(replacement.staged[file]), bool(manifest)) for file, writer in self._writers.items()
+        ]
         with _abandoned_on_error(replacement, self._destination):
             outcomes = self._run_tasks(tasks)
             digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}

@@ -2,34 +2,21 @@
 
 import io
 import os
-import posixpath
 import stat
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager, suppress
-from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from contextlib import closing, suppress
+from typing import Any, BinaryIO
 
-import msgspec
-
-from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._api.internals import index_of
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._formats import table
-from lazyckpt._formats.pt_loader.writer import Manifest
-from lazyckpt._formats.writing import Contents, FileWriter, FolderWriter, Writer
+from lazyckpt._formats.writing import FileWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._index.casts import CastRule
 from lazyckpt._progress import progress_bar
-from lazyckpt._saving.commit import FolderReplacement, Replacement
-from lazyckpt._saving.destination import Destination, locate
-from lazyckpt._saving.gather import expansions, gather, split
+from lazyckpt._saving.destination import locate
 from lazyckpt._saving.planning import Options, SavePlan, plan_save, spoiled_warnings
-from lazyckpt._saving.tasks import Outcome, Task, run_all
-from lazyckpt._sizes import parse_size
-from lazyckpt._storage.output import TEMPORARY_PREFIX, StreamOutput
-
+from lazyckpt._storage.output import StreamOutput
 
 
 def save(
@@ -99,9 +86,13 @@ def plan_save_to(
 
 
 class _StreamPlan(SavePlan):
-    def __init__(self, obj: Any, dest: str | os.PathLike[str] | BinaryIO, flavour: table.Flavour, options: Options) -> None:
+    def __init__(
+        self, obj: Any, dest: str | os.PathLike[str] | BinaryIO, flavour: table.Flavour, options: Options
+    ) -> None:
         if options.shard_size or options.manifest or options.executor or flavour.is_folder:
-            raise ValueError("an open file takes one file alone: shards, a manifest, a folder or an executor need a path")
+            raise ValueError(
+                "an open file takes one file alone: shards, a manifest, a folder or an executor need a path"
+            )
         super().__init__(obj, flavour, options)
         self._dest, self._writer = dest, flavour.writer(self._whole)
 
