@@ -1,34 +1,32 @@
 """`lazyckpt.convert`: what goes into a converted checkpoint, and what is left out of it."""
 
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._api.opening import CACHE_SIZE, open
+from lazyckpt._api.opening import CACHE_SIZE, new_open_state, open, open_target
 from lazyckpt._api.patterns import Pattern
+from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
-from lazyckpt._saving import companions, dropping, pruning
-from lazyckpt._saving.destination import locate
-from lazyckpt._saving.save import TreeOf, save
+from lazyckpt._saving import companions, configs
+from lazyckpt._saving.choosing import Choice, Rename, as_tuple, choose
+from lazyckpt._saving.destination import Destination, locate
+from lazyckpt._saving.metadata import carried_metadata, lost_metadata
+from lazyckpt._saving.planning import Options, SavePlan, TreeOf, plan_save
+from lazyckpt._saving.save import plan_save_to
 from lazyckpt._saving.shares import warn_of_share
+from lazyckpt._saving.survey import Survey, Weights, models_beside
+from lazyckpt._storage.base import Location, Source
+from lazyckpt._storage.urls import location_of
 from lazyckpt._threads import Lock
-
-#: A function as for `Checkpoint.rename`, or regular expressions with their replacements.
-Rename = Callable[[str], str | None] | Mapping[Any, str] | Iterable[tuple[Pattern, str]]
-
-#: Metadata that ties a file to its manifest, and is untrue of a conversion of that file.
-_MANIFEST_KEYS = frozenset({"converter", "format_version", "source_sha256"})
-#: Metadata that describes the file and not the model, so that its loss is not worth a report.
-_BOOKKEEPING_KEYS = _MANIFEST_KEYS | {"format", "total_size", "total_parameters"}
-_MOST_KEYS_NAMED = 5
 
 #: Python has one hook for warnings in a process. Two threads that swapped it at once could leave it swapped for good.
 _RECORDING = Lock()
@@ -44,6 +42,14 @@ class Conversion:
     #: The names of what the source has and the result has not, each with what it is.
     left_out: dict[str, str]
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class DryRun(Conversion):
+    """What `convert` would have done."""
+
+    #: About how many bytes each file of `written` would take.
+    sizes: dict[str, int]
 
 
 def convert(
@@ -71,6 +77,7 @@ def convert(
     cache_size: int | str = CACHE_SIZE,
     executor: Executor | None = None,
     progress: bool = False,
+    dry_run: bool = False,
 ) -> Conversion:
     """Write a checkpoint, or a part of it, in another format or place, as `lazyckpt convert` does.
 
@@ -81,75 +88,139 @@ def convert(
     `limits`, `cache` and `cache_size` are those of `open`. `storage_options` serve the source, and also `dest`
     unless `dest_options` are given. The other options are those of `save`, but `overwrite` is off by default.
 
+    From a folder to a folder, the whole model is converted: the weights of sub-folders too, and the other files are
+    copied. With `dry_run`, nothing is written, and the result also has the `sizes` that the files would have.
+
     What the format cannot hold is no error, as it is to `save`: it is listed in the result's `left_out`.
     Warnings are issued when all is written, and are also listed in its `warnings`.
     """
     dest = os.fsdecode(dest)
     dest_options = storage_options if dest_options is None else dest_options
-    select, exclude = _as_list(select), _as_list(exclude)
+    choice = Choice(under, as_tuple(drop), as_tuple(select), as_tuple(exclude), rename)
+    options = Options(
+        metadata=metadata,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        tied=tied,
+        keep_objects=keep_objects,
+        manifest=manifest,
+        overwrite=overwrite,
+        check=check,
+        executor=executor,
+        progress=progress,
+    )
     with _RECORDING, warnings.catch_warnings(record=True) as caught, ExitStack() as opened:
         warnings.simplefilter("always", UserWarning)
+        found: Checkpoint | Location  # a folder is not opened yet, since it may hold several checkpoints
         if isinstance(source, Checkpoint):
             if limits is not None or cache is not None:
                 raise ValueError("the source is already open; give limits and cache to lazyckpt.open")
-            root = source
+            found = source
+        elif isinstance(source, str | os.PathLike):
+            open_state = new_open_state(storage_options, cache, cache_size)
+            opened.callback(open_state.close)
+            location = location_of(os.fsdecode(source), open_state)
+            found = location if _is_folder(location) else open_target(location, limits or Limits())
         else:
-            root = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
-            opened.enter_context(root)
-
-        warn_of_share(root)
-        provenance = internals.provenance_of(root)
-        beside = None
-        if isinstance(source, str | os.PathLike):
-            assert provenance.open_state is not None
-            beside = companions.find(os.fsdecode(source), provenance.open_state)
-        if _means_a_new_folder(dest, format, from_folder=beside is not None):
+            found = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
+            opened.enter_context(found)
+        if _means_a_new_folder(dest, format, from_folder=isinstance(found, Location)):
             dest += "/"
-        target, _, flavour, is_in_folder = locate(dest, format, dest_options)
-        to_copy = companions.plan(beside, target, overwrite) if beside and is_in_folder else {}
+        destination = locate(dest, format, dest_options)
+        weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype)
 
-        scope = dropping.without(root.under(under), drop)
-        contents: Checkpoint | TreeOf
-        if select or exclude or rename or max_shard_size or not _keeps_tree(root, flavour):
-            if keep_objects:
-                raise ValueError("objects are kept only in one torch file, with no select, exclude or rename; use drop")
-            if (select or exclude) and _keeps_tree(root, flavour) and dropping.is_nested(scope.tree):
-                warnings.warn(dropping.FLATTENED, stacklevel=1)
-            contents = _renamed(scope.select(*select, exclude=exclude), rename)
-            if not contents:
-                raise ValueError(f"{provenance.name}: there is no tensor to write")
-            left_out = pruning.left_out_of_flat(scope.tree)
-        elif flavour.format == "torch-zip" and not keep_objects:
-            tree, left_out = pruning.prune(scope.tree, provenance.limits)
-            contents = TreeOf(tree, scope)
+        # Everything is planned, and so checked, before anything is written.
+        plans: list[SavePlan] = []
+        for each in weights:
+            contents, own_options, lost = _prepare(each, choice, destination.flavour, options)
+            left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
+            if destination.is_in_folder:
+                keeps_stem = isinstance(found, Location) and not under
+                plans.append(plan_save(contents, _place_of(each, destination, keeps_stem), own_options))
+            else:
+                plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
+            _warn(plans[-1].warnings)
+        files = configs.edited(files, weights, configs.edits_for(dtype))
+        if files or len(plans) > 1:
+            _refuse_clashes(plans, files, destination)
+        files = companions.plan(files, destination.folder, overwrite)
+        if dry_run:
+            sizes = dict(_sizes(plans, files, destination))
         else:
-            contents, left_out = TreeOf(scope.tree, scope), {}
-        carried, metadata_left_out = _carried_metadata(root, flavour)
-
-        written = save(
-            contents,
-            dest,
-            format=format,
-            metadata={**carried, **(metadata or {})},
-            dtype=dtype,
-            max_shard_size=max_shard_size,
-            tied=tied,
-            keep_objects=keep_objects,
-            manifest=manifest,
-            overwrite=overwrite,
-            check=check,
-            storage_options=dest_options,
-            executor=executor,
-            progress=progress,
-        )
-        written += companions.copy(to_copy, target)
+            written = _write(plans, files, destination)
     for warning in caught:
         warnings.warn(warning.message, stacklevel=2)
-    return Conversion(flavour.name, written, left_out | metadata_left_out, [str(each.message) for each in caught])
+    name, texts = destination.flavour.name, [str(each.message) for each in caught]
+    return DryRun(name, list(sizes), left_out, texts, sizes) if dry_run else Conversion(name, written, left_out, texts)
 
 
-def _as_list(patterns: Pattern | Iterable[Pattern]) -> list[Pattern]:
-    return [patterns] if isinstance(patterns, str | re.Pattern) else list(patterns)
+def _is_folder(location: Location) -> bool:
+    try:
+        location.open()
+    except IsADirectoryError:
+        return True
+    return False
+
+
+def _parts(
+    source: Checkpoint | Location, destination: Destination, limits: Limits, choice: Choice, dtype: Any
+) -> tuple[list[Weights], dict[str, Source], dict[str, str]]:
+    """The checkpoints to convert, the files to copy, and what of a folder is left out."""
+    if isinstance(source, Checkpoint):
+        location = internals.provenance_of(source).location
+        return [Weights(source, location.basename if location else "")], {}, {}
+    if not destination.is_in_folder:
+        return [Weights(root := open_target(source, limits), "")], {}, models_beside(root, source)
+    survey = Survey(source, destination.folder, limits, is_cast=dtype is not None, is_partial=any(choice))
+    if any(choice) and not any(each.is_main for each in survey.weights):
+        paths = ", ".join(each.path for each in survey.weights)
+        raise ValueError(f"{source.name} holds several models, so tensors cannot be chosen; name one of {paths}")
+    return survey.weights, survey.files, survey.left_out
+
+
+def _prepare(
+    weights: Weights, choice: Choice, flavour: Flavour, options: Options
+) -> tuple[Checkpoint | TreeOf, Options, dict[str, str]]:
+    """What to save of one checkpoint, the options with its metadata, and what is left out."""
+    warn_of_share(weights.checkpoint)
+    contents, left_out = choose(weights.checkpoint, choice if weights.is_main else Choice(), flavour, options)
+    chosen = contents.checkpoint if isinstance(contents, TreeOf) else contents
+    metadata = carried_metadata(chosen, flavour)
+    left_out |= lost_metadata(chosen, metadata)
+    return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out
+
+
+def _place_of(weights: Weights, folder: Destination, keeps_stem: bool) -> Destination:
+    """A stem that libraries look for is always kept, and any other if `keeps_stem`."""
+    name = WeightsName.parse(weights.entry)
+    if name.is_standard or (keeps_stem and weights.entry):
+        return folder.for_weights(name, weights.folder, weights.is_default)
+    return folder
+
+
+def _sizes(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> list[tuple[str, int]]:
+    copies = [(destination.folder.child(path).name, file.size) for path, file in files.items()]
+    return [item for plan in plans for item in plan.sizes().items()] + copies
+
+
+def _refuse_clashes(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> None:
+    path, count = Counter(path for path, _ in _sizes(plans, files, destination)).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"two different files would be written as {path}; convert the weights' file by itself")
+
+
+def _write(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> list[str]:
+    written = []
+    for plan in plans:
+        paths, later = plan.run()
+        written += paths
+        _warn(later)
+    return written + companions.copy(files, destination.folder)
+
+
+def _warn(messages: list[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=1)
 
 
 def _means_a_new_folder(dest: str, format: str | None, from_folder: bool) -> bool:
@@ -158,47 +229,3 @@ def _means_a_new_folder(dest: str, format: str | None, from_folder: bool) -> boo
         return False
     has_extension = bool(os.path.splitext(dest)[1])
     return from_folder or not (format or has_extension)
-
-
-def _keeps_tree(root: Checkpoint, flavour: Flavour) -> bool:
-    """A torch file holds the structure of any source, and another nested format only that of its own."""
-    return flavour.format == "torch-zip" or (flavour.format == root.format and flavour.writer.nested)
-
-
-def _renamed(checkpoint: Checkpoint, rename: Rename) -> Checkpoint:
-    if callable(rename):
-        return checkpoint.rename(rename)
-    if isinstance(rename, str):
-        raise TypeError("rename is a function, or a dict of regular expressions and their replacements, not text")
-    pairs = rename.items() if isinstance(rename, Mapping) else rename
-    rules = [(re.compile(pattern), replacement) for pattern, replacement in pairs]
-    unused = dict.fromkeys(pattern for pattern, _ in rules)
-
-    def new_name(name: str) -> str:
-        for pattern, replacement in rules:
-            name, count = pattern.subn(replacement, name)
-            if count:
-                unused.pop(pattern, None)
-        return name
-
-    renamed = checkpoint.rename(new_name)
-    for pattern in unused:
-        warnings.warn(f"--rename {pattern.pattern} matches no name", stacklevel=1)
-    return renamed
-
-
-def _carried_metadata(root: Checkpoint, flavour: Flavour) -> tuple[dict[str, Any], dict[str, str]]:
-    """The source's metadata that the result gets, and what that leaves out. It means the same only in one format."""
-    formats = {root.format}
-    if "torsh_metadata" in root.metadata:  # ToRSh's safetensors are of both formats
-        formats.add("torsh")
-    carried = {}
-    if flavour.format in formats and flavour.writer.takes_metadata:
-        stale = _MANIFEST_KEYS if "source_sha256" in root.metadata else ()
-        carried = {key: value for key, value in root.metadata.items() if key not in stale}
-    lost = sorted(root.metadata.keys() - carried.keys() - _BOOKKEEPING_KEYS)
-    if not lost:
-        return carried, {}
-    if len(lost) > _MOST_KEYS_NAMED:
-        lost[_MOST_KEYS_NAMED:] = ["..."]
-    return carried, {"the metadata": ", ".join(lost)}
