@@ -96,7 +96,7 @@ def test_a_model_folder_takes_its_config_and_tokenizer_along(convert, tmp_path, 
         (folder / name).write_text(name)
     convert(folder, f"{s3.url}/run-1.5", "--max-shard-size", "70B", "--dest-option", f"endpoint_url={s3.endpoint}")
     convert(f"{s3.url}/run-1.5", "back", "--format", "pt")
-    assert sorted(os.listdir("back")) == sorted([*companions, "pytorch_model.bin"])
+    assert sorted(os.listdir("back")) == sorted([*companions, "README.md", "pytorch_model.bin"])
     assert [(tmp_path / "back" / name).read_text() for name in companions] == companions
     assert not lazyckpt.diff(lazyckpt.open("back"), lazyckpt.open(folder))
     (tmp_path / "back" / "config.json").write_text("edited")
