@@ -13,6 +13,7 @@ from lazyckpt._storage.base import cut_short
 
 # The fewest bytes that each can take. A count is checked against them before anything is made.
 _LEAST_PAIR, _LEAST_ARRAY = 13, 12
+LONGEST_VARINT = 10  # bytes, for 64 bits
 
 
 class Fields:
@@ -69,6 +70,20 @@ class Fields:
     def unsigned(self, width: int) -> int:
         """A little-endian number of so many bytes."""
         return int.from_bytes(self.take(width), "little")
+
+    def varint(self) -> int:
+        """A number in groups of 7 bits, the lowest first, as in protocol buffers."""
+        at = self.position - self._start
+        if 0 <= at < len(self._held) and self._held[at] < 0x80:
+            self.position += 1
+            return self._held[at]
+        value = 0
+        for place in range(LONGEST_VARINT):
+            (byte,) = self.take(1)
+            value |= (byte & 0x7F) << 7 * place
+            if byte < 0x80:
+                return value
+        raise FormatError(f"the number before byte {self.position:,} has no end")
 
     def text(self, length: int) -> str:
         try:

@@ -92,6 +92,7 @@ def _checkpoints(folder: Location, listing: Mapping[str, Location], limits: Limi
     indexes = [read_index(listing[name].open(), limits) for name in found]
     shards = {shard.location.name for index in indexes for shard in sharded.shards_in(index.records)}
     causes: dict[str, str] = {}
+    secondary: list[tuple[str, Probe, str]] = []
     for name, location in listing.items():
         if name.startswith(".") or name.lower().endswith(_COMPANIONS) or location.name in shards:
             continue
@@ -99,7 +100,10 @@ def _checkpoints(folder: Location, listing: Mapping[str, Location], limits: Limi
             continue
         try:
             probe = Probe(location.open(), limits)
-            if format := recognise(probe):
+            format = recognise(probe)
+            if format and FORMATS[format].is_secondary and format != demanded:
+                secondary.append((name, probe, format))
+            elif format:
                 if _is_a_model(probe, format, demanded):
                     found.append(name)
             elif cause := unsupported.identify(probe):
@@ -108,6 +112,7 @@ def _checkpoints(folder: Location, listing: Mapping[str, Location], limits: Limi
             continue
         except CheckpointError:
             found.append(name)  # a damaged checkpoint must not make its neighbour look like the only one
+    found = found or [name for name, probe, format in secondary if _is_a_model(probe, format, demanded)]
     if not found:
         message = f"the folder has no checkpoint; it holds {_listed(list(listing)) or 'nothing'}"
         if causes:

@@ -38,6 +38,8 @@ class Format(NamedTuple):
     is_split: bool = False
     #: Whether its tensors are in other files, of any format. It must hold those to `probe.format`.
     names_files: bool = False
+    #: Whether such a file is often an export or a copy of a checkpoint beside it. A folder then opens that one.
+    is_secondary: bool = False
 
     @property
     def reader(self) -> Any:
@@ -81,6 +83,9 @@ FORMATS = {
         Format("torsh", _TORSH),
         Format("pt-loader", names_files=True),
         Format("sharded", names_files=True),
+        Format("torch-export", is_secondary=True),
+        Format("onnx", is_secondary=True),
+        Format("flax-msgpack", is_secondary=True),
         Format("deepspeed-zero", is_folder=True),
         Format("torch-ranks", is_folder=True),
     )

@@ -19,7 +19,6 @@ _TABLE_FOOTER = (0xDB4775248B80FB57).to_bytes(8, "little")  # LevelDB's, which a
 
 _BY_NAME = {
     r"\.data-\d{5}-of-\d{5}\Z|(\A|[/\\])saved_model\.pb\Z": _TENSORFLOW,
-    r"\.msgpack\Z": _foreign("a MessagePack file, as Flax writes"),
 }
 _BY_HEAD = {
     rb"version https://git-lfs": "it is a Git LFS pointer and not the checkpoint; run `git lfs pull`",
@@ -35,8 +34,6 @@ _BY_HEAD = {
     rb"Rar!\x1a\x07": _compressed("RAR", "`unrar x`"),
     rb"(?s).{257}ustar": "it is a tar archive, but not one that torch.save wrote; extract it first",
     rb"\x89HDF\r\n": _foreign("HDF5"),
-    # A protocol buffer whose first field is the IR version, and whose second is one that a model may have next.
-    rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": _foreign("an ONNX model"),
     rb"(?s).{4}TFL3": _foreign("a TensorFlow Lite model"),
     rb"lmgg|fmgg|tjgg": _foreign("in a GGML format from before GGUF"),
 }

@@ -9,7 +9,7 @@ from lazyckpt._errors import CheckpointError, FormatError
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import BYTE, DType
 from lazyckpt._index.formula import Formula
-from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, c_strides, positions
+from lazyckpt._index.records import Blob, Box, Encoding, Fetch, Record, Shape, byte_record, c_strides, positions
 
 
 class Unreadable(Encoding):
@@ -27,6 +27,11 @@ class Unreadable(Encoding):
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
         raise CheckpointError(self.reason)
+
+
+def unreadable(reason: str, shape: Shape, blob: Blob, stored_as: str | None = None) -> Record:
+    """A tensor whose type is not known, listed as bytes. `raw()` gives the blob."""
+    return Record(BYTE, shape, encoding=Unreadable(reason, byte_record(blob, 0, blob.size), stored_as))
 
 
 class Meta(Unreadable):
@@ -124,7 +129,12 @@ class PackedBits(Encoding):
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
         grids = np.ix_(*(positions(pick) * stride for pick, stride in zip(box, self.strides)))
         bit = np.asarray(sum(grids))
-        (packed,) = fetch([(self.parts[0], (bit.reshape(-1) // 8,))])
+        byte = bit.reshape(-1) // 8
+        span = range(byte.min(), byte.max() + 1)
+        if len(span) <= len(byte):  # a range is planned much sooner than a list
+            packed = fetch([(self.parts[0], (span,))])[0][byte - span.start]
+        else:
+            (packed,) = fetch([(self.parts[0], (byte,))])
         return np.asarray((packed.reshape(bit.shape) >> (bit % 8).astype(np.uint8)) & (1 << self.bits) - 1)
 
 

@@ -13,7 +13,6 @@ from safetensors.torch import save
 import lazyckpt
 from tests.samples.array_formats import samples, zip_bytes
 
-ONNX = b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x00"
 BUNDLE_INDEX = b"\0\0\6\x08\x01\x1a\x02\x08\x01" + bytes(40) + b"\x57\xfb\x80\x8b\x24\x75\x47\xdb"
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(100)
 
@@ -53,7 +52,6 @@ def test_a_file_cut_at_any_length(write):
         (HDF5, "HDF5"),
         (b"MATLAB 7.3".ljust(512) + HDF5, "HDF5"),
         (zip_bytes({"model.weights.h5": HDF5}), "Keras"),
-        (ONNX, "ONNX"),
         (BUNDLE_INDEX, "TensorFlow bundle"),
         (zip_of_text(), "zip file.*notes.txt"),
         (b'{"architectures": []}', "weight_map"),
@@ -72,7 +70,6 @@ def test_a_foreign_file(tmp_path, data, cause):
     [
         ({"ckpt-1.index": BUNDLE_INDEX, "ckpt-1.data-00000-of-00001": b"any floats"}, "TensorFlow bundle"),
         ({"saved_model.pb": b"\x08\x01\x12 and the graph"}, "TensorFlow bundle"),
-        ({"config.json": b"{}", "model.onnx": ONNX}, "ONNX"),
     ],
 )
 def test_a_foreign_folder(tmp_path, files, cause):
