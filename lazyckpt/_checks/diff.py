@@ -1,14 +1,17 @@
 """`lazyckpt.diff`."""
 
 import math
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._api.tensor import LazyTensor, record_of, view_of
 from lazyckpt._checks.scan import Job, as_checkpoint, numbers, scan
+from lazyckpt._checks.values import ValueChange, changed_values
 from lazyckpt._engine.reading import as_bytes
+from lazyckpt._errors import LimitError
 from lazyckpt._index.records import Shape
 
 _STEP = 1 << 17  # elements at a time, so that the wide temporaries stay in the processor's cache
@@ -33,26 +36,45 @@ class Difference:
     added: list[str]
     removed: list[str]
     changed: dict[str, Change]
+    #: What differs beside tensors, by path.
+    values: dict[str, ValueChange] = field(default_factory=dict)
+    #: Whether `values` count toward its truth.
+    counts_values: bool = field(default=False, repr=False)
 
     def __bool__(self) -> bool:
-        return bool(self.added or self.removed or self.changed)
+        return bool(self.added or self.removed or self.changed or (self.counts_values and self.values))
 
 
-def diff(a: Any, b: Any, *, rtol: float = 0, atol: float = 0, progress: bool = False) -> Difference:
+def diff(
+    a: Any, b: Any, *, rtol: float = 0, atol: float = 0, values: bool = False, progress: bool = False
+) -> Difference:
     """Compare two checkpoints, paths or structures of tensors by name, in bounded memory.
 
     Values agree when `|a - b| <= atol + rtol * |b|`, or both are NaN. Another dtype is a change in itself,
     unless a tolerance is given and the values are within it.
+
+    The plain values that differ, such as an epoch, are listed too. They make the result true only with `values`.
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError("rtol and atol cannot be negative")
-    first, second = dict(as_checkpoint(a).items()), dict(as_checkpoint(b).items())
+    checkpoints = as_checkpoint(a), as_checkpoint(b)
+    try:
+        # A structure in memory keeps its plain values, which its checkpoint lacks.
+        plain = changed_values(*(made if made.format else given for made, given in zip(checkpoints, (a, b))))
+    except LimitError as error:
+        if values:
+            raise
+        plain = {}
+        warnings.warn(str(error), stacklevel=2)
+    first, second = (dict(checkpoint.items()) for checkpoint in checkpoints)
     pairs = {name: _Comparison(tensor, second[name], rtol, atol) for name, tensor in first.items() if name in second}
     scan([job for pair in pairs.values() if (job := pair.job())], "Comparing", progress)
     return Difference(
         [name for name in second if name not in first],
         [name for name in first if name not in second],
         {name: change for name, pair in pairs.items() if (change := pair.change())},
+        plain,
+        values,
     )
 
 

@@ -1,4 +1,4 @@
-"""Compare two checkpoints of any formats, tensor by tensor. The exit status is 1 if they differ.
+"""Compare two checkpoints of any formats, tensor by tensor. The exit status is 1 if their tensors differ.
 
 examples:
   lazyckpt diff base-model fine-tuned-model
@@ -20,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument("--rtol", type=float, default=0, help="values agree within ATOL + RTOL * |b|")
     parser.add_argument("--atol", type=float, default=0)
+    parser.add_argument(
+        "--values", action="store_true", help="let plain values, such as an epoch, count as differences"
+    )
     parser.add_argument("--under-a", metavar="PREFIX", default="", help="compare what lies under this prefix in A")
     parser.add_argument("--under-b", metavar="PREFIX", default="", help="the same for B")
 
@@ -27,9 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with open_source(arguments.a, arguments) as root_a, open_source(arguments.b, arguments) as root_b:
         first, second = root_a.under(arguments.under_a), root_b.under(arguments.under_b)
-        found = diff(first, second, rtol=arguments.rtol, atol=arguments.atol, progress=sys.stderr.isatty())
+        found = diff(
+            first,
+            second,
+            rtol=arguments.rtol,
+            atol=arguments.atol,
+            values=arguments.values,
+            progress=sys.stderr.isatty(),
+        )
     if arguments.json:
-        print_json(dataclasses.asdict(found))
+        print_json({key: value for key, value in dataclasses.asdict(found).items() if key != "counts_values"})
     else:
         print_lines(map(printable, _lines(found, len(first))))
     return 1 if found else 0
@@ -38,11 +48,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _lines(found: Difference, tensors_in_first: int) -> list[str]:
     width = column_width(found.changed)
     same = tensors_in_first - len(found.removed) - len(found.changed)
+    summary = f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {same} the same"
+    if found.values:
+        summary += f"; plain values that differ: {len(found.values):,}"
     return [
         *(f"- {name}" for name in found.removed),
         *(f"+ {name}" for name in found.added),
         *(f"~ {name:{width}}  {_describe(change)}" for name, change in found.changed.items()),
-        f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {same} the same",
+        *(f"* {path}  {each.old or '(absent)'} -> {each.new or '(absent)'}" for path, each in found.values.items()),
+        summary,
     ]
 
 

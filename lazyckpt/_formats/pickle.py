@@ -1,15 +1,16 @@
-"""A plain pickle, whose numpy arrays and torch storages lie among its opcodes."""
+"""A plain pickle, whose numpy arrays and torch storages lie among its opcodes. joblib's is read here too."""
 
 import re
 from typing import Any
 
 from lazyckpt._errors import FormatError
-from lazyckpt._formats.containers.pickle import indexing
+from lazyckpt._formats.containers.pickle import indexing, joblib
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index
 from lazyckpt._tree.values import Opaque
 
+HEAD = 512  # bytes by which it is recognised
 _START = re.compile(
     rb"""
     \x80[\2-\5] (?! .{0,80}\x03f32 (?<!\x8c\x03f32) )   # a ToRSh file of 128 tensors starts alike
@@ -22,17 +23,14 @@ _START = re.compile(
 
 
 def matches(probe: Probe) -> bool:
-    return _START.match(probe.head[:512]) is not None
+    return _START.match(probe.head[:HEAD]) is not None
 
 
 def read_index(probe: Probe) -> Index:
     cursor, vocabulary = indexing.begin(probe)
-    try:
-        tree = Machine(cursor, vocabulary, load_persistent=_stored_elsewhere).run()
-    finally:
-        if "joblib.numpy_pickle.NumpyArrayWrapper" in vocabulary.globals:
-            raise FormatError("it was written by joblib, whose arrays are not part of the pickle; use joblib.load")
-    return indexing.index_of("pickle", tree, vocabulary, remarks=indexing.leftover(cursor))
+    tree = Machine(cursor, vocabulary, _stored_elsewhere, interruptions=joblib.INTERRUPTIONS).run()
+    format = "pickle" if joblib.WRAPPERS.isdisjoint(vocabulary.globals) else "joblib"
+    return indexing.index_of(format, tree, vocabulary, remarks=indexing.leftover(cursor))
 
 
 def _stored_elsewhere(identity: Any) -> Opaque:

@@ -15,6 +15,9 @@ from lazyckpt._garbage import collector_paused
 from lazyckpt._models.matching import Matcher, Write, tie
 from lazyckpt._models.state import state_dict
 from lazyckpt._models.writing import ModuleFiller, Slot, slots
+from lazyckpt._tree.nodes import is_wrapper_tensor
+from lazyckpt._tree.values import Opaque
+from lazyckpt._tree.walk import other_leaves
 
 _SHOWN = 10
 
@@ -56,6 +59,7 @@ def load_into(
                     matcher.run_post_hooks(left)
                 problems += _name_problems(left, _left_empty(on_meta, writes, filler), tensors)
         if problems:
+            problems = _naming_wrappers(problems, module, saved_tree)
             raise MismatchError("\n  ".join([f"it does not fit this {type(module).__name__}:", *problems]))
         new = filler.write(writes, progress)
         matcher.settle()
@@ -111,6 +115,20 @@ def _name_problems(keys: _IncompatibleKeys, empty: list[str], tensors: Mapping[s
     if prefixes and 2 * max(prefixes.values()) > len(missing):
         return [*problems, f"try under({prefixes.most_common(1)[0][0]!r}) first"]
     return problems and [*problems, "strict=False loads what does fit"]
+
+
+def _naming_wrappers(problems: list[str], module: Module, saved_tree: Any) -> list[str]:
+    """Of a wrapper tensor, such as torchao's, torch says only that it is an `Opaque`. This names its class instead."""
+    wanted = {slot.name for slot in slots(module)}
+    by_class: dict[str, list[str]] = {}
+    for name, leaf in other_leaves(saved_tree, scalars=False):
+        if name in wanted and is_wrapper_tensor(leaf):
+            by_class.setdefault(leaf.name, []).append(name)
+    named = [
+        f"saved as {kind}, whose values only that class can compute from the parts that are listed: {_some(names)}"
+        for kind, names in by_class.items()
+    ]
+    return named + [problem for problem in problems if not (named and repr(Opaque) in problem)]
 
 
 def _some(names: list[str]) -> str:

@@ -28,6 +28,10 @@ class CompressedInput:
         self._position = 0
         self.step = 0
 
+    @property
+    def is_spent(self) -> bool:
+        return self._position == self._source.size
+
     def read(self, _: int = -1) -> bytes:
         length = min(self._source.size - self._position, self._source.costs.piece, self.step)
         self._position += length

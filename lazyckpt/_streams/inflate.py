@@ -11,13 +11,43 @@ from lazyckpt._streams.decoded import CompressedInput, Decoded
 from lazyckpt._streams.derived import SubRange
 from lazyckpt._threads import check_cancelled
 
-_MAX_RATIO = 1032  # the most that deflate can achieve
+MAX_RATIO = 1032  # the most that deflate can achieve
 
 
 def inflated(outer: Source, locate: Callable[[], int], stored_size: int, size: int, crc: int) -> Source:
-    if size > (stored_size + 1) * _MAX_RATIO:
+    if size > (stored_size + 1) * MAX_RATIO:
         raise FormatError(f"{stored_size:,} deflated bytes cannot hold the {size:,} that they claim")
     return Decoded(SubRange(outer, locate, stored_size), size, partial(_Deflate, size, crc))
+
+
+class Inflater:
+    """zlib's decompressor with the interface of bz2's and lzma's, which keep the input that they have not used."""
+
+    def __init__(self, wbits: int) -> None:
+        self._decoder = zlib.decompressobj(wbits)
+        self._input = memoryview(b"")
+
+    @property
+    def eof(self) -> bool:
+        return self._decoder.eof
+
+    @property
+    def needs_input(self) -> bool:
+        return not self._input
+
+    @property
+    def unused_data(self) -> bytes:
+        return self._decoder.unused_data + self._input
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        """`data` is empty unless it needs input."""
+        self._input = memoryview(data) if data else self._input
+        while True:
+            fed = self._input[: 256 * KIB]  # in small steps, since zlib copies whatever input it leaves over
+            decoded = self._decoder.decompress(fed, max_length)
+            self._input = self._input[len(fed) - (0 if self.eof else len(self._decoder.unconsumed_tail)) :]
+            if decoded or self.eof or not self._input:
+                return decoded
 
 
 class _Deflate:
@@ -27,8 +57,7 @@ class _Deflate:
         self._left = size
         self._expected, self._crc = crc, 0
         self._compressed = compressed
-        self._decoder = zlib.decompressobj(-zlib.MAX_WBITS)
-        self._input = memoryview(b"")
+        self._decoder = Inflater(-zlib.MAX_WBITS)
 
     def readinto(self, buffer: memoryview) -> int:
         data = self._next(min(len(buffer), MIB))
@@ -42,16 +71,11 @@ class _Deflate:
     def _next(self, most: int) -> bytes:
         while not self._decoder.eof:
             check_cancelled()
-            fed = self._input[: 256 * KIB]  # in small steps, since zlib copies whatever input it leaves over
+            fed = self._compressed.read() if self._decoder.needs_input else b""
             try:
                 data = self._decoder.decompress(fed, most)
             except zlib.error as error:
                 raise FormatError(f"a deflated zip member is damaged ({error})") from None
-            self._input = self._input[len(fed) - len(self._decoder.unconsumed_tail) :]
-            if data:
+            if data or (self._decoder.needs_input and self._compressed.is_spent):
                 return data
-            if not self._input:
-                self._input = memoryview(self._compressed.read())
-                if not self._input:
-                    break
         return b""

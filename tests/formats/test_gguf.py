@@ -156,3 +156,24 @@ def test_many_quantized_tensors_share_a_request(tmp_path):
     assert ck.stats.requests - before == 1
     for name, data in stored.items():
         assert_equal(loaded[name], dequantized(data, Kind.Q4_0))
+
+
+def test_the_true_shapes_that_comfyui_notes(tmp_path):
+    plain, blocks = np.arange(512, dtype="f4").reshape(2, 256), random_blocks(Kind.Q8_0, (2, 256))
+
+    def written(shape):
+        def describe(writer):
+            writer.add_tensor("blocks", blocks, raw_dtype=Kind.Q8_0)
+            for name in ("plain", "blocks"):
+                writer.add_array(f"comfy.gguf.orig_shape.{name}", shape)
+
+        return write_gguf(tmp_path / f"{len(shape)}.gguf", {"plain": plain}, describe)
+
+    ck, expected = lazyckpt.open(written([8, 16, 2, 2])), dequantized(blocks, Kind.Q8_0).reshape(8, 16, 2, 2)
+    assert_equal(ck["plain"].numpy(), plain.reshape(8, 16, 2, 2))
+    assert_equal(ck["blocks"].numpy(), expected)
+    assert_equal(ck["blocks"][3:6, ::5, 1].numpy(), expected[3:6, ::5, 1])
+    assert (ck["blocks"].stored_as, ck["blocks"].stored_nbytes) == ("Q8_0", blocks.nbytes)
+    assert ck["blocks"].raw() == blocks.tobytes()
+    with pytest.raises(lazyckpt.FormatError, match="orig_shape"):
+        lazyckpt.open(written([8, 16]))

@@ -12,6 +12,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import lazyckpt
 from lazyckpt._cli.main import main
@@ -173,3 +174,77 @@ def test_flattening_points_to_drop(tmp_path):
     with pytest.warns(UserWarning, match="--drop"):
         converted(tmp_path, training(), exclude="optimizers.*")
     assert converted(tmp_path, training()["state_dict"], exclude="0.*")[1].warnings == []
+
+
+def test_subclasses_of_dict_and_list_become_plain_data(tmp_path):
+    table = Table(w=torch.ones(2), row=Row([1, Config(2), Table(a=1)]), model=torch.nn.Linear(1, 1))
+    table.w, table.note = table["w"], "an attribute"
+    with pytest.warns(UserWarning, match="is written as plain data"):
+        loaded, result = converted(tmp_path, {"table": table})
+    assert loaded["table"]["row"] == [1, None, {"a": 1}] and list(loaded["table"]) == ["w", "row", "model"]
+    assert list(loaded["table"]["model"]) == ["weight", "bias"]
+    assert list(result.left_out) == ["table.row.1", "table.model", "table.note"]
+
+
+def test_a_tensor_in_an_attribute_of_a_dict_is_not_lost(tmp_path):
+    table = Table(a=torch.ones(1))
+    table.b = torch.zeros(1)
+    assert list(converted(tmp_path, {"table": table})[0]["table"]) == ["a", "b"]
+
+
+def test_omegaconf_configs_are_indexed_and_become_plain_data(tmp_path):
+    plain = {"rate": 0.1, "model": {"sizes": [1, {"a": None}], "empty": {}}, "same": "${rate}", "later": "???"}
+    with pytest.warns(UserWarning, match="omegaconf"):
+        loaded, result = converted(tmp_path, {"w": torch.ones(1), "config": OmegaConf.create(plain)})
+    assert loaded["config"] == plain and result.left_out == {}
+    config = lazyckpt.open(tmp_path / "in.ckpt").tree["config"]
+    assert isinstance(config, lazyckpt.Opaque) and config["model"]["sizes"][1]["a"] is None
+    assert list(config) == list(plain) and "rate" in config and config.get("rate") == 0.1
+    assert config["model"]["sizes"][:1] == [1] and dict(config["model"]["empty"]) == {}
+    kept, _ = converted(tmp_path, {"config": OmegaConf.create(plain)}, keep_objects=True, drop="config.model.sizes")
+    assert kept["config"].same == 0.1 and kept["config"].model == {"empty": {}}
+
+
+def test_other_objects_cannot_be_indexed(saved):
+    config = lazyckpt.open(saved({"config": Config(1)})).tree["config"]
+    with pytest.raises(TypeError, match="not a dict or a list"):
+        config["width"]
+    assert config
+
+
+@pytest.mark.parametrize("dest", ["out.pt", "out.safetensors"])
+def test_messages_name_the_class_of_a_wrapper_tensor(saved, tmp_path, dest):
+    source = saved({"weight": Wrapper(torch.ones(2, 2)), "bias": Wrapper(torch.ones(2))})
+    with pytest.warns(UserWarning, match=r"weight is a \S+Wrapper \(as are 1 more\).*\(weight\.codes\)"):
+        assert lazyckpt.convert(source, tmp_path / dest).left_out == {}
+    assert list(lazyckpt.open(tmp_path / dest)) == ["weight.codes", "bias.codes"]
+    with pytest.raises(lazyckpt.CheckpointError, match=r"saved as \S+Wrapper.*'weight', 'bias'"):
+        lazyckpt.open(source).load_into(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_stripped_lightning_checkpoint_loads(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self, root, mode, schedule, config, extra):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = torch.nn.Linear(4, config.width)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    model = Model(pathlib.Path("data"), Mode.FAST, Schedule(5), Config(3), OmegaConf.create({"a": [1, "${a.0}"]}))
+    trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(4, 4), 2))
+    trainer.save_checkpoint(source := str(tmp_path / "last.ckpt"))
+    small = str(tmp_path / "small.ckpt")
+    assert main(["convert", source, small, "--drop", "optimizer_states", "--keep-objects"]) == 0
+    assert "optimizer_states" not in torch.load(small, weights_only=False)
+    loaded = Model.load_from_checkpoint(small, weights_only=False)
+    assert loaded.hparams == model.hparams and torch.equal(loaded.layer.weight, model.layer.weight)

@@ -1,6 +1,7 @@
 """llama.cpp's GGUF: typed metadata, a directory, and then the tensors. A model may be split over several files."""
 
 import bisect
+import math
 import re
 from typing import Any
 
@@ -18,6 +19,7 @@ from lazyckpt._threads import run_parallel
 
 _VALUE_TYPES = dict(enumerate(["B", "b", "H", "h", "I", "i", "f", "?", "text", "array", "Q", "q", "d"]))
 _LEAST_ENTRY = 24  # bytes that a tensor takes in the directory
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
 _PART = re.compile(r"([^/\\]*)-(\d{5})-of-(\d{5})(\.gguf)\Z", re.IGNORECASE)
 
 
@@ -51,7 +53,20 @@ def read_index(probe: Probe) -> Index:
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise FormatError("general.alignment is not a power of two")
     start = header.position + -header.position % alignment
-    return Index("gguf", _records(directory, probe.source, start, big_endian), metadata)
+    return Index("gguf", _in_true_shapes(_records(directory, probe.source, start, big_endian), metadata), metadata)
+
+
+def _in_true_shapes(records: dict[str, Record], metadata: dict[str, Any]) -> dict[str, Record]:
+    """ComfyUI's converter cuts a tensor into rows that are whole blocks, and notes the shape that it had."""
+    for name, stored in records.items():
+        if (noted := metadata.get(_TRUE_SHAPE + name)) is None:
+            continue
+        with blame(None, name):
+            shape = checked_shape(noted, 4)
+            if math.prod(shape) != math.prod(stored.shape):
+                raise FormatError(f"its shape is {stored.shape}, and the metadata's {_TRUE_SHAPE}* says {shape}")
+        records[name] = types.in_shape(stored, shape)
+    return records
 
 
 def _records(directory: dict[str, Any], source: Source, start: int, big_endian: bool) -> dict[str, Record]:
@@ -96,4 +111,4 @@ def join_parts(source: Source, index: Index, limits: Limits) -> Index:
         says = [part.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
         if says != [n, count, total] or len(records) != total:
             raise FormatError(f"the {count} files beside it are not the parts of one model")
-    return Index("gguf", records, parts[0].metadata)
+    return Index("gguf", _in_true_shapes(records, parts[0].metadata), parts[0].metadata)

@@ -12,6 +12,7 @@ from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32
 from lazyckpt._index.encodings import Unreadable
 from lazyckpt._index.formula import Formula
 from lazyckpt._index.records import Blob, Box, Pick, Record, Shape, byte_record, positions, strided
+from lazyckpt._index.reshaping import Reshaped, reshaped
 
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
 
@@ -128,3 +129,19 @@ class Blocks(Formula):
             # As one row, since the package would make a call for every 16.
             values = _arithmetic(self._code)(data.reshape(1, -1))
         return values.reshape(*data.shape[:-2], -1)[..., columns]
+
+
+def in_shape(stored: Record, shape: Shape) -> Record:
+    """The same elements in another shape, still known by the type and the bytes that the file has."""
+    if stored.encoding is None or stored.shape == shape:
+        return reshaped(stored, shape)
+    return Record(stored.dtype, shape, encoding=_ReshapedBlocks(stored, shape))
+
+
+class _ReshapedBlocks(Reshaped):
+    def __init__(self, stored: Record, shape: Shape) -> None:
+        super().__init__(stored, shape)
+        self.stored_as = stored.stored_as
+
+    def stored(self) -> tuple[Record, ...]:
+        return self._inner[0].stored()

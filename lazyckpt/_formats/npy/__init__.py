@@ -176,10 +176,23 @@ def read_header(probe: Probe) -> ArrayHeader:
     return HeaderParser(probe).parse(probe.read(0, max(12, header_size(probe.head))))
 
 
+def _index_of_objects(probe: Probe, header: ArrayHeader) -> Index:
+    from lazyckpt._formats.containers.pickle import indexing
+    from lazyckpt._formats.npy.objects import read_objects
+
+    cursor, vocabulary = indexing.begin(probe)
+    cursor.skip(0, header.size)
+    tree = read_objects(cursor, header.shape, vocabulary)
+    index = indexing.index_of("npy", tree, vocabulary, remarks=indexing.leftover(cursor))
+    if not index.records:
+        raise FormatError("it is an array of Python objects, and none of them is or holds a tensor")
+    return index
+
+
 def read_index(probe: Probe) -> Index:
     header = read_header(probe)
     if header.dtype is None:
-        raise FormatError("it is an array of Python objects, which is a pickle and not a tensor; lazyckpt runs none")
+        return _index_of_objects(probe, header)
     blob = Blob(probe.source, 0, probe.source.size)
     record = header.record(blob)
     return Index("npy", {"": record}, tree=record, remarks=surplus(header, blob, "the array"))

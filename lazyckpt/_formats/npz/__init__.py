@@ -13,7 +13,6 @@ from lazyckpt._index.records import Index, Record, byte_record
 from lazyckpt._limits import enforce
 from lazyckpt._sizes import MIB
 from lazyckpt._tree.names import unique
-from lazyckpt._tree.values import Opaque
 
 _USUAL_HEADER = 256
 
@@ -61,16 +60,27 @@ def read_index(probe: Probe) -> Index:
     tree: dict[str, Any] = {}
     clashes: dict[str, int] = {}
     remarks: list[str] = []
+    pickles = None
     for member, header in headers.items():
         name, blob = unique(_name(member), tree, clashes), archive.content(member)
         if header.dtype is None:
-            tree[name] = Opaque("numpy.ndarray", (header.shape, "object"))
+            from lazyckpt._formats.npz.objects import Pickles
+
+            pickles = pickles or Pickles(probe)
+            tree[name], found = pickles.read(name, member, blob, header)
+            for below, record in found.items():
+                records[unique(below, records, clashes)] = record
             continue
         with blame(None, name):
-            tree[name] = records[name] = header.record(blob)
+            tree[name] = records[unique(name, records, clashes)] = header.record(blob)
         remarks += npy.surplus(header, blob, f"the array {name!r}")
     for key, member in archive.members.items():
         if member not in headers and not key.endswith(b"/") and not key.startswith(b"__MACOSX/"):
             blob = archive.content(member)
             tree[unique(member.text, tree, clashes)] = byte_record(blob, 0, blob.size)
+    if pickles:
+        names = tuple(pickles.vocabulary.globals)
+        return Index(
+            "npz", records, tree=tree, globals=names, checksums=pickles.checksums, remarks=(*remarks, *pickles.remarks)
+        )
     return Index("npz", records, tree=tree if len(tree) > len(records) else msgspec.UNSET, remarks=tuple(remarks))

@@ -6,14 +6,12 @@ from typing import Any
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.containers.pickle import indexing, tensors
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.shortcut import Shortcut
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.containers.zip import Archive
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Checksum, Index, Record
-from lazyckpt._limits import enforce
 from lazyckpt._sizes import MIB
 
 
@@ -80,15 +78,10 @@ class TorchArchive:
         load_storage = partial(_load_storage, blob_of, order == b"big")
         if whole:
             return Machine(found[name], self._vocabulary, load_storage, Shortcut(found[name], blob_of)).run()
-        budget, blob = self._vocabulary.budget, self.archive.content(member)
-        if blob is not member:  # to skip a part of it is to inflate that part
-            enforce(budget.limits, "max_index_bytes", blob.size, "the size of the index")
+        blob = self.archive.content(member)
         self.checksums += blob.checksums()
-        cursor = Cursor(blob.source, blob.locate(), blob.offset + blob.size, budget)
-        tree = Machine(cursor, self._vocabulary, load_storage).run()
-        if cursor.crc is not None:
-            member.check(blob.size, cursor.crc)
-        return tree
+        with indexing.within(member, blob, self._vocabulary.budget) as cursor:
+            return Machine(cursor, self._vocabulary, load_storage).run()
 
 
 def read_index(probe: Probe) -> Index:

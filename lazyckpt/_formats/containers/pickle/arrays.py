@@ -22,6 +22,11 @@ LAZY_FROM = 256
 _LEGACY_HEAD = 512  # bytes that hold the pickles of an embedded storage
 _MAX_FIELDS = 4096
 _ARRAY_TYPES = ("numpy.ndarray", "numpy.matrix", "numpy.memmap", "numpy.recarray", "numpy.rec.recarray")
+REBUILDERS = (
+    "jax._src.array._reconstruct_array",
+    "jax._src.device_array.reconstruct_device_array",
+    "dill._dill._create_array",
+)
 _BYTES_OPCODES = b"BT\x8e\x96"  # BINBYTES, BINSTRING, BINBYTES8, BYTEARRAY8
 _TEXT_OPCODE = ord("X")
 
@@ -46,16 +51,21 @@ def skip(cursor: Cursor, start: int, size: int, op: int, stack: list[Any], outer
     if last == "torch.storage._load_from_bytes":
         data, base = cursor.cover(start, min(size, _LEGACY_HEAD))
         head = data[start - base : start - base + min(size, _LEGACY_HEAD)]
-    elif marked in _ARRAY_TYPES and len(stack) == (5 if is_text else 4):
+    elif (marked in _ARRAY_TYPES or _is_in_rebuilder(outer)) and len(stack) == (5 if is_text else 4):
         # An array's state has a version, a shape, a dtype and an order before its data. Text has its encoder too.
         try:
-            _element_type(stack[2])
+            element_type(stack[2])
         except (TypeError, ValueError, LookupError):
             return None
     elif marked != "numpy._core.numeric._frombuffer" or stack:
         return None
     cursor.skip(start, size)
     return Skipped(BYTE, (size,), Blob(cursor.source, start, size), head=head, is_text=is_text)
+
+
+def _is_in_rebuilder(outer: list[list[Any]]) -> bool:
+    """Whether the innermost tuple is the third argument of a function in `REBUILDERS`, and so an array's state."""
+    return len(outer) > 1 and len(outer[-1]) == 2 and _name(outer[-2]) in REBUILDERS
 
 
 def _name(stack: list[Any]) -> str | None:
@@ -111,7 +121,7 @@ def _check_unfolded(reader: Reader, dtype: np.dtype, depth: int) -> None:
         _check_unfolded(reader, dtype[name], depth + 1)
 
 
-def _element_type(dtype: Any) -> DType:
+def element_type(dtype: Any) -> DType:
     if type(dtype) is Opaque and dtype.name == "numpy.dtype" and type(dtype.args[0]) is Opaque:
         module, _, name = dtype.args[0].name.partition(".")
         if module == "ml_dtypes" and DTYPES[name].in_ml_dtypes:
@@ -122,8 +132,8 @@ def _element_type(dtype: Any) -> DType:
     return from_numpy(dtype)
 
 
-def _array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Record:
-    element = _element_type(dtype)
+def array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Record:
+    element = element_type(dtype)
     shape = checked_shape(shape, element.itemsize)
     reader.budget.spend(prices.RECORD + prices.AXIS * len(shape))
     if not element.in_torch:  # the name of a structured type lists all its fields
@@ -152,12 +162,23 @@ def _array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: 
 def _finish_array(reader: Reader, made: Opaque) -> Record:
     only(tuple, made.state)
     *_, shape, dtype, fortran, data = made.state[:5]
-    return _array(reader, data, dtype, shape, "F" if fortran else "C")
+    return array(reader, data, dtype, shape, "F" if fortran else "C")
 
 
 def _reconstruct(reader: Reader, cls: Any, shape: Any, code: Any) -> Opaque:
     only(Opaque, cls)
     return Opaque(cls.name, ())
+
+
+def _rebuilt(reader: Reader, function: Any, args: Any, state: Any, extra: Any = None) -> Any:
+    """JAX and dill pass what numpy's own `__reduce__` gave to a function of theirs."""
+    made = reader.call(function, args)
+    only(Opaque, made)
+    made.state = state
+    try:
+        return _finish_array(reader, made)
+    except (TypeError, ValueError, LookupError):  # an array of objects
+        return made
 
 
 def _scalar(reader: Reader, dtype: Any, data: Any) -> Any:
@@ -177,7 +198,8 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "_codecs.encode": _encode,
     "numpy._core.multiarray._reconstruct": _reconstruct,
     "numpy._core.multiarray.scalar": _scalar,
-    "numpy._core.numeric._frombuffer": _array,
+    "numpy._core.numeric._frombuffer": array,
+    **dict.fromkeys(REBUILDERS, _rebuilt),
 }
 #: Types that become a value once their state has come.
 BUILDERS: dict[str, Callable[[Reader, Opaque], Any]] = {

@@ -1,14 +1,19 @@
 """The first and last steps of every format that is a pickle."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lazyckpt._formats.containers.pickle import legacy
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
+from lazyckpt._formats.containers.zip import Member
 from lazyckpt._formats.probe import Probe
-from lazyckpt._index.records import Index
+from lazyckpt._index.records import Blob, Index
+from lazyckpt._limits import enforce
 from lazyckpt._storage.base import Source
+from lazyckpt._streams.derived import underlying
 from lazyckpt._tree.names import name_leaves
 
 
@@ -18,8 +23,20 @@ def new_vocabulary(source: Source, budget: Budget) -> Vocabulary:
 
 def begin(probe: Probe) -> tuple[Cursor, Vocabulary]:
     source = probe.source
-    budget = Budget(probe.limits, source.size)
+    budget = Budget(probe.limits, min(source.size, underlying(source).size))  # compression earns it nothing
     return Cursor(source, 0, source.size, budget, probe.head), new_vocabulary(source, budget)
+
+
+@contextmanager
+def within(member: Member, content: Blob, budget: Budget, start: int = 0) -> Iterator[Cursor]:
+    """A cursor on a pickle in a zip member. If all of the member is read through it, its CRC is checked."""
+    if content is not member:  # to skip a part of it is to inflate that part
+        enforce(budget.limits, "max_index_bytes", content.size, "the size of the index")
+    cursor = Cursor(content.source, content.locate(), content.offset + content.size, budget)
+    cursor.take(start)
+    yield cursor
+    if cursor.crc is not None:
+        member.check(content.size, cursor.crc)
 
 
 def index_of(format: str, tree: Any, vocabulary: Vocabulary, **more: Any) -> Index:

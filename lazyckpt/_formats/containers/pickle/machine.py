@@ -8,7 +8,7 @@ import codecs
 import struct
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from lazyckpt._errors import CheckpointError, FormatError, LimitError
@@ -82,6 +82,10 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 
 
+#: Reads the raw bytes that follow an object's state, and gives the value that takes the object's place.
+Interruption = Callable[[Opaque, Cursor, Vocabulary], Any]
+
+
 class AnyShortcut(Protocol):
     """Takes over for runs of opcodes that it knows, when one of its `triggers` is fetched from the memo."""
 
@@ -101,6 +105,7 @@ class Machine:
         vocabulary: Vocabulary,
         load_persistent: Callable[[Any], Any] | None = None,
         shortcut: AnyShortcut | None = None,
+        interruptions: Mapping[str, Interruption] | None = None,
     ) -> None:
         self._data = data
         self.vocabulary = vocabulary
@@ -108,6 +113,7 @@ class Machine:
         self.puts = 0
         self._load_persistent = load_persistent
         self._shortcut = shortcut
+        self._interruptions = interruptions or {}  # by the name of the object's class
 
     def run(self) -> Any:
         """The pickle's value. A cursor is left at the position after it."""
@@ -233,6 +239,9 @@ class Machine:
                         stack = outer.pop()
                     else:
                         pos = self._other(op, stack, data, pos)
+                        if op == 0x62 and cursor and self._interrupt(stack, cursor, base + pos):  # BUILD
+                            pos = cursor.position - base
+                            break
             except _OpenLine:
                 if not cursor or base + size >= cursor.end:
                     raise FormatError(_CUT_SHORT) from None
@@ -256,6 +265,15 @@ class Machine:
         if cursor:
             cursor.position = base + pos
         return result
+
+    def _interrupt(self, stack: list[Any], cursor: Cursor, position: int) -> bool:
+        """Whether the object that just got its state has data after it. The cursor is then left after that."""
+        made = stack[-1]
+        if type(made) is not Opaque or made.name not in self._interruptions:
+            return False
+        cursor.position = position
+        stack[-1] = self.vocabulary.built[made] = self._interruptions[made.name](made, cursor, self.vocabulary)
+        return True
 
     def _close_mark(self, op: int, items: list[Any], stack: list[Any], data: bytes, pos: int) -> int:
         """The opcodes that take all the items above the last mark."""

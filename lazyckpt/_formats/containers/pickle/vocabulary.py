@@ -17,6 +17,7 @@ from lazyckpt._tree.values import Opaque, Origin
 _RENAMED_MODULES = {
     "__builtin__": "builtins",
     "copy_reg": "copyreg",
+    "dill.dill": "dill._dill",
     "numpy.core.multiarray": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
     "pathlib._local": "pathlib",
@@ -24,6 +25,10 @@ _RENAMED_MODULES = {
 }
 #: dill makes a function in several steps, of which only the first is in the tree.
 _NEEDS_LATER_STEPS = ("dill._dill._create_function", "dill._dill._create_cell")
+#: dill looks up the built-in types in a table of its own, by their names or by these.
+_DILL_TYPES = {"SetType": "set", "FrozenSetType": "frozenset", "SliceType": "slice"}
+_BUILTIN_TYPES = {name.removeprefix("builtins.") for name in standard.CONSTRUCTORS if name.startswith("builtins.")}
+_BUILTIN_TYPES |= {"int", "float", "str", "bool", "object", "type"}
 _MISFITS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _DATA_TYPES = {**standard.CONSTRUCTORS, **arrays.CONSTRUCTORS, **tensors.DATA_TYPES}
 _BUILDERS = {**arrays.BUILDERS, **tensors.BUILDERS}
@@ -83,6 +88,9 @@ class Vocabulary:
         self.budget.spend(prices.CALL + len(args))
         if callee._called:  # such as a method that was looked up with getattr
             return Opaque("operator.call", (callee, *args) if len(args) < 64 else (callee, args))
+        match args if callee.name == "dill._dill._load_type" else None:
+            case (str(name),) if name in _BUILTIN_TYPES or name in _DILL_TYPES:
+                return self.resolve("builtins", _DILL_TYPES.get(name, name))
         if not kwargs and (rebuild := self._tensor_types.get(callee.name)):
             try:
                 made = rebuild(self, *args)

@@ -1,0 +1,28 @@
+"""What `joblib.dump` writes: a pickle that is interrupted by the raw data of each array, and perhaps compressed."""
+
+from lazyckpt._errors import FormatError
+from lazyckpt._formats import pickle, torch_legacy
+from lazyckpt._formats.probe import Probe
+from lazyckpt._index.records import Index
+from lazyckpt._storage.base import OpenState
+from lazyckpt._storage.memory import BufferSource
+from lazyckpt._streams.compressed import codec_of, decompressed, peek
+
+_OLD_COMPRESSED = b"ZF0x"
+
+
+def matches(probe: Probe) -> bool:
+    """A plain file differs from a pickle only at its first array, so `pickle` finds it out, unless it is demanded."""
+    if (codec := codec_of(probe.head)) is None:
+        return probe.head.startswith(_OLD_COMPRESSED) or (probe.format == "joblib" and pickle.matches(probe))
+    head = peek(probe.source, codec, pickle.HEAD)
+    content = Probe(BufferSource(head, OpenState(), probe.source.name), probe.limits)
+    return pickle.matches(content) and not torch_legacy.matches(content)
+
+
+def read_index(probe: Probe) -> Index:
+    if probe.head.startswith(_OLD_COMPRESSED):
+        raise FormatError("it is in the compressed layout of joblib before 0.10; load it with joblib and save it again")
+    if (codec := codec_of(probe.head)) is None:
+        return pickle.read_index(probe)
+    return pickle.read_index(Probe(decompressed(probe.source, codec, probe.limits), probe.limits))

@@ -1,0 +1,121 @@
+"""A whole file that is compressed with gzip, zlib, bzip2, xz, lzma or lz4, as the source of its content."""
+
+import bz2
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from lazyckpt._errors import FormatError, LimitError, require
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._sizes import GIB, KIB, MIB
+from lazyckpt._storage.base import Source
+from lazyckpt._streams.decoded import CompressedInput, Decoded
+from lazyckpt._streams.derived import Derived
+from lazyckpt._streams.inflate import MAX_RATIO, Inflater
+from lazyckpt._threads import check_cancelled
+
+_HELD = 64 * MIB  # content up to this size stays in memory, and so is decoded only once
+_LZMA_MEMORY = 160 * MIB  # over twice what the highest preset needs; a header can ask for 4 GiB
+
+#: How each kind of file starts, and a decompressor with the interface of `bz2.BZ2Decompressor`.
+_CODECS: dict[str, tuple[bytes, Callable[[], Any]]] = {
+    "gzip": (rb"\x1f\x8b\x08", lambda: Inflater(16 + zlib.MAX_WBITS)),
+    "zlib": (rb"\x78[\x01\x5e\x9c\xda]", lambda: Inflater(zlib.MAX_WBITS)),
+    "bzip2": (rb"BZh[1-9]", bz2.BZ2Decompressor),
+    "xz": (rb"\xfd7zXZ\0", lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _LZMA_MEMORY)),
+    "lzma": (rb"\x5d\0\0", lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE, _LZMA_MEMORY)),
+    "lz4": (rb"\x04\x22\x4d\x18", lambda: require("lz4.frame", "lz4").LZ4FrameDecompressor()),
+}
+
+
+def codec_of(head: bytes) -> str | None:
+    """The compression that a file's first bytes show."""
+    return next((name for name, (start, _) in _CODECS.items() if re.match(start, head)), None)
+
+
+def peek(source: Source, codec: str, length: int) -> bytes:
+    """The first bytes of the content: `length` of them, or as many as can be decoded."""
+    buffer, filled = memoryview(bytearray(length)), 0
+    decoder = _from_start(source, codec, source.costs.peek)
+    try:
+        while filled < length and (count := decoder.readinto(buffer[filled:])):
+            filled += count
+    except FormatError:
+        pass  # it is for whoever reads the content to report that
+    return bytes(buffer[:filled])
+
+
+def decompressed(source: Source, codec: str, limits: Limits) -> Source:
+    """None of these formats tells its content's size for certain, so it is decoded once now, which checks it too."""
+    decoder = _from_start(source, codec, source.costs.piece)
+    # bzip2 and xz can unpack to a million times their size, which no checkpoint of this size does.
+    plausible = max(GIB, MAX_RATIO * source.size)
+    buffer, held, size = memoryview(bytearray(MIB)), bytearray(), 0
+    while count := decoder.readinto(buffer):
+        size += count
+        enforce(limits, "max_file_bytes", size, "the size that it unpacks to")
+        if size > plausible and limits.max_file_bytes is None:
+            raise LimitError(
+                f"its {source.size:,} bytes unpack to over {plausible:,}; if you trust the file, "
+                "pass limits=lazyckpt.Limits(max_file_bytes=...) or --limit max_file_bytes=..."
+            )
+        if size <= _HELD:
+            held += buffer[:count]
+        else:
+            held.clear()
+    return _Held(source, held) if size <= _HELD else Decoded(source, size, partial(_Decoder, codec))
+
+
+def _from_start(source: Source, codec: str, step: int) -> "_Decoder":
+    compressed = CompressedInput(source)
+    compressed.step = max(step, 4 * KIB)
+    return _Decoder(codec, compressed)
+
+
+class _Decoder:
+    """Streams that follow each other are one content, as `pigz` and `pbzip2` write them. Zeros may pad each."""
+
+    def __init__(self, codec: str, compressed: CompressedInput) -> None:
+        self._codec, self._compressed = codec, compressed
+        self._new = _CODECS[codec][1]
+        self._stream = self._new()
+
+    def readinto(self, buffer: memoryview) -> int:
+        while True:
+            check_cancelled()
+            fed = b""
+            if self._stream.eof:
+                fed = (self._stream.unused_data or b"").lstrip(b"\0")
+                while not fed and (more := self._compressed.read()):
+                    fed = more.lstrip(b"\0")
+                if not fed:
+                    return 0
+                self._stream = self._new()
+            elif self._stream.needs_input:
+                fed = self._compressed.read()
+            try:
+                data = self._stream.decompress(fed, min(len(buffer), MIB))
+            except (zlib.error, lzma.LZMAError, OSError, RuntimeError) as error:
+                raise FormatError(f"its {self._codec} stream is damaged ({error})") from None
+            if data:
+                buffer[: len(data)] = data
+                return len(data)
+            if not fed and not self._stream.eof and self._stream.needs_input and self._compressed.is_spent:
+                raise FormatError(f"truncated: its {self._codec} stream is cut short; download or copy the file again")
+
+
+class _Held(Derived):
+    """Content that was small enough to keep."""
+
+    def __init__(self, outer: Source, data: bytearray) -> None:
+        super().__init__(outer, len(data), sequential=False, remote=False, gap=0, wide_gap=0)
+        self._data = data
+
+    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        data = memoryview(self._data)
+        for buffer in buffers:
+            buffer[:] = data[offset : offset + len(buffer)]
+            offset += len(buffer)
