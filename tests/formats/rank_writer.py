@@ -33,7 +33,8 @@ def placed():
     cases.append((meshes[0], (_StridedShard(0, split_factor=2), Shard(0)), (12, 3)))
     cases.append((init_device_mesh("cpu", (4,)), (_StridedShard(1, split_factor=3),), (2, 29)))
     wholes = {str(number): torch.randn(shape) for number, (_, _, shape) in enumerate(cases)}
-    return {name: distribute_tensor(wholes[name], *case[:2]) for name, case in zip(wholes, cases)}, wholes
+    state = {name: distribute_tensor(wholes[name], *case[:2], src_data_rank=None) for name, case in zip(wholes, cases)}
+    return state, wholes
 
 
 def main(root, rank):

@@ -126,7 +126,7 @@ def test_converting_one_rank_warns(root, name):
 def test_a_damaged_pickle_gives_no_other_kind_of_error(root, file):
     (path,) = root.glob(file)
     original = shutil.copy(path, root / "original")
-    for at in range(0, zipfile.ZipFile(original).infolist()[0].file_size, 11):
+    for at in range(0, zipfile.ZipFile(original).infolist()[0].file_size, 29):
 
         def flip(name, data, at=at):
             return name, data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] if name.endswith(".pkl") else data

@@ -46,7 +46,7 @@ def one_weight(shard):
 def over_gloo(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, rank_writer.__file__, root, str(rank)] for rank in range(rank_writer.RANKS)]
+    commands = [[sys.executable, "-Wignore", rank_writer.__file__, root, str(rank)] for rank in range(rank_writer.RANKS)]
     with ExitStack() as stack:
         processes = [stack.enter_context(subprocess.Popen(command, env=env)) for command in commands]
         for process in processes:
@@ -70,7 +70,8 @@ def test_the_ranks_give_the_tensors_that_were_sharded(over_gloo, case):
 def test_the_structure_and_the_ties_are_kept(tmp_path):
     def state(shard):
         weight = shard(WHOLE, Shard(1))
-        return {"model": {"w": weight, "tied": weight.detach(), "empty": shard(WHOLE[:0])}, "n": WHOLE[0], "step": 3}
+        tied = DTensor(weight._local_tensor, weight._spec, requires_grad=False)
+        return {"model": {"w": weight, "tied": tied, "empty": shard(WHOLE[:0])}, "n": WHOLE[0], "step": 3}
 
     checkpoint = lazyckpt.open(save_ranks(tmp_path / "run", state, (3,)))
     assert_reads_as(checkpoint, {"model.w": WHOLE, "model.tied": WHOLE, "model.empty": WHOLE[:0], "n": WHOLE[0]})
