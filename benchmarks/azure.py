@@ -44,7 +44,7 @@ def measure(source: Path, is_right: Callable[[dict], bool], turns: int) -> None:
     settings = kept | {"AZURE_STORAGE_CONNECTION_STRING": secret, "NO_PROXY": "127.0.0.1"}
     with (
         tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder,
-        running_azurite(folder, port),
+        running_azurite(None, port),  # in memory, since the server is the limit for a quick client
         mock.patch.dict(os.environ, settings, clear=True),
     ):
         fs = adlfs.AzureBlobFileSystem(skip_instance_cache=True)

@@ -20,7 +20,9 @@ ACCOUNT, ACCOUNT_KEY = "lazyckpt", base64.b64encode(b"lazyckpt-test-key").decode
 
 
 def running_azurite(folder, port, *options):
-    command = ["azurite-blob", "--silent", "--disableTelemetry", "--skipApiVersionCheck", "--location", str(folder)]
+    """Without a folder, it keeps the blobs in memory."""
+    command = ["azurite-blob", "--silent", "--disableTelemetry", "--skipApiVersionCheck"]
+    command += ["--location", str(folder)] if folder else ["--inMemoryPersistence"]
     command += ["--blobHost", "127.0.0.1", "--blobPort", str(port), *options]
     return listening(command, port, {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"})
 

@@ -12,13 +12,14 @@ import msgspec
 from lazyckpt._errors import blame, require
 from lazyckpt._sizes import KIB
 from lazyckpt._storage import faults
-from lazyckpt._storage.backend import RangeReply, Version, prefix_of
+from lazyckpt._storage.backend import RangeReply, Version, prefix_of, ranged
 from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.faults import RemoteError, TransientError
 from lazyckpt._storage.http.connections import Response
 from lazyckpt._storage.http.store import Answer, StoreBackend
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.remote import RemoteLocation
+from lazyckpt._storage.scatter import BytesBody
 from lazyckpt._storage.uploads import Upload
 
 T = TypeVar("T")
@@ -134,15 +135,13 @@ class GcsBackend(StoreBackend):
         if (tag := response.headers.get("x-goog-generation", "")) or response.status == 416:
             return self._ranged(response, tag)
         # Some emulators neither heed nor name the generation. It has to be the same before the read and after.
-        try:
-            current = _decoded(self.ask(path, "GET", self.url(path, generation=chosen)), _Object).version
-        except BaseException:
-            response.close()
-            raise
-        if pinned:
-            return self._ranged(response, current.tag)
-        response.close()
-        return self.get(path, start, stop, current) if current.size else RangeReply(current, 0, 0, response)
+        body = BytesBody(response.read())
+        current = _decoded(self.ask(path, "GET", self.url(path, generation=chosen)), _Object).version
+        if not current.size:
+            return RangeReply(current, 0, 0, body)
+        if not pinned:
+            return self.get(path, start, stop, current)
+        return ranged(response.status, response.headers, current.tag, body)
 
     def _list(self, path: str, deep: bool) -> Iterator[tuple[str, Version | None]]:
         token, folders = "", []
