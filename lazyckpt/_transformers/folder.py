@@ -14,6 +14,7 @@ from typing import Any, Self
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.internals import provenance_of
 from lazyckpt._api.opening import new_open_state, open, open_target
+from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
 from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, OpenState
@@ -100,7 +101,7 @@ class ModelFolder:
         target = self._folder if self._is_folder else self._target
         assert target is not None
         if self._is_folder and (named or variant or use_safetensors is not None):
-            target = self._first_of([named] if named else list(_weight_names(variant, use_safetensors)))
+            target = self._first_of([named] if named else _weight_names(variant, use_safetensors))
         return open_target(target, self._limits, self._format)
 
     def extra_weights(self, names: Iterable[str]) -> Iterator[Checkpoint]:
@@ -119,7 +120,7 @@ class ModelFolder:
                     return self._folder.child(name)
             elif name in listing:
                 return listing[name]
-        raise FileNotFoundError(errno.ENOENT, f"the folder has no {' or '.join(names)}", self._folder.name)
+        raise FileNotFoundError(errno.ENOENT, f"the folder has no {' or '.join(names[:2])}", self._folder.name)
 
     def local_copy(self, names: Collection[str] | None, with_code: bool) -> str | None:
         """A local folder with these files, or with all the small ones. `None` if the source is in no folder."""
@@ -140,7 +141,7 @@ class ModelFolder:
     def config_path(self, with_code: bool) -> str:
         """The local path of the configuration. A source that is a JSON file is taken for one, unless it is an index."""
         name = CONFIG if self._target is None or self._is_folder else self._target.basename
-        if name == CONFIG or not name.endswith(".json") or ".index." in name:
+        if name == CONFIG or not name.endswith(".json") or indexed_file(name):
             return with_config(self.local_copy([CONFIG], with_code), self.name)
         return os.path.join(self.local_copy([name], with_code) or "", name)
 
@@ -177,12 +178,9 @@ def _remove(folder: str, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _weight_names(variant: str | None, use_safetensors: bool | None) -> Iterator[str]:
-    infix = f".{variant}" if variant else ""
-    for stem, extension, is_safetensors in (("model", "safetensors", True), ("pytorch_model", "bin", False)):
-        if use_safetensors in (None, is_safetensors):
-            yield f"{stem}{infix}.{extension}"
-            yield f"{stem}.{extension}.index{infix}.json"
+def _weight_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    names = names_by_rank(variant or "")
+    return [name for name in names if use_safetensors in (None, WeightsName.parse(name).extension == "safetensors")]
 
 
 def _is_plain_name(name: str) -> bool:
@@ -198,7 +196,7 @@ def _wanted_files(folder: Location, names: Collection[str] | None, with_code: bo
         return
 
     def is_wanted(name: str) -> bool:
-        is_named = name in names if names else _SMALL_FILE.fullmatch(name) and ".index." not in name
+        is_named = name in names if names else _SMALL_FILE.fullmatch(name) and not indexed_file(name)
         return _is_plain_name(name) and bool(is_named or (with_code and name.endswith(".py")))
 
     for name, location in listing.items():
