@@ -1,7 +1,7 @@
 """`load_into`: match, check, and only then write."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,9 +15,6 @@ from lazyckpt._garbage import collector_paused
 from lazyckpt._models.matching import Matcher, Write, tie
 from lazyckpt._models.state import state_dict
 from lazyckpt._models.writing import ModuleFiller, Slot, slots
-from lazyckpt._tree.nodes import is_wrapper_tensor
-from lazyckpt._tree.values import Opaque
-from lazyckpt._tree.walk import other_leaves
 
 _SHOWN = 10
 
@@ -57,7 +54,8 @@ def load_into(
                 left = _IncompatibleKeys(list(missing), list(matcher.unexpected))
                 if missing or matcher.unexpected:  # post hooks may excuse names, so they are asked first
                     matcher.run_post_hooks(left)
-                problems += _name_problems(left, _left_empty(on_meta, writes, filler), tensors)
+                if mismatched := _name_problems(left, _left_empty(on_meta, writes, filler)):
+                    problems += [*mismatched, *_advice(module, set(left.missing_keys), tensors)]
         if problems:
             problems = _naming_wrappers(problems, module, saved_tree)
             raise MismatchError("\n  ".join([f"it does not fit this {type(module).__name__}:", *problems]))
@@ -98,37 +96,39 @@ def _copying_not_swapping() -> Iterator[None]:
             torch.__future__.set_swap_module_params_on_conversion(True)
 
 
-def _name_problems(keys: _IncompatibleKeys, empty: list[str], tensors: Mapping[str, LazyTensor]) -> list[str]:
+def _name_problems(keys: _IncompatibleKeys, empty: list[str]) -> list[str]:
     missing = set(keys.missing_keys)
     lists = {
         "missing from the checkpoint": keys.missing_keys,
         "not in the module": keys.unexpected_keys,
         "would be left on the meta device": [name for name in empty if name not in missing],
     }
-    problems = [f"{what}: {_some(names)}" for what, names in lists.items() if names]
+    return [f"{what}: {_some(names)}" for what, names in lists.items() if names]
+
+
+def _advice(module: Module, missing: set[str], names: Collection[str]) -> Iterator[str]:
+    """The remedies that fill the module come first, since `strict=False` may leave it with random weights."""
+    if any(each.__module__ == "transformers.modeling_utils" for each in type(module).__mro__):
+        call = f"lazyckpt.transformers.from_pretrained({type(module).__name__}, source)"
+        yield f"transformers renames and fuses weights as it loads them, so try {call}"
+    extra, found = commonest_prefix(names, missing)
+    lacking, lacked_by = commonest_prefix(missing, names)
+    if 2 * found > len(missing):
+        yield f"try under({extra!r}) first"
+    elif 2 * lacked_by > len(missing):
+        yield f"the module's names start with {lacking!r}, so try rename(lambda name: {lacking + '.'!r} + name) first"
+    yield "strict=False loads what does fit, and leaves the rest as it is"
+
+
+def commonest_prefix(names: Iterable[str], rests: Container[str]) -> tuple[str, int]:
+    """The prefix, of whole components, whose removal turns the most names into one of `rests`; and how many."""
     prefixes = Counter(
         name[:end]
-        for name in (tensors if missing else ())
+        for name in names
         for end, character in enumerate(name)
-        if character == "." and name[end + 1 :] in missing
+        if character == "." and name[end + 1 :] in rests
     )
-    if prefixes and 2 * max(prefixes.values()) > len(missing):
-        return [*problems, f"try under({prefixes.most_common(1)[0][0]!r}) first"]
-    return problems and [*problems, "strict=False loads what does fit"]
-
-
-def _naming_wrappers(problems: list[str], module: Module, saved_tree: Any) -> list[str]:
-    """Of a wrapper tensor, such as torchao's, torch says only that it is an `Opaque`. This names its class instead."""
-    wanted = {slot.name for slot in slots(module)}
-    by_class: dict[str, list[str]] = {}
-    for name, leaf in other_leaves(saved_tree, scalars=False):
-        if name in wanted and is_wrapper_tensor(leaf):
-            by_class.setdefault(leaf.name, []).append(name)
-    named = [
-        f"saved as {kind}, whose values only that class can compute from the parts that are listed: {_some(names)}"
-        for kind, names in by_class.items()
-    ]
-    return named + [problem for problem in problems if not (named and repr(Opaque) in problem)]
+    return prefixes.most_common(1)[0] if prefixes else ("", 0)
 
 
 def _some(names: list[str]) -> str:

@@ -16,6 +16,7 @@ from lazyckpt._api.internals import provenance_of
 from lazyckpt._api.opening import new_open_state, open, open_target
 from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
 from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.folders import folder_format
 from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
@@ -125,6 +126,9 @@ class ModelFolder:
     def local_copy(self, names: Collection[str] | None, with_code: bool) -> str | None:
         """A local folder with these files, or with all the small ones. `None` if the source is in no folder."""
         folder = self._folder
+        # A checkpoint that is a folder, as a distributed one is, may be within the model's folder as a file would be.
+        if folder is not None and self._is_folder and CONFIG not in (folder.listing() or [CONFIG]):
+            folder = folder.parent() if folder_format(folder) else folder
         if folder is None or isinstance(folder, LocalLocation):
             return None if folder is None else folder.path
         copy = self._copy = tempfile.mkdtemp(prefix="lazyckpt-")

@@ -1,24 +1,25 @@
 """`from_pretrained` for a model: transformers builds it from unread tensors, which are then read or offloaded."""
 
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.tensor import LazyTensor, record_of
 from lazyckpt._errors import CheckpointError, blame
-from lazyckpt._models.loading import MismatchError
+from lazyckpt._models.loading import MismatchError, commonest_prefix
 from lazyckpt._models.state import is_dense_in_torch, stand_in
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.urls import share_options
 from lazyckpt._transformers import configs, filling
 from lazyckpt._transformers.folder import MODEL_FILES, ModelFolder, with_config
-from lazyckpt._transformers.unread import ReadOnArrival, Stored, Unread
+from lazyckpt._transformers.stored import ReadOnDemand, Stored
 from lazyckpt._weights.config import quantization_of
 
 _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
@@ -33,6 +34,8 @@ def load_model(
     open_options: Mapping[str, Any],
     options: dict[str, Any],
 ) -> Any:
+    if is_deepspeed_zero3_enabled():
+        raise CheckpointError("DeepSpeed's ZeRO-3 is enabled, and loads in a way of its own that is not supported")
     if "gguf_file" in options:
         raise TypeError("gguf_file= is not supported; transformers reads such a file only from a local folder")
     budget = None if offload is None else parse_size(offload)
@@ -68,9 +71,12 @@ def load_model(
     tensors = _in_loading_order(checkpoint)
     for extra in folder.extra_weights(type(config).extra_files):
         tensors.update(extra.items())
-    kind = ReadOnArrival if obstacle else Unread
-    state = {name: _stored(tensor, kind) for name, tensor in tensors.items()}
-    result = chosen.from_pretrained(None, config=config, state_dict=state, **rest)
+    with ThreadPoolExecutor(1) as queue:
+        wrap = partial(ReadOnDemand, queue=queue) if obstacle else Stored
+        state = {
+            name: wrap(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
+        }
+        result = chosen.from_pretrained(None, config=config, state_dict=state, **rest)
     model = result[0] if isinstance(result, tuple) else result
 
     if not any(isinstance(value, Stored) and value.is_wanted for value in state.values()):
@@ -127,21 +133,15 @@ def _in_loading_order(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     return dict(sorted(items, key=lambda item: item[0]) if checkpoint.format == "safetensors" else items)
 
 
-def _stored(tensor: LazyTensor, kind: type[Unread]) -> Any:
-    return Stored(tensor).giving(kind) if is_dense_in_torch(record_of(tensor)) else stand_in(tensor)
-
-
 def _check_some_fit(model: Any, names: Collection[str], source: str) -> None:
     """transformers only logs that a model is random from end to end."""
     own = set(model.state_dict())
     if not own.isdisjoint(names):
         return
     own |= {name.removeprefix(f"{model.base_model_prefix}.") for name in own}
-    prefixes = Counter(
-        name[:end] for name in names for end, each in enumerate(name) if each == "." and name[end + 1 :] in own
-    )
+    prefix, found = commonest_prefix(names, own)
     advice = f"its first is {next(iter(names), None)!r}"
-    if prefixes:
-        advice = f"pass lazyckpt.open(source).under({prefixes.most_common(1)[0][0]!r}) as the source"
+    if found:
+        advice = f"pass lazyckpt.open(source).under({prefix!r}) as the source"
     with blame(source):
         raise MismatchError(f"none of its names is one of {type(model).__name__}'s; {advice}")

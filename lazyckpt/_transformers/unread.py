@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -120,31 +120,6 @@ class Unread(torch.Tensor):
         return function(*args, **kwargs)
 
 
-class ReadOnArrival(Unread):
-    """Is read as soon as transformers sends it to its device, for code that goes on to need a real tensor."""
-
-    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        moved = super().to(*args, **kwargs)
-        if not isinstance(moved, Unread):
-            return moved
-        return moved.read() if moved.is_read else _read(moved.lazy, moved.dtype, moved.device)
-
-
-class Stored(Unread):
-    """A value of the state dict. As in safetensors, indexing gives a new tensor, so this one never holds memory."""
-
-    kind: type[Unread] = Unread
-    is_wanted = False
-
-    def giving(self, kind: type[Unread]) -> Self:
-        self.kind = kind
-        return self
-
-    def __getitem__(self, key: Any) -> torch.Tensor:
-        self.is_wanted = True
-        return self.kind(self.lazy if key is ... else self.lazy[key])
-
-
 def _sliced(lazy: LazyTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> LazyTensor:
     return lazy[(*[slice(None)] * (dim % lazy.ndim), slice(start, end, step))]
 
@@ -193,10 +168,6 @@ def _on_meta(tensor: Unread) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _kind(tensor: Unread) -> type[Unread]:
-    return tensor.kind if isinstance(tensor, Stored) else type(tensor)
-
-
 def _view(function: Any, tensor: Unread, args: Any, kwargs: dict[str, Any]) -> Unread:
     layout = function(_on_meta(tensor), *args, **kwargs)  # so torch checks the arguments, and works out the strides
     lazy, before = tensor.lazy, tensor.replay
@@ -204,7 +175,7 @@ def _view(function: Any, tensor: Unread, args: Any, kwargs: dict[str, Any]) -> U
         lazy = move(lazy, *args, **kwargs)
     elif layout.shape != lazy.shape:
         lazy = lazy.reshape(tuple(layout.shape))
-    view = _kind(tensor)(lazy, tensor.dtype, tensor.device, strides=layout.stride())
+    view = Unread(lazy, tensor.dtype, tensor.device, strides=layout.stride())
     view.memory, view.replay = tensor.memory, lambda values: function(before(values), *args, **kwargs)
     return view
 
@@ -217,7 +188,7 @@ def _with_cast(tensor: Unread) -> LazyTensor:
 def _copy(tensor: Unread, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if device.type == "meta":
         return torch.empty(tensor.shape, dtype=dtype, device=device)
-    return _kind(tensor)(tensor.lazy if dtype == tensor.dtype else _with_cast(tensor), dtype, device)
+    return Unread(tensor.lazy if dtype == tensor.dtype else _with_cast(tensor), dtype, device)
 
 
 def _joined(join: Callable[..., Any], tensors: Sequence[Unread], dim: int = 0) -> Any:
@@ -226,7 +197,7 @@ def _joined(join: Callable[..., Any], tensors: Sequence[Unread], dim: int = 0) -
         return NotImplemented
     stored_alike = len({record_of(each.lazy).dtype.name for each in tensors}) == 1
     parts = [each.lazy if stored_alike else _with_cast(each) for each in tensors]
-    return _kind(first)(join(parts, dim), first.dtype, first.device)
+    return Unread(join(parts, dim), first.dtype, first.device)
 
 
 def _equal(first: Unread, second: torch.Tensor) -> Any:

@@ -258,3 +258,11 @@ def test_a_quantized_model_is_otherwise_left_to_transformers(quantized):
     assert_same_model(from_pretrained(AutoModelForCausalLM, folder), AutoModelForCausalLM.from_pretrained(folder))
     with pytest.raises(ValueError, match="dequantize=True"):
         from_pretrained(AutoModelForCausalLM, folder, offload="1GB")
+
+
+@pytest.mark.parametrize("name", ["weights.npz", "weights.zarr"])
+def test_other_formats_find_the_configuration_beside_them(name, llama, tmp_path):
+    with lazyckpt.open(llama) as checkpoint:
+        lazyckpt.save(dict(checkpoint), tmp_path / name)
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    assert_same_model(from_pretrained(AutoModel, tmp_path / name), AutoModel.from_pretrained(llama))

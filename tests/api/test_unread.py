@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._transformers.unread import Stored, Unread
+from lazyckpt._transformers.unread import Unread
 
 LAZY = {
     "fuse": lambda a, b: torch.cat([torch.stack([a, b]), torch.stack([b, a])], dim=1),
@@ -44,7 +44,7 @@ def test_an_operation_gives_torchs_values(name, saved):
     operation = (LAZY | READING)[name]
     tensors = {"a": torch.randn(8, 6), "b": torch.randn(8, 6)}
     with lazyckpt.open(saved(tensors)) as checkpoint:
-        result = operation(*(Stored(tensor)[...] for tensor in checkpoint.values()))
+        result = operation(*map(Unread, checkpoint.values()))
         if name in LAZY:
             assert not result.is_read
             result = result.lazy.torch(dtype=result.dtype)
