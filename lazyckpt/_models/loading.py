@@ -131,6 +131,20 @@ def commonest_prefix(names: Iterable[str], rests: Container[str]) -> tuple[str, 
     return prefixes.most_common(1)[0] if prefixes else ("", 0)
 
 
+def _naming_wrappers(problems: list[str], module: Module, saved_tree: Any) -> list[str]:
+    """Of a wrapper tensor, such as torchao's, torch says only that it is an `Opaque`. This names its class instead."""
+    wanted = {slot.name for slot in slots(module)}
+    by_class: dict[str, list[str]] = {}
+    for name, leaf in other_leaves(saved_tree, scalars=False):
+        if name in wanted and is_wrapper_tensor(leaf):
+            by_class.setdefault(leaf.name, []).append(name)
+    named = [
+        f"saved as {kind}, whose values only that class can compute from the parts that are listed: {_some(names)}"
+        for kind, names in by_class.items()
+    ]
+    return named + [problem for problem in problems if not (named and repr(Opaque) in problem)]
+
+
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
     return ", ".join(map(repr, names[:_SHOWN])) + more
