@@ -15,6 +15,9 @@ from lazyckpt._garbage import collector_paused
 from lazyckpt._models.matching import Matcher, Write, tie
 from lazyckpt._models.state import state_dict
 from lazyckpt._models.writing import ModuleFiller, Slot, slots
+from lazyckpt._tree.nodes import is_wrapper_tensor
+from lazyckpt._tree.values import Opaque
+from lazyckpt._tree.walk import other_leaves
 
 _SHOWN = 10
 
