@@ -17,6 +17,7 @@ RACES = [
     "chunks",
     "loops",
     "models",
+    "offloading",
     "pretrained",
     "gpu",
     "device_path",

@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import msgspec
 from msgspec.structs import replace
@@ -31,8 +31,12 @@ from lazyckpt._tree.names import subtrees, unique
 from lazyckpt._tree.nodes import children
 
 if TYPE_CHECKING:
+    from numpy import ndarray
+    from torch import Tensor
+
     from lazyckpt._display.overview import Overview
     from lazyckpt._models.loading import LoadResult
+    from lazyckpt._models.offloading.hooks import Offloaded
 
 Entry = Record | Pending | LazyTensor
 
@@ -263,6 +267,16 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
         return describe(self._named_records())
 
+    @overload
+    def load(
+        self, framework: Literal["numpy", "np"] = ..., *, device: Any = ..., dtype: Any = ..., progress: bool = ...
+    ) -> "dict[str, ndarray]": ...
+    @overload
+    def load(
+        self, framework: Literal["torch", "pt"], *, device: Any = ..., dtype: Any = ..., progress: bool = ...
+    ) -> "dict[str, Tensor]": ...
+    @overload
+    def load(self, framework: str, *, device: Any = ..., dtype: Any = ..., progress: bool = ...) -> dict[str, Any]: ...
     def load(
         self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, progress: bool = False
     ) -> dict[str, Any]:
@@ -273,6 +287,23 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """
         return dict(zip(self._entries, bulk.read(self._wanted(get_framework(framework, device), dtype), progress)))
 
+    @overload
+    def stream(
+        self,
+        framework: Literal["numpy", "np"] = ...,
+        *,
+        device: Any = ...,
+        dtype: Any = ...,
+        max_memory: int | str = ...,
+    ) -> "Iterator[tuple[str, ndarray]]": ...
+    @overload
+    def stream(
+        self, framework: Literal["torch", "pt"], *, device: Any = ..., dtype: Any = ..., max_memory: int | str = ...
+    ) -> "Iterator[tuple[str, Tensor]]": ...
+    @overload
+    def stream(
+        self, framework: str, *, device: Any = ..., dtype: Any = ..., max_memory: int | str = ...
+    ) -> Iterator[tuple[str, Any]]: ...
     def stream(
         self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, max_memory: int | str = "1GiB"
     ) -> Iterator[tuple[str, Any]]:
@@ -293,6 +324,21 @@ class Checkpoint(Mapping[str, LazyTensor]):
         saved_tree = None if self._saved_tree is msgspec.UNSET else self._saved_tree
         with blame(self._provenance.name):
             return load_into(self, saved_tree, lambda: self.tree, module, strict, device, dtype, progress)
+
+    def offload(
+        self, module: Any, *, max_memory: int | str, device: Any = None, dtype: Any = None, strict: bool = True
+    ) -> "Offloaded":
+        """Make a `torch.nn.Module` read its weights as it runs, and hold no more than `max_memory` of them.
+
+        It is for inference. The other arguments are those of `load_into`. The result is a context manager, and its
+        `remove()` leaves the weights on the meta device.
+        """
+        torch_module()
+        from lazyckpt._models.offloading.hooks import offload
+
+        saved_tree = None if self._saved_tree is msgspec.UNSET else self._saved_tree
+        with blame(self._provenance.name):
+            return offload(self, saved_tree, lambda: self.tree, module, parse_size(max_memory), strict, device, dtype)
 
     def close(self) -> None:
         """Close the files, if this is the checkpoint that `open` returned. Arrays stay valid."""

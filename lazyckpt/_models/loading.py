@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,21 @@ def load_into(
     if not isinstance(module, Module):
         raise TypeError(f"load_into fills a torch.nn.Module, not a {type(module).__name__}; see materialize(into=...)")
     filler = ModuleFiller(module, device, dtype)
+    return load_through(
+        partial(filler.write, progress=progress), filler, tensors, saved_tree, lazy_tree, module, strict
+    )
+
+
+def load_through(
+    write: Callable[[list[Write]], dict[int, torch.Tensor]],
+    filler: ModuleFiller,
+    tensors: Mapping[str, LazyTensor],
+    saved_tree: Any,
+    lazy_tree: Callable[[], Any],
+    module: Module,
+    strict: bool,
+) -> LoadResult:
+    """`write` takes the writes that could wait for the checks. `filler` makes any that a module's own code needs."""
     matcher = Matcher(filler.write)
     with _copying_not_swapping():
         with collector_paused():
@@ -62,7 +78,7 @@ def load_into(
         if problems:
             problems = _naming_wrappers(problems, module, saved_tree)
             raise MismatchError("\n  ".join([f"it does not fit this {type(module).__name__}:", *problems]))
-        new = filler.write(writes, progress)
+        new = write(writes)
         matcher.settle()
         left = matcher.run_post_hooks(_IncompatibleKeys(list(missing), list(matcher.unexpected)))
     if matcher.given_stand_ins or matcher.finished:  # a module's own code may have replaced any tensor
@@ -106,7 +122,7 @@ def _name_problems(keys: _IncompatibleKeys, empty: list[str]) -> list[str]:
         "not in the module": keys.unexpected_keys,
         "would be left on the meta device": [name for name in empty if name not in missing],
     }
-    return [f"{what}: {_some(names)}" for what, names in lists.items() if names]
+    return [f"{what}: {some(names)}" for what, names in lists.items() if names]
 
 
 def _advice(module: Module, missing: set[str], names: Collection[str]) -> Iterator[str]:
@@ -142,12 +158,12 @@ def _naming_wrappers(problems: list[str], module: Module, saved_tree: Any) -> li
         if name in wanted and is_wrapper_tensor(leaf):
             by_class.setdefault(leaf.name, []).append(name)
     named = [
-        f"saved as {kind}, whose values only that class can compute from the parts that are listed: {_some(names)}"
+        f"saved as {kind}, whose values only that class can compute from the parts that are listed: {some(names)}"
         for kind, names in by_class.items()
     ]
     return named + [problem for problem in problems if not (named and repr(Opaque) in problem)]
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
     return ", ".join(map(repr, names[:_SHOWN])) + more

@@ -32,19 +32,19 @@ class Slot(NamedTuple):
 
 def slots(root: Module, only_meta: bool = False) -> list[Slot]:
     """In the order of `named_modules`, whose nested generators are several times as slow."""
-    found = []
 
-    def visit(module: Module, prefix: str) -> None:
+    # `found` is passed, since a function that calls itself keeps what it closes over until the collector runs.
+    def visit(module: Module, prefix: str, found: list[Slot]) -> list[Slot]:
         for group in (module._parameters, module._buffers):
             for attribute, tensor in group.items():
                 if tensor is not None and (tensor.is_meta or not only_meta):
                     found.append(Slot(prefix + attribute, module, attribute, tensor))
         for name, child in module._modules.items():
             if child is not None:
-                visit(child, f"{prefix}{name}.")
+                visit(child, f"{prefix}{name}.", found)
+        return found
 
-    visit(root, "")
-    return found
+    return visit(root, "", [])
 
 
 class ModuleFiller:
@@ -66,7 +66,7 @@ class ModuleFiller:
             self._devices[device] = parse_device(device)
         return self._devices[device]
 
-    def _dtype_for(self, write: Write) -> torch.dtype:
+    def dtype_for(self, write: Write) -> torch.dtype:
         own = write.target.dtype
         if self._rule is None:
             return own
@@ -87,15 +87,15 @@ class ModuleFiller:
         with collector_paused():
             for _, module, attribute, old in slots(self._root, only_meta=True) if made else ():
                 if id(old) not in new and (pair := made.get(ties.get(id(old)) or tie(old))):
-                    new[id(old)] = _like(old, pair[1])
+                    new[id(old)] = with_class_of(old, pair[1])
                 if id(old) in new:
-                    _put(module, attribute, new[id(old)])
+                    put(module, attribute, new[id(old)])
         return new
 
     def _allocate(self, last: dict[Any, Write]) -> dict[Any, tuple[Write, torch.Tensor]]:
         """Memory for the last write to each group of tied meta tensors, unless it is to stay on that device."""
         keys, writes = list(last), list(last.values())
-        devices, dtypes = list(map(self.device_for, writes)), list(map(self._dtype_for, writes))
+        devices, dtypes = list(map(self.device_for, writes)), list(map(self.dtype_for, writes))
         # The tie of an ordinary tensor ends with its layout. Any other is a kind by itself.
         kinds = list(rows_by((key[2:] if type(key) is tuple else key for key in keys), devices, dtypes))
         on_host = [(rows[0], len(rows)) for rows in kinds if devices[rows[0]].type == "cpu"]
@@ -123,7 +123,7 @@ def _fill(pairs: list[tuple[Write, torch.Tensor]], progress: bool) -> None:
             _copy(write, out)
 
 
-def _put(module: Module, attribute: str, tensor: torch.Tensor) -> None:
+def put(module: Module, attribute: str, tensor: torch.Tensor) -> None:
     kind = type(module)
     is_watched = kind.__setattr__ is not Module.__setattr__ or kind.register_parameter is not Module.register_parameter
     if attribute in module._buffers:
@@ -151,7 +151,7 @@ def _copy(write: Write, out: torch.Tensor) -> None:
         out.copy_(values.to_dense() if out.layout == torch.strided and values.layout != torch.strided else values)
 
 
-def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def with_class_of(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """The values with the class, the attributes and the need for gradients that `old` has."""
     needs_grad = old.requires_grad and (values.is_floating_point() or values.is_complex())
     if is_ordinary(old):

@@ -1,0 +1,1 @@
+"""`Checkpoint.offload`: a module that reads its weights as it runs. Start with `hooks.py`."""
