@@ -89,7 +89,12 @@ class Survey:
             self._find_config_elsewhere(source)
 
     def _visit(self, folder: Location, path: str) -> None:
-        listing = folder.listing()
+        try:
+            listing = folder.listing()
+        except FileNotFoundError:
+            if not path:
+                raise
+            listing = {}  # an object store has only a marker for an empty folder
         here = self._standard_weights(listing, path) if listing else []
         if not path and not here and "model_index.json" not in (listing or ()):
             here = self._only_checkpoint(folder, listing)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import lazyckpt
 from lazyckpt._cli.main import main
+from tests.endpoint import Endpoint
 from tests.reference import assert_all_same
 
 COPY, STATE = "another copy of the weights", "training state"
@@ -58,13 +59,14 @@ def test_everything_is_converted_copied_or_listed():
     torch.save(tensors("model.safetensors"), "in/last.pt")
     torch.save({"state": {0: tensors("m")}, "param_groups": []}, "in/adam.pt")
     os.mkdir("in/empty")
+    os.mkfifo("in/pipe")
     os.symlink("nowhere", "in/broken")
     os.symlink("..", "in/a/loop")
     result = lazyckpt.convert("in", "out")
     assert files("out") == sorted([*converted.values(), *copied])
     assert sorted(result.written) == [f"out/{name}" for name in files("out")]
     assert result.left_out.items() >= (left_out | {"onnx/": COPY, "checkpoint-5/": STATE, "adam.pt": STATE}).items()
-    others = {"onnx/", "checkpoint-5/", "adam.pt", ".git/", "last.pt", "empty/", "broken", "a/loop/"}
+    others = {"onnx/", "checkpoint-5/", "adam.pt", ".git/", "last.pt", "empty/", "broken", "pipe", "a/loop/"}
     assert result.left_out.keys() - left_out.keys() == others
     assert not result.warnings
     for old, new in converted.items():
@@ -265,3 +267,21 @@ def test_the_command_shows_a_dry_run(capsys):
     assert main(["convert", "in", "out.zarr", "--dry-run", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["sizes"] == {"out.zarr": 64}
     assert os.listdir() == ["in"]
+
+
+def test_a_bucket_with_markers_for_its_folders(s3):
+    make("in", "pytorch_model.bin", "sub/config.json")
+    for name in files("in"):
+        s3.put(Path("in", name), f"in/{name}")
+    for marker in ("in/", "in/sub/", "in/empty/"):
+        s3.fs.call_s3("put_object", Bucket=s3.url.removeprefix("s3://"), Key=marker, Body=b"")
+    assert lazyckpt.convert(f"{s3.url}/in", "out").left_out == {"empty/": "an empty folder"}
+    assert files("out") == ["model.safetensors", "sub/config.json"]
+
+
+def test_a_web_server_that_cannot_list_says_so(tmp_path):
+    make("served/models", "adapter_model.bin", "adapter_config.json")
+    with Endpoint(tmp_path / "served") as server:
+        result = lazyckpt.convert(f"{server.url}/models/", "out")
+        assert not lazyckpt.convert(f"{server.url}/models/", "out.pt").left_out
+    assert (result.written, list(result.left_out)) == (["out/adapter_model.safetensors"], ["the folder's other files"])
