@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
 
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _ADAPTER_STEM = "adapter_model"
@@ -21,7 +21,8 @@ _TRAINING_STATE = re.compile(
 )
 
 
-class WeightsName(NamedTuple):
+@dataclass(frozen=True)
+class WeightsName:
     """The parts of `model.fp16.safetensors`, which are also those of `model.safetensors.index.fp16.json`."""
 
     stem: str
@@ -55,7 +56,7 @@ class WeightsName(NamedTuple):
 
     @property
     def file(self) -> str:
-        return ".".join(filter(None, self))
+        return ".".join(filter(None, (self.stem, self.variant, self.extension)))
 
     @property
     def index(self) -> str:

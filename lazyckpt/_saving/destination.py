@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from lazyckpt._formats import table
 from lazyckpt._formats.filenames import WeightsName, indexed_file
@@ -11,7 +12,8 @@ from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.urls import location_of
 
 
-class Destination(NamedTuple):
+@dataclass(frozen=True)
+class Destination:
     folder: Location
     name: str  # of the checkpoint, were it one file
     flavour: table.Flavour

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tarfile
 import warnings
 from pathlib import Path
 
@@ -153,6 +154,15 @@ def test_a_checkpoint_that_is_a_folder_is_not_copied_as_well():
     make("in.zarr", "huggingface/config.json", "logs/events.txt")
     assert not lazyckpt.convert("in.zarr", "out").left_out
     assert files("out") == ["config.json", "logs/events.txt", "model.safetensors"]
+
+
+@pytest.mark.parametrize("source", ["stage3", "stage3/global_step2"])
+def test_a_deepspeed_step_takes_the_config_from_above_it(source):
+    with tarfile.open(Path(__file__).parents[1] / "formats/deepspeed/checkpoints.tar.xz") as tar:
+        tar.extractall(filter="data")
+    make("stage3", "config.json", "rng_state_0.pth", "zero_to_fp32.py")
+    lazyckpt.convert(source, "out")
+    assert files("out") == ["config.json", "model.safetensors"]
 
 
 def test_a_cast_updates_each_config():

@@ -7,6 +7,7 @@ import torch
 
 import lazyckpt
 from tests.endpoint import Endpoint, Hub
+from tests.reference import assert_all_same
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +90,7 @@ def test_peft(source, convert):
 def test_sentence_transformers(source, convert, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     import transformers
-    from sentence_transformers import models
+    from sentence_transformers.sentence_transformer import modules as models
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *" ".join(SENTENCES).split()]
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -116,11 +117,14 @@ def test_diffusers(source, convert):
     def image(made):
         return made(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
 
-    folder = convert(max_shard_size="4kB")
+    folder, expected = convert(max_shard_size="4kB"), image(pipeline)
     assert json.loads((folder / "unet" / "diffusion_pytorch_model.safetensors.index.fp16.json").read_text())
     for variant in (None, "fp16"):
         after = type(pipeline).from_pretrained(folder, variant=variant, use_safetensors=True)
-        assert (image(after) == image(pipeline)).all()
+        for part in ("unet", "vqvae"):
+            assert_all_same(*(dict(sorted(getattr(each, part).state_dict().items())) for each in (after, pipeline)))
+        # Equal weights can give images that differ in the last place, when the files lay them out differently.
+        torch.testing.assert_close(image(after), expected)
 
 
 def test_a_published_embedding_model(tmp_path):
