@@ -6,6 +6,7 @@ from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._formats.opening import open_index, open_source
+from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import Location, OpenState, Source
@@ -42,7 +43,7 @@ def open(
     limits = limits or Limits()
     try:
         target, index = open_source(source, open_state, limits, format)
-        return Checkpoint._opened(index, _provenance(target, limits))
+        return Checkpoint._opened(index, _provenance(target, index, limits))
     except BaseException:
         open_state.close()
         raise
@@ -69,8 +70,10 @@ def new_open_state(
 
 def open_target(target: Location | Source, limits: Limits, format: str | None = None) -> Checkpoint:
     """`open`, for a source that has been resolved."""
-    return Checkpoint._opened(open_index(target, limits, format), _provenance(target, limits))
+    index = open_index(target, limits, format)
+    return Checkpoint._opened(index, _provenance(target, index, limits))
 
 
-def _provenance(target: Location | Source, limits: Limits) -> Provenance:
-    return Provenance(target.name, limits, target.open_state, target if isinstance(target, Location) else None)
+def _provenance(target: Location | Source, index: Index, limits: Limits) -> Provenance:
+    location = index.folder or (target if isinstance(target, Location) else None)
+    return Provenance(target.name, limits, target.open_state, location)

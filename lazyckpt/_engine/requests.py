@@ -1,7 +1,9 @@
 """Making a plan's requests, side by side."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +14,7 @@ from lazyckpt._engine.plan import PROOF, Plan, Request
 from lazyckpt._engine.segments import GATHERED, Gather, Segments, SegmentTable
 from lazyckpt._errors import blame
 from lazyckpt._index.view import View
+from lazyckpt._storage.base import Source
 from lazyckpt._storage.pages import ADDRESS_SPACE, Scratch
 from lazyckpt._threads import check_cancelled, run_parallel
 
@@ -42,12 +45,7 @@ def read_table(table: SegmentTable, advance: Advance | None, workers: int | None
 
 
 def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | None, run: Run = run_parallel) -> None:
-    queues: list[list[Request]] = []
-    for request in plan.requests:
-        if request.source.costs.sequential and queues and queues[-1][0].source is request.source:
-            queues[-1].append(request)
-        else:
-            queues.append([request])
+    queues = _queues(plan.requests)
     scratch = Scratch()
 
     def work(queue: list[Request]) -> None:
@@ -65,6 +63,18 @@ def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | Non
 
     workers = workers or max(queue[0].source.costs.workers for queue in queues)
     run(work, queues if queues[0][0].source.costs.remote else in_lanes(queues, workers), workers)
+
+
+def _queues(requests: list[Request]) -> list[list[Request]]:
+    """Those of one stream wait for each other, in the stream's order. Any other is a queue of its own."""
+    queues = [[request] for request in requests if not request.source.costs.sequential]
+    of_stream: dict[Source, list[tuple[int, Request]]] = defaultdict(list)
+    for request in requests:
+        if request.source.costs.sequential:
+            stream, start = request.source.stream_position()
+            of_stream[stream].append((start + request.offset, request))
+    in_order = [[request for _, request in sorted(placed, key=itemgetter(0))] for placed in of_stream.values()]
+    return in_order + queues
 
 
 def in_lanes(tasks: list[T], lanes: int) -> list[T]:

@@ -51,7 +51,9 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
         if mismatched:
             return mismatched[0]
         raise FormatError("this folder cannot be listed and has no file of a standard name; name the file")
-    names = _checkpoints(folder, listing, limits, format)
+    names = checkpoints(listing, limits, format)
+    if not names:
+        raise no_checkpoint(folder, listing, limits)
     if format is not None:
         wanted = [name for name in names if _format_of(listing[name].open(), limits, format) in (format, None)]
         if mismatched and not wanted:
@@ -86,53 +88,66 @@ def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
     return None
 
 
-def _checkpoints(folder: Location, listing: Mapping[str, Location], limits: Limits, demanded: str | None) -> list[str]:
-    """The names of one or more. An index and its shards count as one, and so do the parts of a split file."""
+def checkpoints(
+    listing: Mapping[str, Location], limits: Limits, demanded: str | None, with_training_state: bool = False
+) -> list[str]:
+    """Their names. An index and its shards count as one, and so do the parts of a split file."""
+
+    def counts(probe: Probe, format: str) -> bool:
+        if FORMATS[format].is_split:
+            return not FORMATS[format].reader.is_later_part(probe.source)
+        if format == "sharded" and b"weight_map" not in probe.read(0, probe.source.size):
+            return False  # some other JSON
+        if demanded not in (None, format):
+            return True  # it is not to be parsed
+        try:
+            index = read_index(probe.source, probe.limits)
+        except NoCheckpoint:  # an archive of something else
+            return False
+        # One without tensors is something else, such as a vocabulary beside the model.
+        return bool(index.records) and (with_training_state or not is_optimizer(index))
+
     found = [name for name in listing if filenames.indexed_file(name) and not name.startswith(".")]
     indexes = [read_index(listing[name].open(), limits) for name in found]
     shards = {shard.location.name for index in indexes for shard in sharded.shards_in(index.records)}
-    causes: dict[str, str] = {}
     secondary: list[tuple[str, Probe, str]] = []
     for name, location in listing.items():
-        if name.startswith(".") or name.lower().endswith(_COMPANIONS) or location.name in shards:
-            continue
-        if filenames.is_training_state(name):
+        is_state = filenames.is_training_state(name) and not with_training_state
+        if _is_companion(name) or is_state or location.name in shards:
             continue
         try:
             probe = Probe(location.open(), limits)
             format = recognise(probe)
             if format and FORMATS[format].is_secondary and format != demanded:
                 secondary.append((name, probe, format))
-            elif format:
-                if _is_a_model(probe, format, demanded):
-                    found.append(name)
-            elif cause := unsupported.identify(probe):
-                causes[probe.source.name] = cause
+            elif format and counts(probe, format):
+                found.append(name)
         except (IsADirectoryError, FileNotFoundError):
             continue
         except CheckpointError:
             found.append(name)  # a damaged checkpoint must not make its neighbour look like the only one
-    found = found or [name for name, probe, format in secondary if _is_a_model(probe, format, demanded)]
-    if not found:
-        message = f"the folder has no checkpoint; it holds {_listed(list(listing)) or 'nothing'}"
-        if causes:
-            message += f". As for {min(causes)}, {causes[min(causes)]}"
-        if states := [name for name in listing if filenames.is_training_state(name)]:
-            message += f". Training state, such as {states[0]}, opens only by its own name"
-        if within := models_within(folder):
-            message += f". These sub-folders hold models, so name one of them: {_listed(within)}"
-        raise NoCheckpoint(message)
-    return found
+    return found or [name for name, probe, format in secondary if counts(probe, format)]
 
 
-def _is_a_model(probe: Probe, format: str, demanded: str | None) -> bool:
-    if FORMATS[format].is_split:
-        return not FORMATS[format].reader.is_later_part(probe.source)
-    if demanded not in (None, format):
-        return True  # it is not to be parsed
-    index = read_index(probe.source, probe.limits)
-    # One without tensors is something else, such as a vocabulary beside the model.
-    return bool(index.records) and not is_optimizer(index)
+def _is_companion(name: str) -> bool:
+    return name.startswith(".") or name.lower().endswith(_COMPANIONS)
+
+
+def no_checkpoint(
+    folder: Location, listing: Mapping[str, Location], limits: Limits, noun: str = "folder"
+) -> NoCheckpoint:
+    """The error for a folder that has none, with whatever may explain that."""
+    message = f"the {noun} has no checkpoint; it holds {_listed(list(listing)) or 'nothing'}"
+    for name in (name for name in listing if not _is_companion(name)):
+        with suppress(IsADirectoryError, FileNotFoundError, CheckpointError):
+            if cause := unsupported.identify(Probe(listing[name].open(), limits)):
+                message += f". As for {listing[name].name}, {cause}"
+                break
+    if states := [name for name in listing if filenames.is_training_state(name)]:
+        message += f". Training state, such as {states[0]}, opens only by its own name"
+    if within := models_within(folder):
+        message += f". These sub-folders hold models, so name one of them: {_listed(within)}"
+    return NoCheckpoint(message)
 
 
 def is_optimizer(index: Index) -> bool:

@@ -87,6 +87,7 @@ FORMATS = {
         Format("torch-export", is_secondary=True),
         Format("onnx", is_secondary=True),
         Format("flax-msgpack", is_secondary=True),
+        Format("archive", names_files=True, is_secondary=True),
         Format("deepspeed-zero", is_folder=True),
         Format("torch-ranks", is_folder=True),
     )

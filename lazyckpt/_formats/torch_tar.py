@@ -1,6 +1,5 @@
 """What `torch.save` wrote until February 2017: a tar of a pickle, a table of tensors and the storages."""
 
-import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lazyckpt._errors import FormatError
+from lazyckpt._formats.containers import tar
 from lazyckpt._formats.containers.pickle import indexing, prices, tensors
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
@@ -16,37 +16,18 @@ from lazyckpt._formats.fields import checked_rank
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index, Record, strided
 
-_BLOCK = 512
 _MOST_HEADERS = 64  # torch wrote four members, each with an extended header at most
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
 def _members(cursor: Cursor) -> Iterator[tuple[str, Cursor]]:
-    """The files of a tar. `tarfile` parses each header, but its own walk can be made to take very long."""
-    import tarfile
-
-    extended_size = None
-    for _ in range(_MOST_HEADERS):
-        block = cursor.take(_BLOCK)
-        if not any(block):
-            return
-        try:
-            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-        except tarfile.HeaderError as error:
-            raise FormatError(f"a header of the tar is damaged ({error})") from None
-        start, size = cursor.position, header.size if extended_size is None else extended_size
-        extended_size = None
-        if header.type == tarfile.XHDTYPE:  # which has the next member's size, if that is 8 GB or more
-            found = re.search(rb"(?m)^\d{1,3} size=(\d{1,19})$", cursor.read(start, min(size, 4096)))
-            extended_size = int(found[1]) if found else None
-        elif header.isreg():
-            yield header.name.removeprefix("./"), cursor.part(start, size)
-        cursor.skip(start, size)
-        cursor.position = min(cursor.end, cursor.position + -size % _BLOCK)
+    for entry in tar.entries(cursor, _MOST_HEADERS):
+        if entry.link is None:
+            yield entry.name.removeprefix("./"), cursor.part(entry.start, entry.size)
 
 
 def matches(probe: Probe) -> bool:
-    if probe.head[257:262] != b"ustar" or not probe.head.startswith((b"./", *map(str.encode, _MEMBERS), b"Pax")):
+    if not tar.is_tar(probe.head) or not probe.head.startswith((b"./", *map(str.encode, _MEMBERS), b"Pax")):
         return False
     return next(_members(indexing.begin(probe)[0]), ("", None))[0] in _MEMBERS
 

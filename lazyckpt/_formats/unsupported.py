@@ -25,14 +25,10 @@ _BY_HEAD = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error|head)": (
         "it is an HTML or XML page, probably an error from a download; check the address and download it again"
     ),
-    rb"\x1f\x8b": _compressed("gzip", "gunzip"),
-    rb"BZh[1-9]": _compressed("bzip2", "bunzip2"),
-    rb"\xfd7zXZ\0": _compressed("xz", "unxz"),
     rb"\x28\xb5\x2f\xfd": _compressed("zstd", "unzstd"),
     rb"\x04\x22\x4d\x18": _compressed("lz4", "unlz4"),
     rb"7z\xbc\xaf\x27\x1c": _compressed("7-Zip", "`7z x`"),
     rb"Rar!\x1a\x07": _compressed("RAR", "`unrar x`"),
-    rb"(?s).{257}ustar": "it is a tar archive, but not one that torch.save wrote; extract it first",
     rb"\x89HDF\r\n": _foreign("HDF5"),
     rb"(?s).{4}TFL3": _foreign("a TensorFlow Lite model"),
     rb"lmgg|fmgg|tjgg": _foreign("in a GGML format from before GGUF"),
@@ -62,9 +58,6 @@ def describe(probe: Probe) -> str:
         return "the file is empty; download or copy it again"
     if cause := identify(probe):
         return cause
-    if probe.archive is not None:
-        names = ", ".join(repr(member.text) for member in list(probe.archive.members.values())[:5])
-        return f"it is a zip file, but not a checkpoint; it holds {names or 'nothing'}"
     if len(probe.head) < 9:
         return f"truncated: {len(probe.head)} bytes are too few for any checkpoint"
     return f"not a checkpoint in a format that lazyckpt reads; it starts with {probe.head[:16]!r}"

@@ -227,6 +227,7 @@ class Index(msgspec.Struct):
     globals: tuple[str, ...] = ()
     checksums: tuple[Checksum, ...] = ()  # those that belong to no one tensor
     remarks: tuple[str, ...] = ()  # flaws that do not stop it from opening, for `verify` to report
+    folder: Location | None = None  # for a checkpoint in an archive, the folder there that has the model's other files
     shards: tuple["Index", ...] = ()  # the format and metadata of each file, if it was opened as a list of them
 
 

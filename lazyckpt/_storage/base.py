@@ -224,6 +224,10 @@ class Source(ABC):
         """Show the range to `use`, which only reads it, if that takes no copy and no wait. Else return False."""
         return False
 
+    def stream_position(self) -> "tuple[Source, int]":
+        """For a source that is read in order: the stream that it shares with others, if any, and where it starts."""
+        return self, 0
+
     def release(self) -> None:  # noqa: B027
         """Let go of descriptors and buffers. Reads in flight finish."""
 

@@ -1,6 +1,7 @@
 """A whole file that is compressed with gzip, zlib, bzip2, xz, lzma or lz4, as the source of its content."""
 
 import bz2
+import copy
 import lzma
 import re
 import zlib
@@ -12,12 +13,13 @@ from lazyckpt._errors import FormatError, LimitError, require
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import GIB, KIB, MIB
 from lazyckpt._storage.base import Source
-from lazyckpt._streams.decoded import CompressedInput, Decoded
+from lazyckpt._streams.decoded import Bookmarks, CompressedInput, Decoded
 from lazyckpt._streams.derived import Derived
-from lazyckpt._streams.inflate import MAX_RATIO, Inflater
+from lazyckpt._streams.inflate import Inflater
 from lazyckpt._threads import check_cancelled
 
 _HELD = 64 * MIB  # content up to this size stays in memory, and so is decoded only once
+_PLAUSIBLE_RATIO = 100  # weights seldom shrink to half, and a bomb shrinks a thousandfold or more
 _LZMA_MEMORY = 160 * MIB  # over twice what the highest preset needs; a header can ask for 4 GiB
 
 #: How each kind of file starts, and a decompressor with the interface of `bz2.BZ2Decompressor`.
@@ -51,22 +53,27 @@ def peek(source: Source, codec: str, length: int) -> bytes:
 def decompressed(source: Source, codec: str, limits: Limits) -> Source:
     """None of these formats tells its content's size for certain, so it is decoded once now, which checks it too."""
     decoder = _from_start(source, codec, source.costs.piece)
-    # bzip2 and xz can unpack to a million times their size, which no checkpoint of this size does.
-    plausible = max(GIB, MAX_RATIO * source.size)
-    buffer, held, size = memoryview(bytearray(MIB)), bytearray(), 0
+    buffer, held, size, bookmarks = memoryview(bytearray(MIB)), bytearray(), 0, Bookmarks()
     while count := decoder.readinto(buffer):
         size += count
-        enforce(limits, "max_file_bytes", size, "the size that it unpacks to")
-        if size > plausible and limits.max_file_bytes is None:
-            raise LimitError(
-                f"its {source.size:,} bytes unpack to over {plausible:,}; if you trust the file, "
-                "pass limits=lazyckpt.Limits(max_file_bytes=...) or --limit max_file_bytes=..."
-            )
+        check_unpacked(size, source.size, limits)
+        bookmarks.note(size, decoder)
         if size <= _HELD:
             held += buffer[:count]
         else:
             held.clear()
-    return _Held(source, held) if size <= _HELD else Decoded(source, size, partial(_Decoder, codec))
+    return _Held(source, held) if size <= _HELD else Decoded(source, size, partial(_Decoder, codec), bookmarks)
+
+
+def check_unpacked(size: int, packed: int, limits: Limits) -> None:
+    """Refuse what unpacks to more than the limits allow or, where they say nothing, to more than a checkpoint would."""
+    enforce(limits, "max_file_bytes", size, "the size that it unpacks to")
+    plausible = max(GIB, _PLAUSIBLE_RATIO * packed)
+    if size > plausible and limits.max_file_bytes is None:
+        raise LimitError(
+            f"its {packed:,} bytes unpack to over {plausible:,}; if you trust the file, "
+            "pass limits=lazyckpt.Limits(max_file_bytes=...) or --limit max_file_bytes=..."
+        )
 
 
 def _from_start(source: Source, codec: str, step: int) -> "_Decoder":
@@ -79,9 +86,16 @@ class _Decoder:
     """Streams that follow each other are one content, as `pigz` and `pbzip2` write them. Zeros may pad each."""
 
     def __init__(self, codec: str, compressed: CompressedInput) -> None:
-        self._codec, self._compressed = codec, compressed
+        self._codec, self.compressed = codec, compressed
         self._new = _CODECS[codec][1]
         self._stream = self._new()
+
+    def copy(self) -> "_Decoder | None":
+        if not isinstance(self._stream, Inflater):
+            return None
+        other = copy.copy(self)
+        other._stream, other.compressed = self._stream.fork(self.compressed)
+        return other
 
     def readinto(self, buffer: memoryview) -> int:
         while True:
@@ -89,13 +103,13 @@ class _Decoder:
             fed = b""
             if self._stream.eof:
                 fed = (self._stream.unused_data or b"").lstrip(b"\0")
-                while not fed and (more := self._compressed.read()):
+                while not fed and (more := self.compressed.read()):
                     fed = more.lstrip(b"\0")
                 if not fed:
                     return 0
                 self._stream = self._new()
             elif self._stream.needs_input:
-                fed = self._compressed.read()
+                fed = self.compressed.read()
             try:
                 data = self._stream.decompress(fed, min(len(buffer), MIB))
             except (zlib.error, lzma.LZMAError, OSError, RuntimeError) as error:
@@ -103,7 +117,7 @@ class _Decoder:
             if data:
                 buffer[: len(data)] = data
                 return len(data)
-            if not fed and not self._stream.eof and self._stream.needs_input and self._compressed.is_spent:
+            if not fed and not self._stream.eof and self._stream.needs_input and self.compressed.is_spent:
                 raise FormatError(f"truncated: its {self._codec} stream is cut short; download or copy the file again")
 
 

@@ -1,5 +1,6 @@
 """A deflated range of one source, as a source of its own."""
 
+import copy
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -39,6 +40,12 @@ class Inflater:
     def unused_data(self) -> bytes:
         return self._decoder.unused_data + self._input
 
+    def fork(self, compressed: CompressedInput) -> tuple["Inflater", CompressedInput]:
+        """Another in the same state, with an input of its own. It holds none of the bytes that wait here."""
+        other = copy.copy(self)
+        other._decoder, other._input = self._decoder.copy(), memoryview(b"")
+        return other, compressed.rewound(len(self._input))
+
     def decompress(self, data: bytes, max_length: int) -> bytes:
         """`data` is empty unless it needs input."""
         self._input = memoryview(data) if data else self._input
@@ -56,8 +63,13 @@ class _Deflate:
     def __init__(self, size: int, crc: int, compressed: CompressedInput) -> None:
         self._left = size
         self._expected, self._crc = crc, 0
-        self._compressed = compressed
+        self.compressed = compressed
         self._decoder = Inflater(-zlib.MAX_WBITS)
+
+    def copy(self) -> "_Deflate":
+        other = copy.copy(self)
+        other._decoder, other.compressed = self._decoder.fork(self.compressed)
+        return other
 
     def readinto(self, buffer: memoryview) -> int:
         data = self._next(min(len(buffer), MIB))
@@ -71,11 +83,11 @@ class _Deflate:
     def _next(self, most: int) -> bytes:
         while not self._decoder.eof:
             check_cancelled()
-            fed = self._compressed.read() if self._decoder.needs_input else b""
+            fed = self.compressed.read() if self._decoder.needs_input else b""
             try:
                 data = self._decoder.decompress(fed, most)
             except zlib.error as error:
                 raise FormatError(f"a deflated zip member is damaged ({error})") from None
-            if data or (self._decoder.needs_input and self._compressed.is_spent):
+            if data or (self._decoder.needs_input and self.compressed.is_spent):
                 return data
         return b""

@@ -1,7 +1,5 @@
-import bz2
 import gzip
 import io
-import lzma
 import tarfile
 import zipfile
 
@@ -44,16 +42,14 @@ def test_a_file_cut_at_any_length(write):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>404</title>", "HTML"),
-        (gzip.compress(b"anything", mtime=0), "gzip"),
-        (bz2.compress(b"anything"), "bunzip2"),
-        (lzma.compress(b"anything"), "unxz"),
+        (gzip.compress(b"anything at all", mtime=0), "unpacked, .*starts with.*anything"),
         (zstandard.compress(b"anything"), "unzstd"),
-        (tarfile.TarInfo("model.pt").tobuf() + bytes(1024), "tar"),
+        (tarfile.TarInfo("model.pt").tobuf() + bytes(1024), "archive has no checkpoint.*model.pt"),
         (HDF5, "HDF5"),
         (b"MATLAB 7.3".ljust(512) + HDF5, "HDF5"),
         (zip_bytes({"model.weights.h5": HDF5}), "Keras"),
         (BUNDLE_INDEX, "TensorFlow bundle"),
-        (zip_of_text(), "zip file.*notes.txt"),
+        (zip_of_text(), "archive has no checkpoint.*notes.txt"),
         (b'{"architectures": []}', "weight_map"),
         (b"\x89PNG\r\n\x1a\n" + bytes(50), "starts with.*PNG"),
     ],
