@@ -8,14 +8,19 @@ from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._streams.compressed import codec_of, decompressed, peek
 
+_MARK = b"joblib.numpy_pickle"
 _OLD_COMPRESSED = b"ZF0x"
 
 
 def matches(probe: Probe) -> bool:
-    """A plain file differs from a pickle only at its first array, so `pickle` finds it out, unless it is demanded."""
+    """A plain file differs from a pickle only at its first array, which may come late. `pickle` reads those too."""
     if (codec := codec_of(probe.head)) is None:
-        return probe.head.startswith(_OLD_COMPRESSED) or (probe.format == "joblib" and pickle.matches(probe))
-    head = peek(probe.source, codec, pickle.HEAD)
+        is_marked = _MARK in probe.head or probe.source.name.endswith(".joblib") or probe.format == "joblib"
+        return probe.head.startswith(_OLD_COMPRESSED) or (is_marked and pickle.matches(probe))
+    try:
+        head = peek(probe.source, codec, pickle.HEAD)
+    except ModuleNotFoundError:  # reading says what to install; a file of another name is said to be compressed
+        return probe.format == "joblib" or probe.source.name.removesuffix(".lz4").endswith((".joblib", ".pkl"))
     content = Probe(BufferSource(head, OpenState(), probe.source.name), probe.limits)
     return pickle.matches(content) and not torch_legacy.matches(content)
 

@@ -79,7 +79,7 @@ FORMATS = {
         Format("torch-tar"),
         Format("torch-legacy"),
         Format("torch-dcp", is_folder=True),
-        Format("joblib"),
+        Format("joblib", is_secondary=True),
         Format("pickle"),
         Format("torsh", _TORSH),
         Format("pt-loader", names_files=True),

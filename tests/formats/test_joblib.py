@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import pickle
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -65,6 +66,26 @@ def test_streams_that_follow_each_other(module):
     ck = lazyckpt.open(module.compress(data[:99]) + bytes(8) + module.compress(data[99:]) + bytes(512))
     assert ck.format == "pickle"
     assert_all_same(ck.load(), {"cube": ARRAYS["cube"]})
+
+
+def test_without_the_lz4_package(tmp_path, monkeypatch):
+    joblib.dump(ARRAYS, tmp_path / "model.joblib", compress=("lz4", 1))
+
+    def missing(module):
+        raise ModuleNotFoundError(name="lz4")
+
+    monkeypatch.setattr("lazyckpt._errors.importlib", SimpleNamespace(import_module=missing))
+    with pytest.raises(ModuleNotFoundError, match=r"lazyckpt\[lz4\]"):
+        lazyckpt.open(tmp_path / "model.joblib")
+    with pytest.raises(lazyckpt.FormatError, match="lz4"):
+        lazyckpt.open((tmp_path / "model.joblib").read_bytes())
+
+
+@pytest.mark.parametrize("compress", [0, 3])
+def test_it_is_no_rival_to_a_folders_weights(tmp_path, compress):
+    lazyckpt.save({"w": ARRAYS["cube"]}, tmp_path / "net.pt")
+    joblib.dump(ARRAYS, tmp_path / "scaler.joblib", compress=compress)
+    assert list(lazyckpt.open(tmp_path)) == ["w"]
 
 
 def test_damage_is_found_on_opening():

@@ -56,7 +56,7 @@ def read_index(probe: Probe) -> Index:
     return Index("gguf", _in_true_shapes(_records(directory, probe.source, start, big_endian), metadata), metadata)
 
 
-def _in_true_shapes(records: dict[str, Record], metadata: dict[str, Any]) -> dict[str, Record]:
+def _in_true_shapes(records: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Record]:
     """ComfyUI's converter cuts a tensor into rows that are whole blocks, and notes the shape that it had."""
     for name, stored in records.items():
         if (noted := metadata.get(_TRUE_SHAPE + name)) is None:

@@ -70,7 +70,8 @@ class ObjectPickler(Pickler):
 
     def _reduced(self, value: Any, reduced: Any, name: str) -> None:
         """A value of the standard library or numpy, as its own `__reduce__` describes it."""
-        callee, args, state, listitems, dictitems = (*reduced, None, None, None)[:5]
+        callee, args = reduced[:2]
+        state, listitems, dictitems = (*reduced[2:], None, None, None)[:3]
         is_new = callee.__name__ == "__newobj__"
         if is_new:
             callee, args = args[0], args[1:]
