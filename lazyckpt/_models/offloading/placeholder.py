@@ -22,7 +22,8 @@ _QUESTIONS = "size dim ndimension numel nelement stride storage_offset element_s
 _QUESTIONS += " is_complex is_signed is_conj is_neg is_inference get_device requires_grad_ __len__ __hash__ __dir__"
 _WITHOUT_VALUES = {getattr(Tensor, name) for name in _QUESTIONS.split()}
 _PROPERTIES_WITH_VALUES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
-_ALIASES = {Tensor.detach, torch.detach, Tensor.data.__get__, torch.ops.aten.detach.default}
+_DATA: Any = Tensor.data
+_ALIASES = {Tensor.detach, torch.detach, _DATA.__get__, torch.ops.aten.detach.default}
 _CONVERSIONS = {getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")}
 _ADDRESSES = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__reduce_ex__, Tensor.__deepcopy__}
 
@@ -64,7 +65,7 @@ class Placeholder(Tensor):
                 return self
             if function in _ADDRESSES:
                 raise refusal(self.weight, "has no memory of its own to point to, copy or pickle")
-            if function in (Tensor.data.__set__, torch._has_compatible_shallow_copy_type):
+            if function in (_DATA.__set__, torch._has_compatible_shallow_copy_type):
                 if args[1] is not self:
                     raise refusal(self.weight, "cannot be replaced, cast or moved; offload takes dtype= and device=")
                 return True

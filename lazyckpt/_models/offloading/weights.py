@@ -12,7 +12,7 @@ from lazyckpt._index.view import View
 from lazyckpt._models.writing import Slot
 from lazyckpt._sizes import KIB, MIB, format_size
 
-_SMALL = 64 * KIB  # to read such a weight costs more than its bytes do
+SMALL = 64 * KIB  # to read such a weight costs more than its bytes do
 _AMPLE_WINDOW = 128 * MIB  # keeps a disk busy while one layer computes
 _GOLDEN_RATIO = 0.6180339887
 
@@ -50,7 +50,7 @@ def choose_resident(root: Module, own: Mapping[Module, list[Weight]], weights: S
     free = budget
     for weight in weights:
         # Modules keep their state in small buffers, such as running means, and a change to one must last.
-        if weight.nbytes <= _SMALL and not isinstance(weight.template, torch.nn.Parameter):
+        if weight.nbytes <= SMALL and not isinstance(weight.template, torch.nn.Parameter):
             weight.is_resident, free = True, free - weight.nbytes
     needs = _needs(root, own)
     most, name = max(needs.values(), default=(0, ""))
@@ -61,7 +61,7 @@ def choose_resident(root: Module, own: Mapping[Module, list[Weight]], weights: S
             f"{format_size(least)}; pass max_memory={least} or more"
         )
     for weight in needs:
-        if weight.nbytes <= min(_SMALL, most // 64, free - most):
+        if weight.nbytes <= min(SMALL, most // 64, free - most):
             weight.is_resident, free = True, free - weight.nbytes
     # The weights that need most go first, as each lets the window shrink. Equal ones are taken from all over the
     # model, so that there is always something to read while it computes.

@@ -1,5 +1,6 @@
 """Which weights are in memory: those in use, and those that are expected next."""
 
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,10 +13,10 @@ import torch
 from lazyckpt._api import bulk
 from lazyckpt._frameworks.table import get_framework
 from lazyckpt._index.dtypes import parse_dtype
-from lazyckpt._models.offloading.weights import Weight
+from lazyckpt._models.offloading.weights import SMALL, Weight
 from lazyckpt._models.writing import with_class_of
 from lazyckpt._sizes import MIB
-from lazyckpt._threads import Background
+from lazyckpt._threads import Background, Cancelled
 
 #: One use of a weight: the weight, and how often the pass has used it before.
 Step = tuple[Weight, int]
@@ -33,7 +34,9 @@ class Window:
     def __init__(self, weights: Sequence[Weight], size: int) -> None:
         self._size = size
         self._batch_size = min(size // _BATCHES or _MAX_BATCH, _MAX_BATCH)
-        self._following: dict[Step, Step] = dict(pairwise((weight, 0) for weight in weights))
+        # These are read together, first. Norms are often defined after what they precede, and would spoil the guess.
+        self._small = dict.fromkeys(weight for weight in weights if weight.is_resident and weight.nbytes <= SMALL)
+        self._following: dict[Step, Step] = dict(pairwise((each, 0) for each in weights if each not in self._small))
         self._uses: Counter[Weight] = Counter()  # in this pass
         self._last: Step | None = None
         self._ahead: dict[Step, None] = {}  # the steps that are expected, in order, as far as they are provided for
@@ -54,6 +57,8 @@ class Window:
         """
         depth = len(self._in_use)
         try:
+            self._read_now(list(self._small))
+            self._small.clear()
             for weight in weights:
                 self._note(weight)
             self._in_use += weights
@@ -68,8 +73,8 @@ class Window:
         self._ahead.clear()
         self._in_use.clear()
         self._lingering.clear()
-        for _, background in self._reading.values():
-            background.cancel()
+        for background in {background for _, background in self._reading.values()}:
+            _abandon(background)
         self._reading.clear()
         self._free_unwanted()
 
@@ -151,12 +156,22 @@ class Window:
         for weight in self._taking_room - wanted:
             if weight in self._reading and wanted.isdisjoint(self._reading[weight][0]):
                 batch, background = self._reading[weight]
-                background.cancel()
                 for each in batch:
                     del self._reading[each]
+                _abandon(background)
             self._wait_for(weight)
             weight.values = None
             self._taking_room.remove(weight)
+
+
+def _abandon(background: Background[Any]) -> None:
+    """Stop a read, and free its memory now. Its error's frames would hold that until the collector runs."""
+    background.cancel()
+    try:
+        background.result()
+    except (Cancelled, Exception) as error:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
 
 
 def _room_for(weights: Sequence[Weight] | set[Weight]) -> int:
