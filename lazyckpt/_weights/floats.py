@@ -19,11 +19,24 @@ def is_wide_float(dtype: DType) -> bool:
 
 def to_float32(array: np.ndarray, dtype: DType) -> np.ndarray:
     """From a type's carrier. It is the same array if that is float32."""
+    if dtype.name == "bfloat16":  # the upper half of a float32
+        return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
     return array.view(dtype.numpy).astype(np.float32, copy=False)
 
 
 def round_into(out: np.ndarray, dtype: DType, values: np.ndarray) -> None:
-    cast(values, FLOAT32, out, dtype)
+    """To a type's carrier."""
+    if dtype.name != "bfloat16" or np.isnan(values.max()):
+        cast(values, FLOAT32, out, dtype)
+        return
+    # To the nearest, and ties to even, in integers. That is quicker than a cast, but might turn a NaN into a number.
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    np.copyto(out, rounded, casting="unsafe")
 
 
 def transposed(record: Record) -> Record:

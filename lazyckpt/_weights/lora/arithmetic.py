@@ -12,6 +12,7 @@ from lazyckpt._threads import Lock
 from lazyckpt._weights.floats import AT_ONCE, round_into, to_float32
 from lazyckpt._weights.scaling import scaled
 
+_SERIAL_PRODUCT = 1 << 18  # the most multiplications that OpenBLAS leaves to one thread
 _ELEMENTS_READ = 1 << 22  # at once, to find the lengths of columns
 
 
@@ -77,12 +78,12 @@ class _Updated(Formula):
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
         weight = arrays[0].reshape(len(box[0]), -1)
         left, right, *lengths = (to_float32(array, part.dtype) for array, part in zip(arrays[1:], self.parts[1:]))
-        right, out = right.reshape(len(right), -1), np.empty(weight.shape, self._dtype.carrier)
-        step = max(1, AT_ONCE // weight.shape[1])
+        out, step = np.empty(weight.shape, self._dtype.carrier), max(1, AT_ONCE // weight.shape[1])
+        product = _product(left, right.reshape(len(right), -1))
         with np.errstate(all="ignore"):
             for start in range(0, len(weight), step):
                 rows = slice(start, start + step)
-                values = left[rows] @ right
+                values = product[rows]
                 values *= self._scaling
                 values += to_float32(weight[rows], self.parts[0].dtype)
                 if lengths:
@@ -93,6 +94,19 @@ class _Updated(Formula):
             if not isinstance(box[axis], range) or box[axis] != range(out.shape[axis]):
                 out = out.take(box[axis], axis)
         return out
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left @ right`, in tiles too small for BLAS to start threads for. Those would spin against the engine's own."""
+    (rows, rank), columns = left.shape, right.shape[1]
+    side = max(8, math.isqrt(_SERIAL_PRODUCT // rank) // 8 * 8)
+    height, width = min(rows, side), min(columns, side)
+    left = np.pad(left, [(0, -rows % height), (0, 0)]).reshape(-1, 1, height, rank)
+    right = np.pad(right, [(0, 0), (0, -columns % width)]).reshape(rank, -1, width).swapaxes(0, 1)
+    out = np.empty((len(left), height, len(right), width), np.float32)
+    with np.errstate(all="ignore"):
+        np.matmul(left, right, out=out.swapaxes(1, 2))
+    return out.reshape(len(left) * height, -1)[:rows, :columns]
 
 
 class _ColumnFactors(Encoding):
