@@ -4,6 +4,7 @@ examples:
   lazyckpt convert last.ckpt model.safetensors --under state_dict --dtype bfloat16
   lazyckpt convert last.ckpt small.ckpt --drop optimizer_states --keep-objects
   lazyckpt convert model-folder s3://models/run7/ --max-shard-size 5GB
+  lazyckpt convert quantized-model merged/ --dequantize --lora adapter-folder
   lazyckpt convert last.ckpt part.pt --select 'state_dict.layers.{0..3}.*' --rename '^state_dict\\.='
 """
 
@@ -31,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeated(
         parser, "--rename", "REGEX=TEXT", r"replace within each name, after selecting; \1 is the first group", _rule
     )
+    parser.add_argument("--dequantize", action="store_true", help="undo quantization, to --dtype or else to bfloat16")
+    parser.add_argument("--lora", metavar="ADAPTER", help="merge in a PEFT adapter, given by its folder's path or URL")
     parser.add_argument("--dtype", help="cast the weights of 16 bits or more, for example to bfloat16")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards of up to this size, such as 5GB")
     parser.add_argument("--format", help="the format to write, whatever the extension")
@@ -74,6 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
                 select=arguments.select,
                 exclude=arguments.exclude,
                 rename=arguments.rename,
+                dequantize=arguments.dequantize,
+                lora=arguments.lora,
                 format=arguments.format,
                 metadata=dict(arguments.metadata),
                 dtype=arguments.dtype,

@@ -18,6 +18,7 @@ from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
 from lazyckpt._saving import companions, configs
 from lazyckpt._saving.choosing import Choice, Rename, as_tuple, choose
+from lazyckpt._saving.computing import Computing
 from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.metadata import carried_metadata, lost_metadata
 from lazyckpt._saving.planning import Options, SavePlan, TreeOf, plan_save
@@ -61,6 +62,8 @@ def convert(
     select: Pattern | Iterable[Pattern] = (),
     exclude: Pattern | Iterable[Pattern] = (),
     rename: Rename = (),
+    dequantize: bool = False,
+    lora: Any = None,
     format: str | None = None,
     metadata: Mapping[str, Any] | None = None,
     dtype: Any = None,
@@ -84,6 +87,7 @@ def convert(
     `source` is a `Checkpoint`, which stays open, or anything that `open` takes. `under`, then `drop`, then `select`
     and `exclude`, then `rename` choose the tensors and their names. `drop` takes the paths of subtrees, and keeps
     the structure. `rename` is a function of the name, or a dict or pairs of regular expressions and replacements.
+    After `drop`, `dequantize` undoes quantization, to `dtype` or else to bfloat16, and the adapter `lora` is merged in.
 
     `limits`, `cache` and `cache_size` are those of `open`. `storage_options` serve the source, and also `dest`
     unless `dest_options` are given. The other options are those of `save`, but `overwrite` is off by default.
@@ -127,12 +131,14 @@ def convert(
         if _means_a_new_folder(dest, format, from_folder=isinstance(found, Location)):
             dest += "/"
         destination = locate(dest, format, dest_options)
-        weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype)
+        weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype, lora is not None)
+        computing = Computing(dequantize, lora, dtype)
+        weights = computing.chosen(weights, left_out)
 
         # Everything is planned, and so checked, before anything is written.
         plans: list[SavePlan] = []
         for each in weights:
-            contents, own_options, lost = _prepare(each, choice, destination.flavour, options)
+            contents, own_options, lost = _prepare(each, choice, computing, destination.flavour, options)
             left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
             if destination.is_in_folder:
                 keeps_stem = isinstance(found, Location) and not under
@@ -140,7 +146,7 @@ def convert(
             else:
                 plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
             _warn(plans[-1].warnings)
-        files = configs.edited(files, weights, configs.edits_for(dtype))
+        files = configs.edited(computing.files(files, weights, left_out), weights, configs.edits_for(dtype))
         if files or len(plans) > 1:
             _refuse_clashes(plans, files, destination)
         files = companions.plan(files, destination.folder, overwrite)
@@ -163,7 +169,7 @@ def _is_folder(location: Location) -> bool:
 
 
 def _parts(
-    source: Checkpoint | Location, destination: Destination, limits: Limits, choice: Choice, dtype: Any
+    source: Checkpoint | Location, destination: Destination, limits: Limits, choice: Choice, dtype: Any, merges: bool
 ) -> tuple[list[Weights], dict[str, Source], dict[str, str]]:
     """The checkpoints to convert, the files to copy, and what of a folder is left out."""
     if isinstance(source, Checkpoint):
@@ -171,7 +177,7 @@ def _parts(
         return [Weights(source, location.basename if location else "")], {}, {}
     if not destination.is_in_folder:
         return [Weights(root := open_target(source, limits), "")], {}, models_beside(root, source)
-    survey = Survey(source, destination.folder, limits, is_cast=dtype is not None, is_partial=any(choice))
+    survey = Survey(source, destination.folder, limits, is_cast=dtype is not None, is_partial=any(choice) or merges)
     if any(choice) and not any(each.is_main for each in survey.weights):
         paths = ", ".join(each.path for each in survey.weights)
         raise ValueError(f"{source.name} holds several models, so tensors cannot be chosen; name one of {paths}")
@@ -179,14 +185,15 @@ def _parts(
 
 
 def _prepare(
-    weights: Weights, choice: Choice, flavour: Flavour, options: Options
+    weights: Weights, choice: Choice, computing: Computing, flavour: Flavour, options: Options
 ) -> tuple[Checkpoint | TreeOf, Options, dict[str, str]]:
     """What to save of one checkpoint, the options with its metadata, and what is left out."""
     warn_of_share(weights.checkpoint)
-    contents, left_out = choose(weights.checkpoint, choice if weights.is_main else Choice(), flavour, options)
+    root, choice, left_out = computing.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
+    contents, not_chosen = choose(root, choice, flavour, options)
     chosen = contents.checkpoint if isinstance(contents, TreeOf) else contents
     metadata = carried_metadata(chosen, flavour)
-    left_out |= lost_metadata(chosen, metadata)
+    left_out |= not_chosen | lost_metadata(chosen, metadata)
     return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out
 
 

@@ -7,6 +7,7 @@ from lazyckpt._errors import CheckpointError
 from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
 from lazyckpt._index.encodings import Cast
 from lazyckpt._index.records import Record
+from lazyckpt._index.sparing import is_wide_float
 from lazyckpt._storage.base import OpenState
 from lazyckpt._weights.config import (
     QUANTIZER_FILES,
@@ -17,7 +18,6 @@ from lazyckpt._weights.config import (
     given_config,
     quantization_of,
 )
-from lazyckpt._weights.floats import is_wide_float
 from lazyckpt._weights.schemes.table import SCHEMES, method_of, scheme
 from lazyckpt._weights.stored import Stored
 

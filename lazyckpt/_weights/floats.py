@@ -12,11 +12,6 @@ from lazyckpt._index.view import View
 AT_ONCE = 1 << 17
 
 
-def is_wide_float(dtype: DType) -> bool:
-    """Whether a type holds weights as they are. Narrower floats need a scale."""
-    return dtype.is_float and dtype.itemsize >= 2
-
-
 def to_float32(array: np.ndarray, dtype: DType) -> np.ndarray:
     """From a type's carrier. It is the same array if that is float32."""
     if dtype.name == "bfloat16":  # the upper half of a float32

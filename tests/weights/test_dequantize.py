@@ -335,3 +335,24 @@ def test_a_summary_of_an_ordinary_checkpoint_reads_nothing_more(tmp_path):
     before = checkpoint.stats
     assert "quantized" not in checkpoint._repr_html_()
     assert checkpoint.stats == before
+
+
+def test_convert_keeps_the_shards_metadata_and_drops_the_quantization_config(tmp_path):
+    tensors, expected = block_fp8()
+    lazyckpt.save(tensors, f"{tmp_path}/model/", max_shard_size=100, metadata={"licence": "MIT"})
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": FP8}))
+    result = lazyckpt.convert(tmp_path / "model", tmp_path / "out", dequantize=True)
+    assert (result.left_out, result.warnings) == ({}, [])
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"model_type": "llama"}
+    converted = lazyckpt.open(tmp_path / "out")
+    assert (list(converted), converted.metadata["licence"]) == (["layer.weight"], "MIT")
+    assert_same(converted["layer.weight"].torch(), expected)
+
+
+def test_rounding_to_bfloat16_is_torchs_for_ties_infinities_and_nan(tmp_path):
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    scales = torch.cat([halves + low for low in (0, 0x7FFF, 0x8000, 0x8001, 0xFFFF)]).view(torch.float32)
+    for values in (scales, scales[~scales.isnan()]):
+        tensors = {"w": torch.ones(len(values), 1).to(torch.float8_e4m3fn), "w_scale": values}
+        view = lazyckpt.open(model_folder(tmp_path, tensors, {}), mmap=False).dequantize(config={"quant_method": "fp8"})
+        torch.testing.assert_close(view["w"].torch()[:, 0], values.bfloat16(), rtol=0, atol=0, equal_nan=True)

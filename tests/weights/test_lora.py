@@ -1,6 +1,7 @@
 """Merging an adapter gives what PEFT's `merge_and_unload` gives, and refuses what would come out wrong."""
 
 import json
+import shutil
 from collections import OrderedDict
 
 import peft
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import lazyckpt
+from lazyckpt._cli.main import main
 from tests.weights.checks import assert_slices_agree, model_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -223,3 +225,55 @@ def test_an_adapter_in_memory_needs_its_config(pair):
     torch.testing.assert_close(
         base.merge_lora(data, config=config).load("torch"), base.merge_lora(adapter).load("torch")
     )
+
+
+def test_convert_gives_a_folder_that_runs_as_the_quantized_model_with_its_adapter(tmp_path, capsys):
+    adapt(tmp_path, llama(), use_rslora=True)
+    model = llama()
+    model.load_state_dict(quantize(tmp_path / "base"))
+    (tmp_path / "base/quantize_config.json").write_text("{}")
+    shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
+    command = ["convert", str(tmp_path / "base"), str(tmp_path / "out"), "--lora", str(tmp_path / "adapter")]
+    assert main(command) != 0
+    assert "dequantize it first" in capsys.readouterr().err
+    assert main([*command, "--dequantize", "--dtype", "float32", "--json"]) == 0
+    left_out = json.loads(capsys.readouterr().out)["left_out"]
+    assert set(left_out) == {"quantize_config.json", "adapter_config.json", "adapter_model.safetensors"}
+    assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
+    assert_runs_as(tmp_path / "out", peft.PeftModel.from_pretrained(model, tmp_path / "adapter"))
+
+
+def assert_runs_as(folder, adapted):
+    tokens = torch.arange(8)[None]
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(loaded(tokens).logits, adapted.eval()(tokens).logits)
+
+
+def test_convert_unties_and_resizes_the_config_as_the_adapter_did(tmp_path):
+    def enlarged(model):
+        model.resize_token_embeddings(25, mean_resizing=False)
+        return model
+
+    adapted = adapt(tmp_path, llama(tie_word_embeddings=True), enlarged, modules_to_save=["embed_tokens", "lm_head"])
+    lazyckpt.convert(tmp_path / "base", tmp_path / "out", lora=tmp_path / "adapter")
+    assert_runs_as(tmp_path / "out", adapted)
+
+
+def test_convert_merges_under_a_prefix_and_reports_the_rest(pair, saved, tmp_path):
+    base, adapter, _, _ = pair
+    source = saved({"epoch": 3, "run": {"step": 7, "net": base.load("torch")}})
+    result = lazyckpt.convert(source, tmp_path / "out.pt", under="run", lora=adapter, select="*q_proj*")
+    assert list(result.left_out) == ["step"]
+    expected = base.merge_lora(adapter).select("*q_proj*").rename("net.{}".format)
+    torch.testing.assert_close(dict(torch.load(tmp_path / "out.pt")), expected.load("torch"))
+
+
+def test_the_model_and_the_adapter_may_be_remote(pair, s3):
+    base, adapter, _, folder = pair
+    s3.fs.makedirs("adapted", exist_ok=True)
+    for path in folder.glob("*/*"):
+        s3.fs.put(str(path), f"adapted/{path.relative_to(folder)}")
+    with lazyckpt.open("s3://adapted/base") as remote:
+        view = remote.dequantize().merge_lora("s3://adapted/adapter")
+        one_by_one = {name: tensor.torch() for name, tensor in view.items()}
+    torch.testing.assert_close(one_by_one, base.merge_lora(adapter).load("torch"))

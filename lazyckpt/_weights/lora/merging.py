@@ -11,30 +11,31 @@ from lazyckpt._errors import CheckpointError, FormatError, blame
 from lazyckpt._index.encodings import as_type
 from lazyckpt._index.records import Record
 from lazyckpt._index.reshaping import reshaped
+from lazyckpt._index.sparing import is_wide_float
 from lazyckpt._storage.base import OpenState
 from lazyckpt._weights.config import config_beside, folders_of, given_config
 from lazyckpt._weights.dequantizing import quantized_part
-from lazyckpt._weights.floats import is_wide_float, transposed
+from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.lora import arithmetic
 from lazyckpt._weights.lora.settings import Settings
 from lazyckpt._weights.stored import CONV1D_LAYERS
 
 Records = Mapping[str, Record]
 
-_FILE = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
 _PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared)\.weight")
-_HEAD = re.compile(r"(.*\.)?lm_head\.(weight|bias)")
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared)\.weight")
+HEAD = re.compile(r"(.*\.)?lm_head\.(weight|bias)")
 
 
 def merged(base: Records, adapter: Records, scale: float, config: Any, open_state: OpenState) -> dict[str, Record]:
     if not math.isfinite(scale):
         raise ValueError(f"scale must be a finite number, not {scale}")
     if config is not None:
-        config = given_config(config, _FILE, open_state)
-    elif (config := config_beside(folders_of(adapter.values()), _FILE)) is None:
-        raise CheckpointError(f"the adapter has no {_FILE} beside it, so its scaling is unknown; pass config=")
+        config = given_config(config, ADAPTER_CONFIG, open_state)
+    elif (config := config_beside(folders_of(adapter.values()), ADAPTER_CONFIG)) is None:
+        raise CheckpointError(f"the adapter has no {ADAPTER_CONFIG} beside it, so its scaling is unknown; pass config=")
     settings = Settings(config)
     layers: dict[str, dict[str, Record]] = defaultdict(dict)
     whole: dict[str, Record] = {}  # trained or resized tensors, which take the place of the model's
@@ -104,7 +105,7 @@ def _target(model: Records, name: str) -> Record:
 
 def _replacement(base: Records, name: str, record: Record, is_saved_whole: bool) -> Record:
     """A new head, and an embedding with more tokens, need not be like anything in the model."""
-    may_differ = is_saved_whole or bool(_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name))
+    may_differ = is_saved_whole or bool(EMBEDDING.fullmatch(name) or HEAD.fullmatch(name))
     if (name not in base and may_differ) or (name in base and not record.dtype.is_float):
         return record
     old = _target(base, name)
@@ -175,8 +176,8 @@ def _merged_bias(bias: Record, added: Record, scaling: float) -> Record:
 
 def _check_ties(base: Records, result: Records, settings: Settings) -> None:
     """A file with a tied head stores only the embedding, so what changes that changes the head too."""
-    changed = [name for name in base if result[name] is not base[name] and _EMBEDDING.fullmatch(name)]
-    if not changed or settings.keeps_ties or any(map(_HEAD.fullmatch, result)):
+    changed = [name for name in base if result[name] is not base[name] and EMBEDDING.fullmatch(name)]
+    if not changed or settings.keeps_ties or any(map(HEAD.fullmatch, result)):
         return
     if (config_beside(folders_of([base[changed[0]]]), "config.json") or {}).get("tie_word_embeddings"):
         message = f"the adapter changes {changed[0]!r} and not the model's head, which is tied to it"

@@ -1,7 +1,6 @@
 """MLX: codes packed in 32-bit words, with a scale and a bias for each group of a row; or small floats."""
 
-from typing import Any
-
+from lazyckpt._errors import FormatError
 from lazyckpt._index.records import Record
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.packing import unpacked
@@ -25,14 +24,16 @@ def dequantize(stored: Stored, options: Options) -> None:
                 stored.give(f"{layer}.weight", weight, f"{layer}.weight")
 
 
-def _settings(options: Options) -> tuple[str, int, Any]:
+def _settings(options: Options) -> tuple[str, int, int]:
     mode = options.choice("mode", ("affine", "mxfp4"), "affine")
     bits = options.choice("bits", (2, 3, 4, 5, 6, 8) if mode == "affine" else (4,))
-    return mode, bits, options.size("group_size")
+    return mode, bits, options.choice("group_size", (32, 64, 128))
 
 
 def _weight(stored: Stored, layer: str, mode: str, bits: int, size: int) -> Record:
     words = stored.take(f"{layer}.weight", "uint32")
+    if words.shape and words.shape[-1] * 32 % (bits * size):
+        raise FormatError(f"rows of {words.shape[-1]} words are not whole groups of {size} codes of {bits} bits")
     if mode == "mxfp4":
         return scaled_fp4(words, stored.take(f"{layer}.scales", "uint8"), size, stored.dtype)
     scales, biases = stored.take(f"{layer}.scales"), stored.take(f"{layer}.biases")
