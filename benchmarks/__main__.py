@@ -22,6 +22,7 @@ RACES = [
     "gpu",
     "device_path",
     "converting",
+    "dequantizing",
     "tiles",
     "ranks",
 ]

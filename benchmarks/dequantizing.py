@@ -95,7 +95,9 @@ def sync() -> None:
 
 def with_compressed_tensors(scheme: str) -> None:
     from compressed_tensors.entrypoints import convert
+    from loguru import logger
 
+    logger.disable("compressed_tensors")
     if scheme == "block FP8":
         converter = convert.FP8BlockDequantizer(targets=["re:.*_proj$"])
     else:

@@ -235,7 +235,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         from lazyckpt._weights.dequantizing import dequantized
 
         with blame(self._provenance.name):
-            return self._derive(dequantized(self._named_records(), dtype, config, self._open_state()))
+            return self._computed(dequantized(self._named_records(), dtype, config, self._open_state()))
 
     def merge_lora(self, adapter: Any, *, scale: float = 1.0, config: Any = None) -> Self:
         """The model with a PEFT adapter merged in. `adapter` is a `Checkpoint`, or anything that `open` takes.
@@ -251,7 +251,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         elif not isinstance(adapter, Checkpoint):
             adapter = Checkpoint(adapter)
         with blame(adapter._provenance.name):
-            return self._derive(merged(self._named_records(), adapter._named_records(), scale, config, open_state))
+            return self._computed(merged(self._named_records(), adapter._named_records(), scale, config, open_state))
+
+    def _computed(self, records: Mapping[str, Record]) -> Self:
+        """A view whose records no longer lead to the shards, so it keeps their indexes, for the metadata."""
+        view = self._derive(records)
+        view._index.shards = tuple(self._indexes()[1:]) or self._index.shards
+        return view
 
     def _named_records(self) -> dict[str, Record]:
         """A record of just its own elements for each tensor, though it be a slice."""
