@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from lazyckpt._errors import FormatError
 from lazyckpt._formats import filenames, folders, opening, sharded, unsupported
 from lazyckpt._formats.archive.members import Contents, MemberFile, MemberLocation, Nesting, inner_path
 from lazyckpt._formats.containers import tar
@@ -14,7 +13,7 @@ from lazyckpt._formats.files import recognise
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index, Pending, Record
 from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, Source
+from lazyckpt._storage.base import Source
 from lazyckpt._streams.compressed import codec_of, decompressed
 from lazyckpt._tree.names import unique
 
