@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 import lazyckpt
 from lazyckpt.transformers import from_pretrained
-from tests.api.pretrained import TOKENS, assert_same_model, tiny_config
+from tests.api.pretrained import TOKENS, assert_same_model, outputs, tiny_config
 from tests.endpoint import Endpoint
 
 
@@ -266,3 +266,21 @@ def test_other_formats_find_the_configuration_beside_them(name, llama, tmp_path)
         lazyckpt.save(dict(checkpoint), tmp_path / name)
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
     assert_same_model(from_pretrained(AutoModel, tmp_path / name), AutoModel.from_pretrained(llama))
+
+
+def test_an_offloaded_model_reads_nothing_until_it_runs(mixtral, s3):
+    reference = AutoModelForCausalLM.from_pretrained(mixtral, dtype="bfloat16")
+    with lazyckpt.open(s3.put(mixtral)) as checkpoint:
+        before = checkpoint.stats
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload="150KB", dtype="bfloat16", device_map="cpu")
+        assert checkpoint.stats == before
+        assert torch.equal(model.generate(TOKENS, max_new_tokens=3), reference.generate(TOKENS, max_new_tokens=3))
+        assert torch.equal(outputs(model), outputs(reference))
+
+
+def test_offload_combines_with_dequantize_and_warns_of_what_stays(quantized):
+    folder, reference = quantized
+    model = from_pretrained(AutoModelForCausalLM, folder, dequantize=True, offload="300KB")
+    assert torch.equal(outputs(model), outputs(reference))
+    with pytest.warns(UserWarning, match="'score.weight'.*beyond the budget"):
+        from_pretrained(transformers.AutoModelForSequenceClassification, folder, dequantize=True, offload="300KB")
