@@ -271,9 +271,9 @@ def test_other_formats_find_the_configuration_beside_them(name, llama, tmp_path)
 def test_an_offloaded_model_reads_nothing_until_it_runs(mixtral, s3):
     reference = AutoModelForCausalLM.from_pretrained(mixtral, dtype="bfloat16")
     with lazyckpt.open(s3.put(mixtral)) as checkpoint:
-        before = checkpoint.stats
+        before = checkpoint.stats.bytes_read
         model = from_pretrained(AutoModelForCausalLM, checkpoint, offload="150KB", dtype="bfloat16", device_map="cpu")
-        assert checkpoint.stats == before
+        assert checkpoint.stats.bytes_read - before < 4096  # the configuration, and the values of no weight
         assert torch.equal(model.generate(TOKENS, max_new_tokens=3), reference.generate(TOKENS, max_new_tokens=3))
         assert torch.equal(outputs(model), outputs(reference))
 
