@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.tensor import LazyTensor, record_of

@@ -105,7 +105,7 @@ class Unread(torch.Tensor):
         values = values.read() if isinstance(values, Unread) else values.detach()
         self.memory, self.replay = Memory(self.lazy, values), lambda values: values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Unread({self.lazy!r}, dtype={self.dtype})"
 
     @classmethod
