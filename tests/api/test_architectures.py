@@ -36,6 +36,9 @@ PUBLISHED = {
 
 def check(cls, folder, url, inputs=None):
     reference, expected = cls.from_pretrained(folder, output_loading_info=True)
+    # transformers leaves weights in a map of the file, and the last bit of a matrix product depends on their alignment.
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.clone()
     model, info = from_pretrained(cls, url, output_loading_info=True)
     assert_same_model(model, reference, inputs)
     assert info == expected
