@@ -60,6 +60,7 @@ def is_fuse(device: int) -> bool:
     return _filesystem(device).partition(".")[0] == "fuse"
 
 
+@functools.cache
 def is_network_filesystem(device: int) -> bool:
     """FUSE mounts count, since most of them stand for a server."""
     return is_fuse(device) or _filesystem(device) in _NETWORK_FILESYSTEMS

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from operator import itemgetter
 from typing import TypeVar
 
@@ -62,7 +63,8 @@ def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | Non
                 advance(int(in_place) + sum(gather.target.nbytes for _, gather in _gathers(rows, owners)))
 
     workers = workers or max(queue[0].source.costs.workers for queue in queues)
-    run(work, queues if queues[0][0].source.costs.remote else in_lanes(queues, workers), workers)
+    is_on_disk = not any(queue[0].source.costs.remote or queue[0].source.costs.sequential for queue in queues)
+    run(work, in_lanes(queues, workers) if is_on_disk else queues, workers)
 
 
 def _queues(requests: list[Request]) -> list[list[Request]]:
@@ -77,13 +79,13 @@ def _queues(requests: list[Request]) -> list[list[Request]]:
     return in_order + queues
 
 
-def in_lanes(tasks: list[T], lanes: int) -> list[T]:
-    """Reorder tasks so that each thread works its way through a region of its own.
+def in_lanes(queues: list[list[T]], workers: int) -> list[list[T]]:
+    """Join neighbouring queues, so that each thread reads a region of a local file in order.
 
     Threads that read next to each other defeat the kernel's read-ahead: an uncached file then takes twice as long.
     """
-    length = -(-len(tasks) // lanes)
-    return [task for step in range(length) for task in tasks[step::length]]
+    length = -(-len(queues) // workers)
+    return [list(chain.from_iterable(queues[first : first + length])) for first in range(0, len(queues), length)]
 
 
 def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) -> None:

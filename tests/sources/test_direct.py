@@ -109,6 +109,7 @@ def test_a_file_too_large_to_cache(
     monkeypatch.setattr(pages, "is_cached", lambda *args: False)
     monkeypatch.setattr(_machine, "memory", lambda: 10_000_000)
     monkeypatch.setattr(_machine, "_filesystem", lambda device: filesystem)
+    monkeypatch.setattr(_machine, "is_network_filesystem", _machine.is_network_filesystem.__wrapped__)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     assert_all_same(lazyckpt.open(saved(tensors), direct_io=direct_io).load(), tensors)
     assert bool(direct_reads) == goes_direct
@@ -121,6 +122,8 @@ def test_direct_io_goes_on_only_where_it_proves_far_faster(saved, direct_reads, 
     monkeypatch.setattr(local.Handle, "read", lambda *args: ordinary_reads.append(read(*args)))
     clock = types.SimpleNamespace(perf_counter=lambda: 10 * len(ordinary_reads) + direct_seconds * len(direct_reads))
     monkeypatch.setattr(local, "time", clock)
+    monkeypatch.setattr(direct, "time", clock)
+    monkeypatch.setattr(direct, "_bytes_from_disk", lambda: len(ordinary_reads) << 20)
     monkeypatch.setattr(pages, "is_cached", lambda *args: False)
     monkeypatch.setattr(direct, "_ORDINARY_TRIAL", 4 << 20)
     monkeypatch.setattr(direct, "_DIRECT_TRIAL", 2 << 20)

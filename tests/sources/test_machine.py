@@ -11,7 +11,7 @@ import lazyckpt
 from lazyckpt import _machine
 from tests.reference import assert_same
 
-CACHED = (_machine.memory, _machine.swap, _machine.cores)
+CACHED = (_machine.memory, _machine.swap, _machine.cores, _machine.is_network_filesystem)
 
 
 @pytest.fixture

@@ -5,8 +5,11 @@ another rank, reads the disk again.
 """
 
 import os
+import sys
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -60,7 +63,7 @@ class DirectChoice:
         self._demanded = demanded
         self._sizes: dict[tuple[int, int], int] = {}  # by device and inode
         self._total_size = 0
-        self._is_shared: dict[int, bool] = {}  # by device
+        self._has_other_ranks = _machine.has_other_ranks()
         self._ordinary, self._direct = _Trial(_ORDINARY_TRIAL), _Trial(_DIRECT_TRIAL)
         self._lock = Lock()
 
@@ -75,13 +78,11 @@ class DirectChoice:
 
     def is_allowed(self, device: int) -> bool:
         """Whether direct I/O comes into question for a file on this device."""
-        if not hasattr(os, "O_DIRECT") or not hasattr(os, "preadv"):
+        if sys.platform != "linux" or not hasattr(os, "O_DIRECT") or not hasattr(os, "preadv"):
             return False
         if self._demanded is not None:
             return self._demanded
-        if device not in self._is_shared:
-            self._is_shared[device] = _machine.has_other_ranks() or _machine.is_network_filesystem(device)
-        return not self._is_shared[device]
+        return not self._has_other_ranks and not _machine.is_network_filesystem(device)
 
     def pays(self) -> bool:
         """For the next read of uncached bytes, where it is allowed."""
@@ -94,10 +95,25 @@ class DirectChoice:
             return True
         return _WORTHWHILE * self._direct.seconds_per_byte <= self._ordinary.seconds_per_byte
 
-    def note(self, was_direct: bool, nbytes: int, seconds: float) -> None:
-        """How long a read of uncached bytes took."""
+    def note_direct(self, nbytes: int, seconds: float) -> None:
         with self._lock:
-            (self._direct if was_direct else self._ordinary).add(nbytes, seconds)
+            self._direct.add(nbytes, seconds)
+
+    @contextmanager
+    def timing_ordinary(self, nbytes: int) -> Iterator[None]:
+        """Around a read, which counts if most of it came from the disk. To ask beforehand would disturb read-ahead."""
+        before, started = _bytes_from_disk(), time.perf_counter()
+        yield
+        if 2 * (_bytes_from_disk() - before) >= nbytes:
+            with self._lock:
+                self._ordinary.add(nbytes, time.perf_counter() - started)
+
+
+def _bytes_from_disk() -> int:
+    """All that this thread has made the disk read."""
+    import resource  # which Windows lacks
+
+    return 512 * resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def read_blocks(fd: int, offset: int, length: int, buffers: Sequence[memoryview]) -> bool:

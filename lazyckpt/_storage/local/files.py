@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import stat
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,12 +26,12 @@ from lazyckpt._storage.local.maps import FileMaps
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Lock
 
-_DIRECT_FROM = MIB  # smaller reads gain more from the kernel's read-ahead
+_LARGE = MIB  # a smaller read gains nothing from direct I/O, or from a descriptor of its own
 _LEND_FROM = MIB  # smaller ranges are copied sooner than they are mapped
 _SAMPLED_ROWS = 3  # of a list, to learn whether the page cache has them
 _SEPARATORS = "/" + os.sep
 _MANY_BUFFERS = 64  # from here on, making a memoryview of each takes longer than a look at the page cache
-_MAX_HELD = 48  # files of listed folders kept open, at two descriptors each: fits a limit of 256
+_MAX_HELD = 48  # files of listed folders kept open, at up to four descriptors each: fits a limit of 256
 
 Stamp = tuple[int, int, int]  # the version of a file: its inode, size and time
 
@@ -121,7 +122,7 @@ class Handle:
     """An open file. It closes when the last reader lets go, so none ever uses a recycled descriptor."""
 
     def __init__(self, fd: int, name: str) -> None:
-        self.fd = fd
+        self.fd, self._name = fd, name
         weakref.finalize(self, os.close, fd).atexit = False
         status = os.fstat(fd)
         if stat.S_ISDIR(status.st_mode):
@@ -137,10 +138,26 @@ class Handle:
         self.map_for_rows: np.ndarray | None = None
         self.direct: Handle | None = None
         self._seek_lock = Lock()
+        self._of_thread = threading.local()
 
     def is_of(self, version: Stamp) -> bool:
         """For a version that was seen earlier, perhaps on another machine. FUSE mounts make up their inode numbers."""
         return version == self.version or (version[1:] == self.version[1:] and _machine.is_fuse(self.device))
+
+    def reopened(self, flags: int = 0) -> "Handle":
+        """By descriptor, since the path may name another file by now. Only Linux can."""
+        return Handle(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | flags), self._name)
+
+    def for_this_thread(self, length: int) -> "Handle":
+        """The one to read so many bytes from. The kernel keeps one read-ahead window for each opening of a file."""
+        if length < _LARGE:
+            return self
+        if not hasattr(self._of_thread, "handle"):
+            self._of_thread.handle = None
+            if not _machine.is_network_filesystem(self.device):  # where opening asks a server
+                with suppress(OSError):
+                    self._of_thread.handle = self.reopened()
+        return self._of_thread.handle or self
 
     def check(self) -> None:
         if _version(os.fstat(self.fd)) != self.version:
@@ -213,7 +230,8 @@ class LocalFile(Source):
             length = int(spans[:, 1].sum())
             self._admit(offset, length)
             handle, start = self._open(), self._start + offset
-            if not self._might_go_direct(handle, start, length) and pages.read_to_addresses(handle.fd, start, spans):
+            reader = handle.for_this_thread(length)
+            if not self._goes_direct(handle, start, length) and pages.read_to_addresses(reader.fd, start, spans):
                 with blame(self.name):
                     handle.check()
                 self.open_state.count(length)
@@ -286,21 +304,21 @@ class LocalFile(Source):
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         handle = self._open()
         offset += self._start
-        if self._might_go_direct(handle, offset, length):
-            started = time.perf_counter()
-            went_direct = self._choice.pays() and self._fill_direct(handle, offset, length, buffers)
-            if not went_direct:
-                handle.read(offset, buffers)
-            self._choice.note(went_direct, length, time.perf_counter() - started)
+        started = time.perf_counter()
+        if self._goes_direct(handle, offset, length) and self._fill_direct(handle, offset, length, buffers):
+            self._choice.note_direct(length, time.perf_counter() - started)
+        elif length >= _LARGE and self._choice.is_allowed(handle.device):
+            with self._choice.timing_ordinary(length):
+                handle.for_this_thread(length).read(offset, buffers)
         else:
-            handle.read(offset, buffers)
+            handle.for_this_thread(length).read(offset, buffers)
         handle.check()
         self.open_state.count(length)
 
-    def _might_go_direct(self, handle: Handle, offset: int, length: int) -> bool:
-        if length < _DIRECT_FROM or self._refuses_direct or not self._choice.is_allowed(handle.device):
+    def _goes_direct(self, handle: Handle, offset: int, length: int) -> bool:
+        if length < _LARGE or self._refuses_direct or not self._choice.is_allowed(handle.device):
             return False
-        return self._is_cold(handle, offset, length)
+        return self._choice.pays() and self._is_cold(handle, offset, length)
 
     def _is_cold(self, handle: Handle, offset: int, length: int) -> bool:
         # Asking can bring the page in, so a fixed spot would look warm the next time.
@@ -310,8 +328,7 @@ class LocalFile(Source):
         """False if the filesystem refuses."""
         try:
             if handle.direct is None:
-                # By descriptor, since the path may name another file by now.
-                handle.direct = Handle(os.open(f"/proc/self/fd/{handle.fd}", os.O_RDONLY | os.O_DIRECT), self.name)
+                handle.direct = handle.reopened(os.O_DIRECT)
             if direct.read_blocks(handle.direct.fd, offset, length, buffers):
                 return True
         except OSError:
