@@ -1,0 +1,113 @@
+"""tensorstore's OCDBT database, as a table from keys to byte ranges.
+
+We fetch the manifest and the nodes of its B-tree, and tensorstore decodes each from memory. So it opens no file
+and no connection, and the values are read like any other bytes.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from lazyckpt._errors import FormatError, blame, require
+from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.siblings import Sibling, Siblings
+from lazyckpt._index.records import Blob
+from lazyckpt._limits import Limits, enforce
+from lazyckpt._storage.base import Source, cut_short
+from lazyckpt._streams.files import Held
+from lazyckpt._threads import run_parallel
+
+MANIFEST = "manifest.ocdbt"
+_ENTRY_BYTES = 128  # what an entry takes in memory, besides its key and value
+
+
+class _Range(NamedTuple):
+    """Its file is opened when it is needed, so that one which is missing blocks only its own tensors."""
+
+    file: Sibling
+    offset: int
+    size: int
+
+    def blob(self) -> Blob:
+        source = self.file.open()
+        if self.offset + self.size > source.size:
+            with blame(source.name):
+                raise cut_short(self.offset + self.size, source.size)
+        return Blob(source, self.offset, self.size)
+
+
+class OcdbtLookup:
+    """The keys of the newest version."""
+
+    def __init__(self, manifest: Source, limits: Limits) -> None:
+        self._values = dict(_Walk(manifest, limits).values())
+
+    def find(self, key: str) -> Blob | None:
+        value = self._values.get(key.encode(errors="surrogatepass"))
+        return value.blob() if isinstance(value, _Range) else value
+
+    def confirm(self, key: str, document: Blob) -> None:
+        """The table was read once, and the files that it names are pinned."""
+
+
+class _Walk:
+    def __init__(self, manifest: Source, limits: Limits) -> None:
+        self._manifest = manifest
+        self._limits = limits
+        self._siblings = Siblings(manifest, limits)
+        self._files: dict[str, Sibling] = {}
+        self._spent = 0
+
+    def values(self) -> Iterator[tuple[bytes, Blob | _Range]]:
+        """Goes down level by level. The keys in a node lack the prefix that its parents give."""
+        self._spend(self._manifest.size)
+        versions = _decode(Blob(self._manifest, 0, self._manifest.size), None).get("versions")
+        if not versions or "location" not in versions[-1]["root"]:
+            return
+        level, seen = [(b"", versions[-1]["root"]["location"])], set()
+        while level:
+            places = [(self._range(location), location) for _, location in level]
+            for place, _ in places:
+                if place in seen:
+                    raise FormatError("the OCDBT database leads to one of its nodes twice")
+                seen.add(place)
+                self._spend(place.size)
+            nodes = run_parallel(lambda pair: _decode(pair[0].blob(), pair[1]), places, SIDE_BY_SIDE)
+            below = []
+            for (prefix, _), node in zip(level, nodes):
+                for entry in node["entries"]:
+                    key, inline = prefix + entry["key"], entry.get("inline_value", b"")
+                    self._spend(_ENTRY_BYTES + len(key) + len(inline))
+                    if node["height"]:
+                        below.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+                    elif "indirect_value" in entry:
+                        yield key, self._range(entry["indirect_value"])
+                    else:
+                        yield key, Blob(Held(self._manifest, inline), 0, len(inline))
+            level = below
+
+    def _range(self, location: str) -> _Range:
+        _, base, relative, offset, size = location.split(":")
+        if (path := unquote(base + relative)) not in self._files:
+            self._files[path] = self._siblings.find(path)
+        return _Range(self._files[path], int(offset), int(size))
+
+    def _spend(self, size: int) -> None:
+        self._spent += size
+        enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
+
+
+def _decode(blob: Blob, location: str | None) -> Any:
+    """The node from that location, or else the manifest. The paths in a node start from the base of its own."""
+    tensorstore = require("tensorstore", "orbax")
+    data, key = bytes(blob.source.read(blob.offset, blob.size)), MANIFEST
+    if location is not None:
+        kind, base, *_ = location.split(":")
+        key, location = unquote(base) + "node", f"{kind}:{base}:node:0:{blob.size}"
+    store = tensorstore.KvStore.open("memory://").result()
+    try:
+        store[key] = data
+        return tensorstore.ocdbt.dump(store, location).result()
+    except ValueError as error:
+        with blame(blob.source.name):
+            raise FormatError(f"the OCDBT database is damaged: {str(error).partition(' [')[0][:300]}") from None
