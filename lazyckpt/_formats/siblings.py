@@ -65,10 +65,7 @@ class Siblings:
         self._listings: dict[str, Mapping[str, Location] | None] = {}
 
     def find(self, file: str) -> Sibling:
-        parts = re.split(r"[/\\]", file)
-        if not parts[0] or ".." in parts or re.search(r"\0|::|://|^[A-Za-z]:|[\ud800-\udfff]", file):
-            raise FormatError(f"the index names the file {file!r}, which is not within its folder")
-        path = posixpath.normpath("/".join(parts))
+        path = path_within(file)
         folder, name = posixpath.split(path)
         if folder not in self._listings:
             try:
@@ -84,3 +81,11 @@ class Siblings:
             return Sibling(listing[name], self._limits, self._format, None)
         missing_from = None if listing is None else self._name
         return Sibling(self._folder.child(path), self._limits, self._format, missing_from)
+
+
+def path_within(file: str) -> str:
+    """A path that an index gives, once it is known to stay within the index's folder."""
+    parts = re.split(r"[/\\]", file)
+    if not parts[0] or ".." in parts or re.search(r"\0|::|://|^[A-Za-z]:|[\ud800-\udfff]", file):
+        raise FormatError(f"the index names the file {file!r}, which is not within its folder")
+    return posixpath.normpath("/".join(parts))

@@ -19,7 +19,9 @@ class Buffered(SubRange):
 
     def __init__(self, outer: Source, start: int, size: int) -> None:
         super().__init__(outer, start, size)
-        self._block = max(outer.costs.gap, _LOCAL_BLOCK) if outer.costs.remote or outer.costs.sequential else _LOCAL_BLOCK
+        self._block = (
+            max(outer.costs.gap, _LOCAL_BLOCK) if outer.costs.remote or outer.costs.sequential else _LOCAL_BLOCK
+        )
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         block, kept = self._block, self._state

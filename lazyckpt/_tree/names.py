@@ -26,7 +26,11 @@ _COST_OF_NAME = 50  # the size of an empty string
 
 
 def name_leaves(
-    root: Any, limits: Limits = UNLIMITED, size: int | None = None, leaf: type | tuple[type, ...] | None = None
+    root: Any,
+    limits: Limits = UNLIMITED,
+    size: int | None = None,
+    leaf: type | tuple[type, ...] | None = None,
+    separator: str = ".",
 ) -> dict[str, Any]:
     """The tensors of a structure by name, in order, or its leaves of the type `leaf`. A cycle is not followed.
 
@@ -37,7 +41,7 @@ def name_leaves(
     leaf = leaf or tensor_types()
     if isinstance(root, leaf):
         return {"": root}
-    naming = _Naming(limits, size, leaf)
+    naming = _Naming(limits, size, leaf, separator)
     try:
         try:
             return naming.run(root, every_path=True)
@@ -50,7 +54,8 @@ def name_leaves(
 
 
 class _Naming:
-    def __init__(self, limits: Limits, size: int | None, leaf: type | tuple[type, ...]) -> None:
+    def __init__(self, limits: Limits, size: int | None, leaf: type | tuple[type, ...], separator: str) -> None:
+        self._separator = separator
         self.has_cycle = False
         self._limits, self._size, self._leaf = limits, size, leaf
         self._max_depth = math.inf if limits.max_depth is None else limits.max_depth
@@ -109,7 +114,7 @@ class _Naming:
             elif id(item) in self._walking:
                 self.has_cycle = True
             elif self._with_leaves.get(id(item), True):
-                before, inner = len(named), f"{prefix}{label}."
+                before, inner = len(named), f"{prefix}{label}{self._separator}"
                 spend(inner.__sizeof__() // 8)
                 self._walk(item, inner, depth + 1)
                 if len(named) > before:

@@ -26,7 +26,11 @@ def orbax(use_ocdbt):
 
     tree = {"tree_metadata": {"": leaf("w", "0")}, "store_array_data_equal_to_fill_value": True}
     array = {"chunks": [2], "compressor": None, "dtype": "|u1", "fill_value": None, "filters": None, "order": "C"}
-    files = {"w.0/.zarray": json.dumps(array | {"shape": [3], "zarr_format": 2}).encode(), "w.0/0": b"ab", "w.0/1": b"c."}
+    files = {
+        "w.0/.zarray": json.dumps(array | {"shape": [3], "zarr_format": 2}).encode(),
+        "w.0/0": b"ab",
+        "w.0/1": b"c.",
+    }
     if use_ocdbt:
         config = {"max_inline_value_bytes": 2}
         store = tensorstore.KvStore.open({"driver": "ocdbt", "base": "memory://", "config": config}).result()

@@ -62,8 +62,12 @@ def _read_zip(probe: Probe) -> Index:
     blob = archive.content(archive.members[_KERAS_WEIGHTS])
     index = _read_file(blob, probe.limits)
     members = [archive.members[name] for name in _KERAS_DOCUMENTS if name in archive.members]
-    documents = {each.text: text.decode_json(data, Any, each.text) for each, data in zip(members, archive.read(members))}
-    return replace(index, metadata=index.metadata | text.within_depth(documents, probe.limits), checksums=blob.checksums())
+    documents = {
+        each.text: text.decode_json(data, Any, each.text) for each, data in zip(members, archive.read(members))
+    }
+    return replace(
+        index, metadata=index.metadata | text.within_depth(documents, probe.limits), checksums=blob.checksums()
+    )
 
 
 def _read_shards(probe: Probe) -> Index:

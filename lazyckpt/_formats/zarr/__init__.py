@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lazyckpt._errors import FormatError, LimitError, blame, require
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.zarr.lookup import ChunkLookup, FolderLookup, ZipLookup
+from lazyckpt._formats.zarr.lookup import FolderLookup, ZipLookup
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
@@ -63,7 +63,7 @@ class _GroupOrArray(NamedTuple):
 class _Hierarchy:
     """Goes down level by level, and reads the documents of each side by side."""
 
-    def __init__(self, lookup: ChunkLookup, limits: Limits, zipped: Source | None = None) -> None:
+    def __init__(self, lookup: FolderLookup | ZipLookup, limits: Limits, zipped: Source | None = None) -> None:
         self._lookup = lookup
         self._limits = limits
         self._spent = 0

@@ -1,11 +1,20 @@
 """Where a zarr hierarchy's documents and chunks are found by key: in a folder, or in a zip of one."""
 
 import copy
+from typing import Protocol
 
 from lazyckpt._errors import SourceChangedError
 from lazyckpt._formats.containers.zip import Archive
 from lazyckpt._index.records import Blob
 from lazyckpt._storage.base import Location
+
+
+class ChunkLookup(Protocol):
+    """What an array needs of its store."""
+
+    def find(self, key: str) -> Blob | None: ...
+
+    def confirm(self, key: str, document: Blob) -> None: ...
 
 
 class FolderLookup:
@@ -55,6 +64,3 @@ class ZipLookup:
 
     def confirm(self, key: str, document: Blob) -> None:
         """The zip is one file, which its source pins."""
-
-
-ChunkLookup = FolderLookup | ZipLookup
