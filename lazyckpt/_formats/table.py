@@ -81,6 +81,8 @@ FORMATS = {
         Format("torch-dcp", is_folder=True),
         Format("joblib", is_secondary=True),
         Format("pickle"),
+        Format("orbax", is_folder=True),
+        Format("hdf5", is_split=True, is_secondary=True),
         Format("torsh", _TORSH),
         Format("pt-loader", names_files=True),
         Format("sharded", names_files=True),

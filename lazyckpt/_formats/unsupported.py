@@ -14,7 +14,6 @@ def _foreign(what: str) -> str:
 
 
 _TENSORFLOW = _foreign("part of a TensorFlow bundle (a checkpoint or SavedModel)")
-_HDF5 = b"\x89HDF\r\n\x1a\n"
 _TABLE_FOOTER = (0xDB4775248B80FB57).to_bytes(8, "little")  # LevelDB's, which a bundle's index borrows
 
 _BY_NAME = {
@@ -29,7 +28,7 @@ _BY_HEAD = {
     rb"\x04\x22\x4d\x18": _compressed("lz4", "unlz4"),
     rb"7z\xbc\xaf\x27\x1c": _compressed("7-Zip", "`7z x`"),
     rb"Rar!\x1a\x07": _compressed("RAR", "`unrar x`"),
-    rb"\x89HDF\r\n": _foreign("HDF5"),
+    rb"\x89HDF": "it starts as HDF5, but its signature is damaged, as by a copy in text mode; copy it again",
     rb"(?s).{4}TFL3": _foreign("a TensorFlow Lite model"),
     rb"lmgg|fmgg|tjgg": _foreign("in a GGML format from before GGUF"),
 }
@@ -43,13 +42,8 @@ def identify(probe: Probe) -> str | None:
     for name, cause in _BY_NAME.items():
         if re.search(name, probe.source.name):
             return cause
-    if probe.archive is not None:
-        is_keras = b"model.weights.h5" in probe.archive.members
-        return _foreign("a Keras model, with its weights in HDF5") if is_keras else None
     if probe.tail(len(_TABLE_FOOTER)).endswith(_TABLE_FOOTER):
         return _TENSORFLOW
-    if probe.source.size >= 512 + len(_HDF5) and probe.read(512, len(_HDF5)) == _HDF5:  # after a user block
-        return _foreign("HDF5")
     return None
 
 

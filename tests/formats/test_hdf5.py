@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -77,9 +78,18 @@ def test_opening_and_slicing_read_little(tmp_path):
         file["plain"] = values
         file.create_dataset("chunked", data=values, chunks=(10, 500), fletcher32=True)
     checkpoint = lazyckpt.open(path)
-    assert_equal(checkpoint["plain"].numpy(), values)  # which is mapped
     assert_equal(checkpoint["chunked"][15:18].numpy(), values[15:18])
     assert checkpoint.stats.bytes_read < 100_000
+    assert_equal(mapped := checkpoint["plain"].numpy(), values)
+    assert np.shares_memory(mapped, checkpoint["plain"].numpy())
+
+
+def test_in_a_tar(tmp_path):
+    (tmp_path / "model.h5").write_bytes(written(lambda file: file.update(w=VALUES)))
+    with tarfile.open(tmp_path / "model.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(tmp_path / "model.h5", "first/model.h5")
+        archive.add(tmp_path / "model.h5", "second/model.h5")
+    assert len(lazyckpt.open(tmp_path / "model.tar").load()) == 2
 
 
 def test_on_s3_and_through_the_cache(s3, tmp_path):

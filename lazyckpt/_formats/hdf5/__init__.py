@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from lazyckpt._errors import FormatError, blame, require
 from lazyckpt._formats import sharded, text
+from lazyckpt._formats.containers.tar import is_tar
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Siblings
 from lazyckpt._index.records import Blob, Index
@@ -35,7 +36,7 @@ def matches(probe: Probe) -> bool:
         return _KERAS_WEIGHTS in probe.archive.members
     if probe.head.startswith(_SIGNATURE) or _KERAS_INDEX.match(probe.head):
         return True
-    if text.is_json_object(probe.head):
+    if text.is_json_object(probe.head) or is_tar(probe.head):  # a tar's header would pass for a user block
         return False
     start = probe.read(0, min(probe.source.size, _USER_BLOCKS[-1] + len(_SIGNATURE)))
     return any(start.startswith(_SIGNATURE, at) for at in _USER_BLOCKS)
