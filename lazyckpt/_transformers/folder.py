@@ -15,8 +15,9 @@ from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.internals import provenance_of
 from lazyckpt._api.opening import new_open_state, open, open_target
 from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
-from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.files import SIDE_BY_SIDE, recognise
 from lazyckpt._formats.folders import folder_format
+from lazyckpt._formats.probe import Probe
 from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
@@ -56,6 +57,8 @@ class ModelFolder:
             storage = {name: value for name, value in options.items() if name not in ("limits", "format")}
             target = location_of(os.fsdecode(source), new_open_state(**storage))
             self._target, self.name, self._open_state = target, target.name, target.open_state
+            if _is_archive(target, self._limits):
+                self._target = provenance_of(open_target(target, self._limits)).location
         else:
             if isinstance(source, Checkpoint) and options:
                 raise TypeError(f"the checkpoint is open already, so pass {min(options)}= to lazyckpt.open")
@@ -175,6 +178,12 @@ def with_config(path: str | None, name: str) -> str:
         advice = "for a model, pass config= a configuration, or the path or URL of one"
         raise FileNotFoundError(errno.ENOENT, f"its folder has no {CONFIG}; {advice}", name)
     return path
+
+
+def _is_archive(location: Location, limits: Limits) -> bool:
+    with suppress(IsADirectoryError, FileNotFoundError):
+        return recognise(Probe(location.open(), limits)) == "archive"
+    return False
 
 
 def _remove(folder: str, owner: int) -> None:
