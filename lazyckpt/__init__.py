@@ -32,6 +32,7 @@ __all__ = [
     "open",
     "safe_open",
     "save",
+    "save_async",
     "stack",
     "verify",
 ]
@@ -48,6 +49,7 @@ _FUNCTIONS = {
     "diff": "_checks.diff",
     "safe_open": "_standins.safe_open",
     "save": "_saving.save",
+    "save_async": "_saving.save",
     "verify": "_checks.verify",
 }
 
@@ -59,7 +61,7 @@ if _typing.TYPE_CHECKING:
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify
     from lazyckpt._saving.convert import convert
-    from lazyckpt._saving.save import save
+    from lazyckpt._saving.save import save, save_async
     from lazyckpt._standins.safe_open import safe_open
 else:
 

@@ -2,24 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._batching import batched
 from lazyckpt._engine.memory import check_room
-from lazyckpt._frameworks.base import Framework, Order, carry_out
+from lazyckpt._frameworks.base import Framework, Order
 from lazyckpt._frameworks.placement import goes_by_name
 from lazyckpt._frameworks.table import get_framework, kinds_of, orders_into, rows_by
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
+from lazyckpt._ranks import carry_out_in, joining
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.walk import pair
+
+if TYPE_CHECKING:
+    from lazyckpt._ranks.group import Group
 
 _PLACE = ("record.offset", "record.blob")
 _MAX_BATCH = 256 * MIB  # enough to keep the readers busy, and the first tensor is not kept waiting
@@ -56,8 +60,17 @@ def wanted(
     return items
 
 
-def read(items: Wanted, progress: bool = False, also: Sequence[Order] = (), ties: bool = True) -> list[Any]:
+def read(
+    items: Wanted,
+    progress: bool = False,
+    also: Sequence[Order] = (),
+    ties: bool = True,
+    group: "Group | None" = None,
+    also_for: Iterable[View] = (),
+) -> list[Any]:
     """A result for each item, from one plan with the orders in `also`. With `ties`, tied tensors are one object.
+
+    The ranks of a `group` share the reading, and must have the same items, and orders for the same views, `also_for`.
 
     A model has many tensors and few kinds of them, so all that is decided in Python is decided once for a kind.
     """
@@ -68,7 +81,7 @@ def read(items: Wanted, progress: bool = False, also: Sequence[Order] = (), ties
     check_room([(kind.views[0], kind.framework.size(kind.views[0], kind.dtype), len(kind.views)) for kind in on_host])
     orders = [kind.framework.order_all(kind.views, kind.dtype) for kind in kinds]
     results: dict[int, Any] = {}
-    for kind, made in zip(kinds, carry_out([*orders, *also], progress)):
+    for kind, made in zip(kinds, carry_out_in(group, [*orders, *also], chain(items.views, also_for), progress)):
         results.update(zip(kind.rows, map(made.__getitem__, kind.result_of_row)))
     return list(map(results.__getitem__, range(len(results))))
 
@@ -118,12 +131,23 @@ def materialize(
     dtype: Any = None,
     into: Any = None,
     progress: bool = False,
+    group: Any = None,
 ) -> Any:
     """A copy of a nested structure with every lazy tensor read, all in one plan.
 
     `into` is a matching structure of writable arrays or tensors, which are filled and take the lazy
     tensors' places in the result. Where it has `None`, new memory is used.
+
+    All ranks of the torch process `group` make the call, with the same tensors or any slices of them, and what several
+    want is fetched by one.
     """
+    with joining(group) as ranks:
+        return _materialize(obj, framework, device, dtype, into, progress, ranks)
+
+
+def _materialize(
+    obj: Any, framework: str, device: Any, dtype: Any, into: Any, progress: bool, group: "Group | None"
+) -> Any:
     chosen = get_framework(framework, device)
     obj, tensors = copy_with_leaves(obj, LazyTensor)
     names = {}
@@ -134,6 +158,6 @@ def materialize(
     fresh = [tensor for tensor in tensors if tensor not in targets]
     items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
     orders = orders_into((tensor._view, target) for tensor, target in pairs)
-    results = dict(zip(fresh, read(items, progress, orders)))
+    results = dict(zip(fresh, read(items, progress, orders, group=group, also_for=(each._view for each in targets))))
     results.update(targets)
     return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)

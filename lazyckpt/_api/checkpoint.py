@@ -23,6 +23,7 @@ from lazyckpt._index.records import Index, Pending, Record
 from lazyckpt._index.tiles import as_record
 from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
+from lazyckpt._ranks import joining
 from lazyckpt._sizes import parse_size
 from lazyckpt._storage.base import Location, OpenState, Stats
 from lazyckpt._threads import run_parallel
@@ -275,23 +276,46 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @overload
     def load(
-        self, framework: Literal["numpy", "np"] = ..., *, device: Any = ..., dtype: Any = ..., progress: bool = ...
+        self,
+        framework: Literal["numpy", "np"] = ...,
+        *,
+        device: Any = ...,
+        dtype: Any = ...,
+        progress: bool = ...,
+        group: Any = ...,
     ) -> "dict[str, ndarray]": ...
     @overload
     def load(
-        self, framework: Literal["torch", "pt"], *, device: Any = ..., dtype: Any = ..., progress: bool = ...
+        self,
+        framework: Literal["torch", "pt"],
+        *,
+        device: Any = ...,
+        dtype: Any = ...,
+        progress: bool = ...,
+        group: Any = ...,
     ) -> "dict[str, Tensor]": ...
     @overload
-    def load(self, framework: str, *, device: Any = ..., dtype: Any = ..., progress: bool = ...) -> dict[str, Any]: ...
     def load(
-        self, framework: str = "numpy", *, device: Any = None, dtype: Any = None, progress: bool = False
+        self, framework: str, *, device: Any = ..., dtype: Any = ..., progress: bool = ..., group: Any = ...
+    ) -> dict[str, Any]: ...
+    def load(
+        self,
+        framework: str = "numpy",
+        *,
+        device: Any = None,
+        dtype: Any = None,
+        progress: bool = False,
+        group: Any = None,
     ) -> dict[str, Any]:
         """All the tensors, in memory of their own, read in one plan. Tied tensors stay tied.
 
         A single `dtype` casts the floats of 16 bits or more. `dtype(name, tensor)` chooses for each.
         `device` is one device, a function of the name, or a map from prefixes of names to devices.
+        All ranks of the torch process `group` make the call, and each fetches a share for the others.
         """
-        return dict(zip(self._entries, bulk.read(self._wanted(get_framework(framework, device), dtype), progress)))
+        with joining(group) as ranks:
+            items = self._wanted(get_framework(framework, device), dtype)
+            return dict(zip(self._entries, bulk.read(items, progress, group=ranks)))
 
     @overload
     def stream(
@@ -317,19 +341,27 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return bulk.stream(list(self), self._wanted(get_framework(framework, device), dtype), parse_size(max_memory))
 
     def load_into(
-        self, module: Any, *, strict: bool = True, device: Any = None, dtype: Any = None, progress: bool = False
+        self,
+        module: Any,
+        *,
+        strict: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        progress: bool = False,
+        group: Any = None,
     ) -> "LoadResult":
         """Fill a `torch.nn.Module`, checking names and shapes first. Gives the names that did not match.
 
         Real tensors are filled in place. Meta tensors are replaced by new ones on `device`, of the module's
         type unless `dtype` says otherwise, and stay tied. Of a DTensor, only this rank's shard is read.
+        All ranks of the torch process `group` make the call, and what several want is fetched by one.
         """
         torch_module()
         from lazyckpt._models.loading import load_into
 
         saved_tree = None if self._saved_tree is msgspec.UNSET else self._saved_tree
-        with blame(self._provenance.name):
-            return load_into(self, saved_tree, lambda: self.tree, module, strict, device, dtype, progress)
+        with joining(group) as ranks, blame(self._provenance.name):
+            return load_into(self, saved_tree, lambda: self.tree, module, strict, device, dtype, progress, ranks)
 
     def offload(
         self, module: Any, *, max_memory: int | str, device: Any = None, dtype: Any = None, strict: bool = True

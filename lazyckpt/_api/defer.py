@@ -26,6 +26,7 @@ class Computed(Encoding):
     """Nothing is known of the function, so any part of its result costs all of it."""
 
     divisible = False
+    is_same_everywhere = False
 
     def __init__(
         self, function: Callable[..., Any], inputs: tuple[Any, ...], framework: str, shape: Shape, dtype: DType

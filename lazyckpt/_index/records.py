@@ -56,6 +56,10 @@ class Blob(msgspec.Struct, eq=False, gc=False):
     def settle(self, proof: bytes) -> None:
         """Make `offset` certain, given the bytes that `guess` named, or raise."""
 
+    def position(self) -> int:
+        """Tells it from the other blobs of its source, and is the same before and after `settle`."""
+        return self.offset
+
     def checksums(self) -> tuple[Checksum, ...]:
         return ()
 
@@ -173,6 +177,8 @@ class Encoding(ABC):
     #: False for a tensor that can only be listed. `is_meta` if that is because torch saved none.
     has_values = True
     is_meta = False
+    #: Whether every process that has an equal one gets the same values, so that one rank may decode it for all.
+    is_same_everywhere = True
 
     def as_sparse(self) -> "Sparse | None":
         return None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn import Module, Parameter
@@ -19,6 +19,9 @@ from lazyckpt._models.writing import ModuleFiller, Slot, slots
 from lazyckpt._tree.nodes import is_wrapper_tensor
 from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import other_leaves
+
+if TYPE_CHECKING:
+    from lazyckpt._ranks.group import Group
 
 _SHOWN = 10
 
@@ -43,10 +46,11 @@ def load_into(
     device: Any,
     dtype: Any,
     progress: bool,
+    group: "Group | None",
 ) -> LoadResult:
     if not isinstance(module, Module):
         raise TypeError(f"load_into fills a torch.nn.Module, not a {type(module).__name__}; see materialize(into=...)")
-    filler = ModuleFiller(module, device, dtype)
+    filler = ModuleFiller(module, device, dtype, group)
     return load_through(
         partial(filler.write, progress=progress), filler, tensors, saved_tree, lazy_tree, module, strict
     )

@@ -1,7 +1,7 @@
 """Filling a module's tensors, and making new ones for those on the meta device."""
 
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn import Module, Parameter
@@ -9,7 +9,6 @@ from torch.nn.modules.module import _global_parameter_registration_hooks
 
 from lazyckpt._api.tensor import LazyTensor, view_of
 from lazyckpt._engine.memory import SMALL, check_memory
-from lazyckpt._frameworks.base import carry_out
 from lazyckpt._frameworks.overlaps import overwriting
 from lazyckpt._frameworks.placement import device_of
 from lazyckpt._frameworks.table import orders_into, rows_by
@@ -19,6 +18,10 @@ from lazyckpt._garbage import collector_paused
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._models.matching import Write, tie
+from lazyckpt._ranks import carry_out_in
+
+if TYPE_CHECKING:
+    from lazyckpt._ranks.group import Group
 
 
 class Slot(NamedTuple):
@@ -48,8 +51,9 @@ def slots(root: Module, only_meta: bool = False) -> list[Slot]:
 
 
 class ModuleFiller:
-    def __init__(self, root: Module, device: Any, dtype: Any) -> None:
+    def __init__(self, root: Module, device: Any, dtype: Any, group: "Group | None" = None) -> None:
         self._root = root
+        self._group = group
         self._device = device
         self._rule = None if dtype is None else CastRule(dtype)
         self._devices: dict[Any, torch.device] = {}
@@ -82,7 +86,7 @@ class ModuleFiller:
         has_values = not all(isinstance(write.source, LazyTensor) for write, _ in pairs)
         in_turn = has_values and overwriting([out for _, out in pairs])
         for part in [[pair] for pair in pairs] if in_turn else [pairs]:
-            _fill(part, progress)
+            _fill(part, progress, self._group)
         new: dict[int, torch.Tensor] = {}
         with collector_paused():
             for _, module, attribute, old in slots(self._root, only_meta=True) if made else ():
@@ -114,10 +118,10 @@ class ModuleFiller:
         return made
 
 
-def _fill(pairs: list[tuple[Write, torch.Tensor]], progress: bool) -> None:
+def _fill(pairs: list[tuple[Write, torch.Tensor]], progress: bool, group: "Group | None") -> None:
     with collector_paused():
         orders = orders_into((view_of(w.source), out) for w, out in pairs if isinstance(w.source, LazyTensor))
-    carry_out(orders, progress)
+    carry_out_in(group, orders, (view_of(w.source) for w, _ in pairs if isinstance(w.source, LazyTensor)), progress)
     for write, out in pairs:
         if not isinstance(write.source, LazyTensor):
             _copy(write, out)

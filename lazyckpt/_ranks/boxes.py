@@ -50,7 +50,9 @@ def as_index(places: Places) -> Any:
 
 def hull(picks: Sequence[Pick]) -> range:
     """The shortest run of positions that has those of all the picks, which are not empty."""
-    ends = [end for pick in picks for end in ((pick[0], pick[-1]) if isinstance(pick, range) else (pick.min(), pick.max()))]
+    ends = [
+        end for pick in picks for end in ((pick[0], pick[-1]) if isinstance(pick, range) else (pick.min(), pick.max()))
+    ]
     return range(int(min(ends)), int(max(ends)) + 1)
 
 

@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 from lazyckpt._errors import CheckpointError
+from lazyckpt._frameworks.torch_shards import is_distributed
 from lazyckpt._index.records import Shape
+from lazyckpt._tree.walk import find_all
 
 T = TypeVar("T")
 _ALIGNMENT = 64
@@ -39,7 +41,7 @@ class Group:
     """One call that all the ranks of a process group make, as a context manager."""
 
     def __init__(self, process_group: Any) -> None:
-        check_process_group(process_group)
+        _check_process_group(process_group)
         self._group = process_group
         self.rank: int = dist.get_rank(process_group)
         self.size: int = dist.get_world_size(process_group)
@@ -70,7 +72,9 @@ class Group:
         if len(set(steps)) > 1:
             self._has_failed = True
             rank = next(rank for rank, each in enumerate(steps) if each != steps[0])
-            raise ValueError(f"all ranks must make the same call, but rank 0 is {steps[0]} and rank {rank} {steps[rank]}")
+            raise ValueError(
+                f"all ranks must make the same call, but rank 0 is {steps[0]} and rank {rank} {steps[rank]}"
+            )
         return list(values)
 
     def report(self, error: Exception) -> None:
@@ -103,7 +107,9 @@ class Group:
         """
         self._outgoing, self._incoming = _with_room(self._outgoing, sends), _with_room(self._incoming, receives)
         buffers = [torch.from_numpy(buffer) for buffer in (self._outgoing, self._incoming)]
-        carried = [each if self._device.type == "cpu" else torch.empty_like(each, device=self._device) for each in buffers]
+        carried = [
+            each if self._device.type == "cpu" else torch.empty_like(each, device=self._device) for each in buffers
+        ]
         self.gather("about to exchange values")
         errors: list[Exception] = []  # they wait, since the other ranks count on the remaining turns
         for turn in range(self.size):
@@ -149,11 +155,23 @@ class Group:
         self._is_broken = False
 
 
-def check_process_group(group: Any) -> None:
+def _check_process_group(group: Any) -> None:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             "group is a torch process group that this rank belongs to, such as torch.distributed.group.WORLD or "
             f"mesh.get_group(), and not {group!r}"
+        )
+
+
+def check_spare(group: Any, obj: Any) -> None:
+    """Calls on one group from two threads meet in any order, so a background save cannot share training's group."""
+    _check_process_group(group)
+    meshes = {tensor.device_mesh for tensor in find_all(obj, torch.Tensor) if is_distributed(tensor)}  # type: ignore[attr-defined]
+    busy = [dist.group.WORLD, *(each for mesh in meshes if mesh.get_coordinate() for each in mesh.get_all_groups())]
+    if any(group is each for each in busy):
+        raise ValueError(
+            "a background save cannot share a group with training; make one for it at the start, with "
+            "torch.distributed.new_group(backend='gloo')"
         )
 
 

@@ -84,7 +84,9 @@ def _read_rounds(
     """The next round is read while one is passed on."""
 
     def read(pieces: list[Piece]) -> list[np.ndarray]:
-        copies = [new_copies([(views[each.identity].record, each.box)], views[each.identity].name)[0] for each in pieces]
+        copies = [
+            new_copies([(views[each.identity].record, each.box)], views[each.identity].name)[0] for each in pieces
+        ]
         fill(copies)
         return [copy.target for copy in copies]
 

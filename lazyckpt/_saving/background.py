@@ -48,8 +48,8 @@ def wait_for_saves(things: Collection[Hashable]) -> None:
     Turn(things).end()
 
 
-def start(function: Callable[[], T], turn: Turn, name: str) -> Future[T]:
-    """Call the function in a thread, and end the turn after it. Where no thread is to be had, it is called now."""
+def start(function: Callable[[], T], turns: Collection[Turn], name: str) -> Future[T]:
+    """Call the function in a thread, and end the turns after it. Where no thread is to be had, it is called now."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     pending = [function]  # so that the thread does not keep the snapshot after the call
@@ -64,7 +64,7 @@ def start(function: Callable[[], T], turn: Turn, name: str) -> Future[T]:
             future.set_result(result)
 
     # This callback is the first, since one of the caller's may start another save to the same place.
-    future.add_done_callback(lambda _: turn.end())
+    future.add_done_callback(lambda _: [turn.end() for turn in turns])
     try:
         _finish_at_exit()
         if not threading.main_thread().is_alive():

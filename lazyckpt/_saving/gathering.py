@@ -35,7 +35,6 @@ class Gathered(Encoding):
     """Its values are asked of the ranks that hold them."""
 
     parts = ()
-    is_same_everywhere = False
 
     def __init__(self, name: str, ask: Callable[[Request], np.ndarray]) -> None:
         self.name = name

@@ -24,7 +24,9 @@ class HeldPart(TensorLeaf):
         local, key = local_part(tensor, name)
         held = TensorToWrite(name, local)
         if held.view is not None:
-            raise TypeError(f"{name!r} is a DTensor that is sparse, quantized or on the meta device; it cannot be saved")
+            raise TypeError(
+                f"{name!r} is a DTensor that is sparse, quantized or on the meta device; it cannot be saved"
+            )
         whole = Record(held.dtype, tuple(tensor.shape), requires_grad=tensor.requires_grad)
         whole.kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
         view = View.whole(whole, name)

@@ -1,22 +1,32 @@
 """`lazyckpt.save`."""
 
+import copy
+import inspect
 import io
 import os
 import stat
 import warnings
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
+from collections.abc import Hashable, Iterable, Mapping
+from concurrent.futures import Executor, Future
 from contextlib import closing, suppress
-from typing import Any, BinaryIO
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._formats import table
 from lazyckpt._formats.writing import FileWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._progress import progress_bar
-from lazyckpt._saving.destination import locate
+from lazyckpt._ranks import joining
+from lazyckpt._saving import background
+from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.planning import Options, SavePlan, plan_save, spoiled_warnings
+from lazyckpt._saving.snapshot import snapshot
+from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.output import StreamOutput
+
+if TYPE_CHECKING:
+    from lazyckpt._ranks.group import Group
 
 
 def save(
@@ -35,6 +45,7 @@ def save(
     storage_options: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
     progress: bool = False,
+    group: Any = None,
 ) -> list[str]:
     """Stream a checkpoint, or a nested structure of arrays and tensors, to `dest`, and return the paths written.
 
@@ -52,24 +63,98 @@ def save(
 
     What is read whole is compared with its source's checksums, and damage raises `IntegrityError`. `check=False`
     skips that, to salvage a damaged file.
+
+    All ranks of the torch process `group` make the call, and may pass DTensors. Together they write one ordinary
+    checkpoint, each a share of its shards.
     """
-    options = Options(
-        metadata=metadata,
-        dtype=dtype,
-        max_shard_size=max_shard_size,
-        tied=tied,
-        keep_objects=keep_objects,
-        manifest=manifest,
-        overwrite=overwrite,
-        check=check,
-        executor=executor,
-        progress=progress,
-    )
-    plan = plan_save_to(obj, dest, format, storage_options, options)
-    _warn(plan.warnings)
-    written, later = plan.run()
-    _warn(later)
-    return written
+    with joining(group) as ranks:
+        options = Options(
+            metadata=metadata,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            tied=tied,
+            keep_objects=keep_objects,
+            manifest=manifest,
+            overwrite=overwrite,
+            check=check,
+            executor=executor,
+            progress=progress,
+        )
+        call = _Save(dest, format, storage_options, options)
+        background.wait_for_saves([call.place])
+        return call.run(obj, ranks)
+
+
+def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any) -> Future[list[str]]:
+    """Copy `obj` to the host's memory, and give a future of `save`'s result. `obj` may change once this returns.
+
+    It first waits for an earlier save to the same place. An error is logged as well as kept in the future, and the
+    process finishes the save before it exits. A `group` must be one that nothing else uses meanwhile.
+    """
+    arguments = inspect.signature(save).bind(obj, dest, **options)
+    arguments.apply_defaults()
+    options = arguments.kwargs
+    if (group := options.pop("group")) is not None:
+        from lazyckpt._ranks.group import check_spare
+
+        check_spare(group, obj)
+    turns = [background.Turn([] if group is None else [group])]
+    try:
+        with joining(group):
+            options["metadata"] = copy.deepcopy(options["metadata"] and dict(options["metadata"]))
+            call = _Save(dest, options.pop("format"), options.pop("storage_options"), Options(**options))
+            turns.append(background.Turn([call.place]))
+            copied = snapshot(obj, has_group=group is not None)
+    except BaseException:
+        for turn in turns:
+            turn.end()
+        raise
+
+    def run() -> list[str]:
+        with joining(group) as ranks:
+            return call.run(copied, ranks)
+
+    return background.start(run, turns, call.name)
+
+
+class _Save:
+    """A save whose destination is settled, so that a later change of the working directory does not move it."""
+
+    def __init__(
+        self,
+        dest: str | os.PathLike[str] | BinaryIO,
+        format: str | None,
+        storage_options: Mapping[str, Any] | None,
+        options: Options,
+    ) -> None:
+        self._options = options
+        self._dest, self._format = dest, format
+        self._destination = _destination(dest, format, storage_options)
+        #: Equal for two saves to one place, however it was spelled.
+        self.place: Hashable = os.fspath(dest) if isinstance(dest, str | os.PathLike) else id(dest)
+        self.name = str(dest)
+        if self._destination:
+            folder, name = self._destination.folder, self._destination.name
+            self.place = self.name = folder.child(name).name
+            if isinstance(folder, LocalLocation):
+                self.place = os.path.join(os.path.realpath(folder.path), name)
+
+    def run(self, obj: Any, group: "Group | None") -> list[str]:
+        if group is None:
+            return self._write(obj, self._options.executor)
+        from lazyckpt._saving.together import save_together
+
+        if self._destination is None or self._options.executor is not None:
+            raise ValueError("a save with group= needs a path or a URL, and takes no executor: the ranks are that")
+        group.check_same("saving", {"the destination": repr(self.place)})
+        return save_together(obj, self._write, group, is_sharded=bool(self._options.shard_size))
+
+    def _write(self, obj: Any, executor: Executor | None) -> list[str]:
+        plan = _plan(obj, self._destination, self._dest, self._format, replace(self._options, executor=executor))
+        _warn(plan.warnings)
+        written, later = plan.run()
+        _warn(later)
+        return written
 
 
 def plan_save_to(
@@ -80,8 +165,25 @@ def plan_save_to(
     options: Options,
 ) -> SavePlan:
     """`plan_save`, for a destination as the caller wrote it."""
+    return _plan(obj, _destination(dest, format, storage_options), dest, format, options)
+
+
+def _destination(dest: object, format: str | None, storage_options: Mapping[str, Any] | None) -> Destination | None:
+    """`None` for an open file, a pipe or a device."""
     if isinstance(dest, str | os.PathLike) and not is_device(dest):
-        return plan_save(obj, locate(dest, format, storage_options), options)
+        return locate(dest, format, storage_options)
+    return None
+
+
+def _plan(
+    obj: Any,
+    destination: Destination | None,
+    dest: str | os.PathLike[str] | BinaryIO,
+    format: str | None,
+    options: Options,
+) -> SavePlan:
+    if destination:
+        return plan_save(obj, destination, options)
     return _StreamPlan(obj, dest, _stream_format(dest, format), options)
 
 
@@ -142,4 +244,4 @@ def _save_stream(
 
 def _warn(messages: Iterable[str]) -> None:
     for message in messages:
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=5)

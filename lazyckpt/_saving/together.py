@@ -21,8 +21,7 @@ from lazyckpt._ranks.group import Group
 from lazyckpt._saving.gathering import Gathered, Request, SpreadTensors
 from lazyckpt._threads import Background, Cancelled, Lock
 
-#: The paths written, and the warnings.
-Saved = tuple[list[str], list[str]]
+Saved = list[str]  # the paths written
 
 _PATIENCE = 0.01  # seconds for which a rank that is busy waits for news of its own, while others may be waiting for it
 

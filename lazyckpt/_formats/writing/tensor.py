@@ -104,6 +104,11 @@ def _encoded_view(name: str, tensor: Any) -> View | None:
     layout = str(tensor.layout).removeprefix("torch.")
     # A subclass that dispatches for itself, such as a DTensor, wraps other tensors and has no values of its own.
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps and hasattr(tensor, "device_mesh"):
+        raise TypeError(
+            f"{name!r} is a DTensor, of which this rank holds only a part; save on every rank, and pass group=, "
+            "such as torch.distributed.group.WORLD"
+        )
     if wraps or tensor.is_nested or not layout.startswith(("strided", "sparse_")):
         raise TypeError(f"{name!r} is a {type(tensor).__name__} of a kind that no format holds; make it a plain tensor")
     shape = tuple(tensor.shape)

@@ -59,6 +59,9 @@ class Member(Blob):
             raise FormatError(f"the header of the zip member {self.text!r} disagrees with the directory")
         self.offset = offset
 
+    def position(self) -> int:
+        return self.header
+
     def checksums(self) -> tuple[Checksum, ...]:
         return _crc(self, self.crc) if self.method == _STORED else ()
 
