@@ -34,7 +34,7 @@ class _Target(NamedTuple):
 
 
 def carry_out_together(orders: Sequence[Order], asked: Iterable[View], group: Group, progress: bool) -> list[Any]:
-    """`carry_out`, on all ranks at once. `asked` are the views that the orders are for, of which they may take parts."""
+    """`carry_out`, on all ranks at once. The orders are for the `asked` views, or for parts of them."""
     identities = Identities()
     descriptions: dict[str, set[str]] = defaultdict(set)
     for view in asked:

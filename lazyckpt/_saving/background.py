@@ -36,7 +36,7 @@ class Turn:
                     return
             earlier.wait()
 
-    def end(self) -> None:
+    def end(self, *_: object) -> None:
         with _lock:
             for thing in self._things:
                 if _in_use.get(thing) is self._over:
@@ -63,8 +63,9 @@ def start(function: Callable[[], T], turns: Collection[Turn], name: str) -> Futu
         else:
             future.set_result(result)
 
-    # This callback is the first, since one of the caller's may start another save to the same place.
-    future.add_done_callback(lambda _: [turn.end() for turn in turns])
+    # These callbacks are the first, since one of the caller's may start another save to the same place.
+    for turn in turns:
+        future.add_done_callback(turn.end)
     try:
         _finish_at_exit()
         if not threading.main_thread().is_alive():

@@ -40,7 +40,7 @@ def snapshot(obj: Any, has_group: bool) -> Any:
         torch = sys.modules["torch"]
         new = values_of(tensor).detach()
         new = torch.nn.Parameter(new, tensor.requires_grad) if tensor.is_parameter else new
-        vars(new).update(rebuilder(dict(vars(leaf))))
+        vars(new).update(Rebuilder(lambda item: item)(vars(leaf)))
         return new.requires_grad_(True) if tensor.requires_grad else new
 
     def values_of(tensor: TensorToWrite) -> Any:
@@ -48,8 +48,7 @@ def snapshot(obj: Any, has_group: bool) -> Any:
             copies[identity] = tensor, _copy_values(tensor)  # the original is kept, so that no address is used twice
         return copies[identity][1]
 
-    rebuilder = Rebuilder(copied, keys=True)
-    return rebuilder(obj)
+    return Rebuilder(copied, keys=True)(obj)
 
 
 def _copy_values(tensor: TensorToWrite) -> Any:

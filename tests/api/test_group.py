@@ -8,7 +8,7 @@ from tests.api import group_ranks
 from tests.api.launching import run_ranks
 from tests.endpoint import Endpoint
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 SIZE = 3
 
 

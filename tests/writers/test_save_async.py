@@ -1,7 +1,9 @@
+import gc
 import io
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,6 +76,19 @@ def test_errors_are_kept_and_logged_and_free_the_place(tmp_path, caplog):
     assert "holds only tensors" in str(lazyckpt.save_async({"epoch": 1}, path).exception())
     assert "holds only tensors" in caplog.text and str(path) in caplog.text
     assert lazyckpt.save_async({"w": np.ones(1)}, path).result() == [str(path)]
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+def test_the_snapshot_is_freed_without_the_collector(tmp_path, name):
+    copies = []
+    gc.disable()
+    try:
+        state = {"model": {"w": torch.ones(3)}}
+        future = lazyckpt.save_async(state, tmp_path / name, dtype=lambda _, each: copies.append(weakref.ref(each)))
+        future.result()
+        assert [each() for each in copies] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_checkpoint_to_an_open_file(tmp_path):
