@@ -1,6 +1,7 @@
 """Orbax checkpoints as tensorstore lays them out, and as Orbax itself saves and restores them."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -95,6 +96,14 @@ def test_an_unfinished_save_and_a_missing_package(tmp_path, monkeypatch):
         lazyckpt.open(tmp_path)
     (tmp_path / "manifest.ocdbt").unlink()
     with pytest.raises(lazyckpt.FormatError, match="did not finish"):
+        lazyckpt.open(tmp_path)
+
+
+def test_a_forked_child_gets_an_error_where_tensorstore_would_abort(tmp_path, monkeypatch):
+    checkpoint = lazyckpt.open(write(tmp_path))
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    assert_all_same(checkpoint.load(), ARRAYS)
+    with pytest.raises(lazyckpt.CheckpointError, match="before the fork"):
         lazyckpt.open(tmp_path)
 
 

@@ -4,11 +4,13 @@ We fetch the manifest and the nodes of its B-tree, and tensorstore decodes each 
 and no connection, and the values are read like any other bytes.
 """
 
+import functools
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from lazyckpt._errors import FormatError, blame, require
+from lazyckpt._errors import CheckpointError, FormatError, blame, require
 from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._index.records import Blob
@@ -97,9 +99,20 @@ class _Walk:
         enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
 
 
+@functools.cache
+def _first_user() -> int:
+    """The id of the process that first called this, which a forked child inherits."""
+    return os.getpid()
+
+
 def _decode(blob: Blob, location: str | None) -> Any:
     """The node from that location, or else the manifest. The paths in a node start from the base of its own."""
     tensorstore = require("tensorstore", "orbax")
+    if _first_user() != os.getpid():
+        raise CheckpointError(
+            "tensorstore would abort this process, which was forked from one that had used it; "
+            "open the checkpoint before the fork, or start processes with 'spawn'"
+        )
     data, key = bytes(blob.source.read(blob.offset, blob.size)), MANIFEST
     if location is not None:
         kind, base, *_ = location.split(":")
