@@ -15,6 +15,7 @@ RACES = [
     "remote",
     "azure",
     "chunks",
+    "containers",
     "loops",
     "models",
     "offloading",

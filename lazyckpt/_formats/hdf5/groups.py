@@ -53,7 +53,8 @@ class _Walk:
                 self._seen[address] = self._datasets.record(node, path, attributes)
         elif isinstance(node, h5g.GroupID):
             enforce(self._file.limits, "max_depth", depth, "the depth of nesting")
-            self._seen[address] = group = {}
+            group: Group = {}
+            self._seen[address] = group  # before it is filled, since it may lead to itself
             self._fill(group, node, path, depth)
         return self._seen[address]
 
