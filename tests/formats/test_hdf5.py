@@ -242,9 +242,11 @@ def test_what_keras_itself_saves(tmp_path):
     model.save_weights(tmp_path / "m.weights.h5")
     model.save_weights(tmp_path / "shards" / "m.weights.json", max_shard_size=3650 / 2**30)
     assert len(list((tmp_path / "shards").iterdir())) > 2
-    expected = sorted((str(array.dtype), array.tobytes()) for array in model.get_weights())
     for name in ("m.keras", "legacy.h5", "unzipped", "m.weights.h5", "shards", "shards/m.weights.json"):
-        loaded = lazyckpt.open(tmp_path / name).load()
+        loaded, weights = lazyckpt.open(tmp_path / name).load(), model.get_weights()
+        if name == "legacy.h5":  # in which Keras leaves bfloat16 unmarked
+            weights = [array.view("V2") if array.itemsize == 2 else array for array in weights]
+        expected = sorted((str(array.dtype), array.tobytes()) for array in weights)
         assert sorted((str(array.dtype), array.tobytes()) for array in loaded.values()) == expected, name
 
 

@@ -21,7 +21,7 @@ from lazyckpt._tree.names import name_leaves
 
 _TREE, _ABOUT, _STRINGS = "_METADATA", "_CHECKPOINT_METADATA", "_strings.json"
 _SEQUENCE = 1  # the type of a key that is a position in a list
-_EMPTY = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
+_EMPTY: dict[str, type] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
 
 
 class _Key(msgspec.Struct):
