@@ -26,6 +26,7 @@ RACES = [
     "dequantizing",
     "tiles",
     "ranks",
+    "training",
 ]
 
 
