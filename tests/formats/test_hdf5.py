@@ -1,5 +1,6 @@
 """HDF5 files as h5py writes and reads them, and as Keras does."""
 
+import ctypes
 import io
 import json
 import os
@@ -257,3 +258,18 @@ def test_beside_another_checkpoint_and_without_h5py(tmp_path, monkeypatch):
     assert lazyckpt.open(tmp_path).format == "safetensors"
     with pytest.raises(ModuleNotFoundError, match=r"lazyckpt\[hdf5\]"):
         lazyckpt.open(tmp_path, format="hdf5")
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_chunks_at_the_edges_that_were_left_unfiltered(tmp_path, compression):
+    values, creation = np.random.default_rng(0).random((10, 7)), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_chunk((4, 7))
+    assert ctypes.PyDLL(h5py.h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(creation.id), 2) == 0
+    creation.set_shuffle()
+    if compression:
+        creation.set_deflate(1)
+    with h5py.File(tmp_path / "m.h5", "w", libver="latest") as file:
+        space = h5py.h5s.create_simple(values.shape)
+        h5py.Dataset(h5py.h5d.create(file.id, b"w", h5py.h5t.IEEE_F64LE, space, creation))[:] = values
+    assert values[8:].tobytes() in (tmp_path / "m.h5").read_bytes()
+    assert np.array_equal(lazyckpt.open(tmp_path / "m.h5")["w"].numpy(), values)

@@ -1,5 +1,6 @@
 """A chunked HDF5 dataset as a grid. The library lists its chunks when one is first needed, and we decode them."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,7 +8,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from h5py import h5o, h5s, h5z
+from h5py import h5o, h5p, h5s, h5z
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.containers.codecs import damaged, decompress, unshuffle, with_slack, without_fletcher32
@@ -19,6 +20,8 @@ from lazyckpt._limits import enforce
 from lazyckpt._threads import Lock
 
 FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
+_ALL_FILTERS = 0xFFFFFFFF  # as a mask of those that were skipped
+_DONT_FILTER_PARTIAL_CHUNKS = 2
 _IN_GROUP = 4096  # chunks that are planned together
 _ENTRY_BYTES = 128  # what a listed chunk counts toward the size of the index
 
@@ -87,10 +90,18 @@ class ChunkedDataset(Grid):
                 cells = self._ask_for_each(dataset, reader, listed)
             else:
                 cells = {self._cell(entry.chunk_offset): entry for entry in listed.values()}
+            has_plain_edges = _leaves_edges_unfiltered(dataset.get_create_plist())
         if len(cells) != len(listed):
             raise FormatError("the index of its chunks is damaged")
         is_plain = not self._filters and self._stored == self.dtype.stored
-        return {cell: Chunk(whole, at.byte_offset, at.size, is_plain, at.filter_mask) for cell, at in cells.items()}
+        chunks = {}
+        for cell, at in cells.items():
+            skipped = _ALL_FILTERS if has_plain_edges and self._sticks_out(cell) else at.filter_mask
+            chunks[cell] = Chunk(whole, at.byte_offset, at.size, is_plain, skipped)
+        return chunks
+
+    def _sticks_out(self, cell: Cell) -> bool:
+        return any((at + 1) * chunk > length for at, chunk, length in zip(cell, self.chunk_shape, self.shape))
 
     def _cell(self, start: Shape) -> Cell:
         if any(at % chunk or at >= length for at, chunk, length in zip(start, self.chunk_shape, self.shape)):
@@ -114,3 +125,11 @@ class ChunkedDataset(Grid):
             if reader.asked is not None:
                 cells[cell] = listed[reader.asked]
         return cells
+
+
+def _leaves_edges_unfiltered(creation: Any) -> bool:
+    """A rare option, which h5py does not wrap. On Windows, where its library is out of reach, it goes unnoticed."""
+    options = ctypes.c_uint()
+    if get_options := getattr(ctypes.PyDLL(h5p.__file__), "H5Pget_chunk_opts", None):
+        get_options(ctypes.c_int64(creation.id), ctypes.byref(options))
+    return bool(options.value & _DONT_FILTER_PARTIAL_CHUNKS)
