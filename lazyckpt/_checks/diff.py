@@ -1,15 +1,18 @@
 """`lazyckpt.diff`."""
 
 import math
+import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.tensor import LazyTensor, record_of, view_of
 from lazyckpt._checks.scan import Job, as_checkpoint, numbers, scan
-from lazyckpt._checks.values import ValueChange, changed_values
+from lazyckpt._checks.values import ValueChange, changed_values, values_by_path
 from lazyckpt._engine.reading import as_bytes
 from lazyckpt._errors import LimitError
 from lazyckpt._index.records import Shape
@@ -40,13 +43,22 @@ class Difference:
     values: dict[str, ValueChange] = field(default_factory=dict)
     #: Whether `values` count toward its truth.
     counts_values: bool = field(default=False, repr=False)
+    #: How many tensors agree.
+    same: int = field(default=0, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed or (self.counts_values and self.values))
 
 
 def diff(
-    a: Any, b: Any, *, rtol: float = 0, atol: float = 0, values: bool = False, progress: bool = False
+    a: Any,
+    b: Any,
+    *,
+    rtol: float = 0,
+    atol: float = 0,
+    values: bool = False,
+    select: Pattern | Iterable[Pattern] = (),
+    progress: bool = False,
 ) -> Difference:
     """Compare two checkpoints, paths or structures of tensors by name, in bounded memory.
 
@@ -54,28 +66,46 @@ def diff(
     unless a tolerance is given and the values are within it.
 
     The plain values that differ, such as an epoch, are listed too. They make the result true only with `values`.
+    `select` keeps the comparison to the tensors and values that match a pattern, as in `Checkpoint.select`.
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError("rtol and atol cannot be negative")
     checkpoints = as_checkpoint(a), as_checkpoint(b)
     try:
         # A structure in memory keeps its plain values, which its checkpoint lacks.
-        plain = changed_values(*(made if made.format else given for made, given in zip(checkpoints, (a, b))))
+        old, new = (values_by_path(made if made.format else given) for made, given in zip(checkpoints, (a, b)))
     except LimitError as error:
         if values:
             raise
-        plain = {}
+        old, new = {}, {}
         warnings.warn(str(error), stacklevel=2)
     first, second = (dict(checkpoint.items()) for checkpoint in checkpoints)
+    if patterns := [select] if isinstance(select, str | re.Pattern) else list(select):
+        sides = first, second, old, new
+        chosen = _chosen(patterns, {name for side in sides for name in side})
+        first, second, old, new = ({name: side[name] for name in side if name in chosen} for side in sides)
     pairs = {name: _Comparison(tensor, second[name], rtol, atol) for name, tensor in first.items() if name in second}
     scan([job for pair in pairs.values() if (job := pair.job())], "Comparing", progress)
+    changed = {name: change for name, pair in pairs.items() if (change := pair.change())}
     return Difference(
         [name for name in second if name not in first],
         [name for name in first if name not in second],
-        {name: change for name, pair in pairs.items() if (change := pair.change())},
-        plain,
+        changed,
+        changed_values(old, new),
         values,
+        len(pairs) - len(changed),
     )
+
+
+def _chosen(patterns: Iterable[Pattern], names: set[str]) -> set[str]:
+    """The names that match. A pattern may well match on one side only, but one that matches nothing is a mistake."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (found := matching(pattern, names)):
+            text = getattr(pattern, "pattern", pattern)
+            raise UnknownName(text, f"no name in either checkpoint matches {text!r}", sorted(names))
+        chosen |= found
+    return chosen
 
 
 class _Comparison:

@@ -1,6 +1,7 @@
 """A tensor's statistics, in bounded memory."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -12,9 +13,12 @@ from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._checks.scan import numbers, read_parts
 from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.dtypes import from_numpy
+from lazyckpt._progress import progress_bar
+from lazyckpt._threads import run_parallel
 
 _BLOCK_ELEMENTS = 1 << 21  # read at a time
 _BINS = 12
+_WORKERS = 4
 
 # Through zero strides or a sparse shape, a small file can hold a tensor that would take years to pass over.
 _ELEMENTS_ALWAYS_ALLOWED = 1 << 27
@@ -30,18 +34,32 @@ class Bin:
 
 @dataclass(frozen=True)
 class Statistics:
-    """`min`, `max` and `mean` leave NaNs out. A figure is `None` where it has no meaning."""
+    """The figures leave NaNs out. One is `None` where it has no meaning."""
 
     min: float | None = None
     max: float | None = None
     mean: float | complex | None = None
+    std: float | None = None  # of the values themselves, as in numpy: it divides by their count
+    norm: float | None = None  # the root of the sum of the squares
     nan_count: int | None = None
     inf_count: int | None = None
     histogram: list[Bin] = field(default_factory=list)  # of the finite values
 
 
-def statistics(tensor: LazyTensor) -> Statistics:
-    """Reads the tensor twice, since the histogram needs its range."""
+def statistics_of_each(tensors: Sequence[LazyTensor], progress: bool = False) -> list[Statistics]:
+    """Without histograms. A tensor that was saved without values has no figures."""
+
+    def measure(tensor: LazyTensor) -> Statistics:
+        found = statistics(tensor, histogram=False) if internals.record_of(tensor).has_values else Statistics()
+        advance(tensor.nbytes)
+        return found
+
+    with progress_bar(progress, "Reading", sum(tensor.nbytes for tensor in tensors)) as advance:
+        return run_parallel(measure, tensors, _WORKERS)
+
+
+def statistics(tensor: LazyTensor, histogram: bool = True) -> Statistics:
+    """With the histogram it reads the tensor twice, since that needs its range."""
     dtype = internals.record_of(tensor).dtype
     if dtype.is_packed or dtype.carrier.kind not in "biufc":
         return Statistics()
@@ -49,6 +67,7 @@ def statistics(tensor: LazyTensor) -> Statistics:
     extremes: list[float] = []
     finite_extremes: list[float] = []
     total: Any = 0.0
+    norm = spread = 0.0  # the norms of the values so far, and of their distances from their mean
     count = nans = infinities = 0
     for values in _parts(tensor):
         finite = values
@@ -59,16 +78,29 @@ def statistics(tensor: LazyTensor) -> Statistics:
             infinities += values.size - finite.size
         extremes += _extremes(values)
         finite_extremes += _extremes(finite)
+        if not values.size:
+            continue
+        wide = values.astype(complex if values.dtype.kind == "c" else float)
         with np.errstate(all="ignore"):
-            total += values.sum(dtype=complex if values.dtype.kind == "c" else float).item()
+            part_total = wide.sum().item()
+            norm = math.hypot(norm, _norm(wide))
+            wide -= part_total / wide.size
+            # Each part has its own mean, and the gap between the means adds to the spread (Chan's formula).
+            gap = abs(part_total / wide.size - total / count) if count else 0.0
+            spread = math.hypot(spread, _norm(wide), gap * math.sqrt(count * wide.size / (count + wide.size)))
+        total += part_total
         count += values.size
     return Statistics(
         min=min(extremes, default=None),
         max=max(extremes, default=None),
         mean=total / count if count else None,
+        std=(math.nan if infinities else spread / math.sqrt(count)) if count else None,
+        norm=norm if count else None,
         nan_count=nans,
         inf_count=infinities,
-        histogram=_histogram(tensor, min(finite_extremes), max(finite_extremes)) if finite_extremes else [],
+        histogram=_histogram(tensor, min(finite_extremes), max(finite_extremes))
+        if histogram and finite_extremes
+        else [],
     )
 
 
@@ -91,6 +123,16 @@ def _parts(tensor: LazyTensor) -> Iterator[np.ndarray]:
     view = internals.view_of(tensor)
     for (part,) in read_parts([view], _BLOCK_ELEMENTS):
         yield numbers(part, view)
+
+
+def _norm(values: np.ndarray) -> float:
+    """Scaled first, since the square of a float64 can overflow or vanish."""
+    sizes = np.abs(values)
+    largest = float(sizes.max())
+    if not 0 < largest < math.inf:
+        return largest
+    sizes /= largest
+    return largest * math.sqrt(np.square(sizes, out=sizes).sum())
 
 
 def _extremes(values: np.ndarray) -> list[float]:

@@ -28,9 +28,8 @@ class ValueChange:
     new: str | None
 
 
-def changed_values(a: Any, b: Any) -> dict[str, ValueChange]:
-    """By path, for two checkpoints or structures."""
-    first, second = _values(a), _values(b)
+def changed_values(first: dict[str, Any], second: dict[str, Any]) -> dict[str, ValueChange]:
+    """Between two results of `values_by_path`."""
     changed = {}
     for path in first | second:
         if path not in first or path not in second:
@@ -47,7 +46,8 @@ def _is_whole(node: Any) -> bool:
     return holds_only_scalars(node) or (isinstance(node, frozenset) and SCALARS.issuperset(map(type, node)))
 
 
-def _values(source: Any) -> dict[str, Any]:
+def values_by_path(source: Any) -> dict[str, Any]:
+    """Those of a checkpoint or a structure."""
     tree = index_of(source).tree if isinstance(source, Checkpoint) else source
     if tree is msgspec.UNSET:
         return {}

@@ -2,6 +2,7 @@
 
 examples:
   lazyckpt diff base-model fine-tuned-model
+  lazyckpt diff epoch1.ckpt epoch9.ckpt --under state_dict --select '*.attn.*'
   lazyckpt diff last.ckpt model.safetensors --under-a state_dict --rtol 0.01
 """
 
@@ -10,7 +11,7 @@ import dataclasses
 import sys
 
 from lazyckpt._checks.diff import Change, Difference, diff
-from lazyckpt._cli.options import SOURCE_HELP, open_source
+from lazyckpt._cli.options import SOURCE_HELP, add_layout_options, add_repeated, open_source, positive, wants_tree
 from lazyckpt._cli.output import column_width, print_json, print_lines
 from lazyckpt._tree.printing import format_shape, printable
 
@@ -23,40 +24,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--values", action="store_true", help="let plain values, such as an epoch, count as differences"
     )
-    parser.add_argument("--under-a", metavar="PREFIX", default="", help="compare what lies under this prefix in A")
-    parser.add_argument("--under-b", metavar="PREFIX", default="", help="the same for B")
+    parser.add_argument("--under", metavar="PREFIX", default="", help="compare what lies under this prefix in both")
+    parser.add_argument("--under-a", metavar="PREFIX", help="another prefix for A")
+    parser.add_argument("--under-b", metavar="PREFIX", help="another prefix for B")
+    add_repeated(parser, "--select", "PATTERN", "compare only the names that match, once the prefix is stripped")
+    add_layout_options(parser)
+    about = "how many of the largest changes come before the tree (default: %(default)s)"
+    parser.add_argument("--top", type=positive, default=10, metavar="N", help=about)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    as_tree = wants_tree(arguments)
     with open_source(arguments.a, arguments) as root_a, open_source(arguments.b, arguments) as root_b:
-        first, second = root_a.under(arguments.under_a), root_b.under(arguments.under_b)
+        first, second = (
+            root.under(arguments.under if own is None else own)
+            for root, own in ((root_a, arguments.under_a), (root_b, arguments.under_b))
+        )
         found = diff(
             first,
             second,
             rtol=arguments.rtol,
             atol=arguments.atol,
             values=arguments.values,
+            select=arguments.select,
             progress=sys.stderr.isatty(),
         )
-    if arguments.json:
-        print_json({key: value for key, value in dataclasses.asdict(found).items() if key != "counts_values"})
-    else:
-        print_lines(map(printable, _lines(found, len(first))))
+        if arguments.json:
+            fields = dataclasses.asdict(found)
+            print_json({key: fields[key] for key in ("added", "removed", "changed", "values")})
+        elif as_tree:
+            from lazyckpt._cli.diff_trees import print_differences
+
+            print_differences(found, first, second, arguments.top, arguments.depth)
+            print(_summary(found))
+        else:
+            print_lines(map(printable, _lines(found)))
     return 1 if found else 0
 
 
-def _lines(found: Difference, tensors_in_first: int) -> list[str]:
+def _summary(found: Difference) -> str:
+    counts = (
+        f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {found.same} the same"
+    )
+    return counts + (f"; plain values that differ: {len(found.values):,}" if found.values else "")
+
+
+def _lines(found: Difference) -> list[str]:
     width = column_width(found.changed)
-    same = tensors_in_first - len(found.removed) - len(found.changed)
-    summary = f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {same} the same"
-    if found.values:
-        summary += f"; plain values that differ: {len(found.values):,}"
     return [
         *(f"- {name}" for name in found.removed),
         *(f"+ {name}" for name in found.added),
         *(f"~ {name:{width}}  {_describe(change)}" for name, change in found.changed.items()),
         *(f"* {path}  {each.old or '(absent)'} -> {each.new or '(absent)'}" for path, each in found.values.items()),
-        summary,
+        _summary(found),
     ]
 
 

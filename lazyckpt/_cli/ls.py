@@ -3,17 +3,18 @@
 examples:
   lazyckpt ls model.safetensors
   lazyckpt ls last.ckpt 'state_dict.layers.{0..3}.*'
+  lazyckpt ls hf://openai-community/gpt2 --depth 2
   lazyckpt ls s3://bucket/run7/last.ckpt --all
   lazyckpt ls model-folder --json
 """
 
 import argparse
-import sys
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._cli.options import SOURCE_HELP, open_source
+from lazyckpt._cli.options import SOURCE_HELP, add_layout_options, open_source, wants_tree
 from lazyckpt._cli.output import column_width, print_json, print_lines
+from lazyckpt._display.values import all_values
 from lazyckpt._index.records import Record
 from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import format_shape, plural, printable
@@ -22,20 +23,19 @@ from lazyckpt._tree.printing import format_shape, plural, printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("patterns", metavar="PATTERN", nargs="*", default=[], help="list only the names that match")
-    layout = parser.add_mutually_exclusive_group()
-    layout.add_argument("--all", action="store_true", help="a line for each tensor; the default in a pipe")
-    layout.add_argument("--tree", action="store_true", help="a folded tree; the default on a terminal")
+    add_layout_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    as_tree = wants_tree(arguments)
     with open_source(arguments.source, arguments) as root:
         checkpoint = root.select(*arguments.patterns) if arguments.patterns else root
         if arguments.json:
             _print_json(checkpoint)
-        elif arguments.tree or (sys.stdout.isatty() and not arguments.all):
+        elif as_tree:
             from lazyckpt._display.terminal import print_overview
 
-            print_overview(internals.overview(checkpoint))
+            print_overview(internals.overview(checkpoint), arguments.depth)
         else:
             _print_lines(checkpoint)
     return 0
@@ -49,7 +49,8 @@ def _print_json(checkpoint: Checkpoint) -> None:
     about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "globals": checkpoint.globals}
     foreign = internals.foreign_names(checkpoint)
     about["quantization"] = internals.quantization(checkpoint)
-    print_json({**about, "foreign": foreign, "nbytes": checkpoint.nbytes, "tensors": tensors})
+    values = all_values(internals.index_of(checkpoint).tree, checkpoint)
+    print_json({**about, "foreign": foreign, "nbytes": checkpoint.nbytes, "tensors": tensors, "values": values})
 
 
 def _print_lines(checkpoint: Checkpoint) -> None:

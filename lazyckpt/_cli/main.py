@@ -8,15 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from lazyckpt._cli.options import add_source_options
-from lazyckpt._errors import CheckpointError
+from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, print_error
 from lazyckpt._tree.printing import printable
 from lazyckpt._version import __version__
 
 COMMANDS = ("ls", "show", "convert", "verify", "diff")
-_COULD_NOT_RUN = 2
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
-#: What bad input or a missing extra raises. The message says enough, without a traceback.
-_EXPECTED_ERRORS = (CheckpointError, OSError, LookupError, ValueError, TypeError, ImportError, MemoryError)
 _EXAMPLES = """examples:
   lazyckpt ls hf://openai-community/gpt2
   lazyckpt convert last.ckpt model.safetensors --under state_dict
@@ -65,18 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except _EXPECTED_ERRORS as error:
-        print(f"lazyckpt: {printable(_message(error))}", file=sys.stderr)
-        return _COULD_NOT_RUN
+    except EXPECTED_ERRORS as error:
+        print_error(error)
+        return COULD_NOT_RUN
     except Exception:  # a bug. Left to Python it would exit with 1, which means differences or damage
         import traceback
 
         for line in traceback.format_exc().splitlines():
             print(printable(line), file=sys.stderr)
-        return _COULD_NOT_RUN
-
-
-def _message(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return str(error) or type(error).__name__
+        return COULD_NOT_RUN

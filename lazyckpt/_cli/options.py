@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint
@@ -17,6 +18,25 @@ _ALWAYS_TEXT = ("key", "secret", "token", "password", "name", "profile", "revisi
 
 def add_repeated(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str, type: Any = str) -> None:
     parser.add_argument(flag, action="append", default=[], type=type, metavar=metavar, help=help)
+
+
+def add_layout_options(parser: argparse.ArgumentParser) -> None:
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--all", action="store_true", help="a line for each tensor; the default in a pipe")
+    layout.add_argument("--tree", action="store_true", help="a folded tree; the default on a terminal")
+    parser.add_argument("--depth", type=positive, metavar="N", help="a tree of N levels, however long it gets")
+
+
+def wants_tree(arguments: argparse.Namespace) -> bool:
+    if arguments.depth and (arguments.all or arguments.json):
+        raise ValueError("--depth is for the tree, and does not go with --all or --json")
+    return not (arguments.json or arguments.all) and bool(arguments.tree or arguments.depth or sys.stdout.isatty())
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:

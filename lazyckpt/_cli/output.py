@@ -1,4 +1,4 @@
-"""Writing results to stdout."""
+"""Writing results to stdout, and errors to stderr."""
 
 import json
 import math
@@ -6,9 +6,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from lazyckpt._tree.printing import brief
+from lazyckpt._errors import CheckpointError
+from lazyckpt._tree.printing import brief, printable
 
-_WIDEST_COLUMN = 72  # so that one very long name does not push every row aside
+COULD_NOT_RUN = 2  # an exit status
+#: What bad input or a missing extra raises. The message says enough, without a traceback.
+EXPECTED_ERRORS = (CheckpointError, OSError, LookupError, ValueError, TypeError, ImportError, MemoryError)
+
+_WIDEST_COLUMN = 100  # so that one very long name does not push every row aside
 
 # Metadata comes from the file, and a hostile one must not make the output endless. Beyond these, a value is summarised.
 _MAX_DEPTH = 100
@@ -17,7 +22,17 @@ _MAX_AXES = 64  # numpy's limit
 
 
 def column_width(cells: Iterable[str]) -> int:
-    return min(_WIDEST_COLUMN, max(map(len, cells), default=0))
+    return max((len(cell) for cell in cells if len(cell) <= _WIDEST_COLUMN), default=0)
+
+
+def print_error(error: Exception) -> None:
+    print(f"lazyckpt: {printable(message_of(error))}", file=sys.stderr)
+
+
+def message_of(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
 
 
 def print_lines(lines: Iterable[str]) -> None:

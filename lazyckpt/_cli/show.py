@@ -1,8 +1,10 @@
-"""Print a tensor's values, with their min, max, mean, NaN count and histogram.
+"""Print a tensor and its statistics, a plain value, a subtree, or a table of statistics for a pattern.
 
 examples:
   lazyckpt show model.safetensors model.norm.weight
   lazyckpt show last.ckpt 'state_dict.embed.weight[100:104, ::2]'
+  lazyckpt show last.ckpt hyper_parameters
+  lazyckpt show model-folder '*.mlp.*.weight'
   lazyckpt show model-folder 'lm_head.weight[[1, 5, 9]]' --json
 """
 
@@ -11,15 +13,20 @@ import ast
 import dataclasses
 import math
 import sys
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.patterns import UnknownName
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._checks.statistics import Bin, Statistics, statistics, widened
+from lazyckpt._checks.statistics import Bin, Statistics, statistics, statistics_of_each, widened
 from lazyckpt._cli.options import SOURCE_HELP, open_source
-from lazyckpt._cli.output import print_json, print_lines
+from lazyckpt._cli.output import column_width, print_json, print_lines
+from lazyckpt._display.outline import natural_key
+from lazyckpt._display.values import as_data, indented, plain_values, values_at
 from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import bar, format_shape, printable
 
@@ -33,31 +40,87 @@ _THINNEST_BAR = 1 / (8 * _BAR_WIDTH)  # an eighth of a character, so that a lone
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
-    parser.add_argument("name", metavar="NAME[SLICE]", help="a tensor's name, and an index as numpy writes it")
+    about = "a tensor's name, with an index as numpy writes it if you wish; the path of a value; or a pattern"
+    parser.add_argument("name", metavar="NAME", help=about)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    name = arguments.name
     with open_source(arguments.source, arguments) as checkpoint:
-        tensor = _find(checkpoint, arguments.name)
-        found = statistics(tensor)
-        if arguments.json:
-            values = widened(tensor.numpy()).tolist() if _cells(tensor) <= _MAX_IN_JSON else None
-            about = {"name": arguments.name, "shape": tensor.shape, "dtype": tensor.stored_as, "nbytes": tensor.nbytes}
-            print_json({**about, **dataclasses.asdict(found), "values": values})
+        if (tensor := _find(checkpoint, name)) is not None:
+            _print_tensor(name, tensor, arguments.json)
+        elif values := values_at(name, internals.index_of(checkpoint).tree, checkpoint, checkpoint.metadata):
+            data = as_data(values[0] if len(values) == 1 else values)
+            if arguments.json:
+                print_json({"name": name, "value": data})
+            else:
+                print_lines(map(printable, indented(data)))
+        elif any(char in name for char in "*?[{"):
+            _print_table(checkpoint.select(name), arguments.json)
         else:
-            title = f"{arguments.name}  {format_shape(tensor.shape)}  {tensor.stored_as}  {format_size(tensor.nbytes)}"
-            lines = [title.strip(), *_preview(tensor).splitlines(), _figures(found), *_drawn(found.histogram)]
-            print_lines(map(printable, lines))
+            paths = (path for path, _ in plain_values(internals.index_of(checkpoint).tree, checkpoint))
+            problem = f"{internals.provenance_of(checkpoint).name} has no value and no tensor {name!r}"
+            raise UnknownName(name, problem, [*chain(checkpoint, paths, map(str, checkpoint.metadata))])
     return 0
 
 
-def _figures(found: Statistics) -> str:
-    figures = {"min": found.min, "max": found.max, "mean": found.mean, "NaN": found.nan_count, "inf": found.inf_count}
-    return "  ".join(
-        f"{label} {value}" if isinstance(value, int) else f"{label} {value:.6g}"
-        for label, value in figures.items()
-        if value is not None
+def _print_tensor(name: str, tensor: LazyTensor, as_json: bool) -> None:
+    found = statistics(tensor)
+    if as_json:
+        values = widened(tensor.numpy()).tolist() if _cells(tensor) <= _MAX_IN_JSON else None
+        print_json(
+            {
+                **_fields(name, tensor, found),
+                "histogram": list(map(dataclasses.asdict, found.histogram)),
+                "values": values,
+            }
+        )
+        return
+    title = f"{name}  {format_shape(tensor.shape)}  {tensor.stored_as}  {format_size(tensor.nbytes)}"
+    figures = _figures(found, digits=6)
+    summaries = (
+        "  ".join(f"{label} {figures[label]}" for label in labels if figures[label])
+        for labels in (("min", "max", "mean", "NaN", "inf"), ("std", "norm"))
     )
+    lines = [title.strip(), *_preview(tensor).splitlines(), *filter(None, summaries), *_drawn(found.histogram)]
+    print_lines(map(printable, lines))
+
+
+def _print_table(checkpoint: Checkpoint, as_json: bool) -> None:
+    found = dict(zip(checkpoint, statistics_of_each(list(checkpoint.values()), progress=sys.stderr.isatty())))
+    if as_json:
+        print_json({"tensors": [_fields(name, tensor, found[name]) for name, tensor in checkpoint.items()]})
+        return
+    labels = ["min", "max", "mean", "std", "norm"]
+    if any(each.nan_count or each.inf_count for each in found.values()):
+        labels += ["NaN", "inf"]
+    rows = [["name", "shape", *labels]]
+    for name in sorted(found, key=natural_key) if sys.stdout.isatty() else found:
+        figures = _figures(found[name], digits=3)
+        rows.append(
+            [printable(name), format_shape(checkpoint[name].shape), *(figures[label] or "-" for label in labels)]
+        )
+    if sys.stdout.isatty():
+        from lazyckpt._display.terminal import Screen
+
+        Screen().table(rows, expendable=1)
+    else:
+        widths = [column_width(column) for column in zip(*rows)]
+        print_lines("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _fields(name: str, tensor: LazyTensor, found: Statistics) -> dict[str, Any]:
+    figures = {key: value for key, value in vars(found).items() if key != "histogram"}
+    return {"name": name, "shape": tensor.shape, "dtype": tensor.stored_as, "nbytes": tensor.nbytes, **figures}
+
+
+def _figures(found: Statistics, digits: int) -> dict[str, str]:
+    """As text, which is empty for a figure that has no meaning."""
+    figures = {"min": found.min, "max": found.max, "mean": found.mean, "std": found.std, "norm": found.norm}
+    return {
+        label: "" if value is None else str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+        for label, value in {**figures, "NaN": found.nan_count, "inf": found.inf_count}.items()
+    }
 
 
 def _drawn(bins: list[Bin]) -> list[str]:
@@ -92,12 +155,14 @@ def _preview(tensor: LazyTensor) -> str:
     return np.array2string(widened(tensor.numpy()), precision=6, threshold=0, edgeitems=_EDGE)
 
 
-def _find(checkpoint: Checkpoint, text: str) -> LazyTensor:
-    """A name may hold brackets itself, so the longest name that fits wins."""
-    if text in checkpoint or "[" not in text:
+def _find(checkpoint: Checkpoint, text: str) -> LazyTensor | None:
+    """The tensor or slice that the text names. A name may hold brackets itself, so the longest that fits wins."""
+    if text in checkpoint:
         return checkpoint[text]
-    starts = [at for at, char in enumerate(text) if char == "["]
-    start = next((at for at in reversed(starts) if text[:at] in checkpoint), starts[0])
+    starts = [at for at, char in enumerate(text) if char == "[" and text[:at] in checkpoint]
+    if not starts:
+        return None
+    start = starts[-1]
     tensor = checkpoint[text[:start]]
     try:
         keys = _parse_keys(text[start:])

@@ -2,43 +2,83 @@
 
 examples:
   lazyckpt verify last.ckpt
-  lazyckpt verify last.ckpt --finite
+  lazyckpt verify checkpoints/*.ckpt --finite
   lazyckpt verify model.safetensors --manifest model.yaml
 """
 
 import argparse
 import dataclasses
 import sys
+from typing import Any
 
 from lazyckpt._checks.verify import Verification, verify
 from lazyckpt._cli.options import SOURCE_HELP, open_source
-from lazyckpt._cli.output import print_json, print_lines
+from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, message_of, print_error, print_json, print_lines
 from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._tree.printing import plural, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=f"{SOURCE_HELP}; each is checked by itself")
     parser.add_argument("--finite", action="store_true", help="also look for NaN and infinity")
     parser.add_argument("--manifest", metavar="FILE", help="also check against this YAML file of digests")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        checkpoint = open_source(arguments.source, arguments)
-    except (FormatError, IntegrityError) as error:  # to find that out is what was asked
-        result = Verification(problems=[str(error)])
-    else:
-        with checkpoint:
-            result = verify(
-                checkpoint, manifest=arguments.manifest, finite=arguments.finite, progress=sys.stderr.isatty()
-            )
+    if len(arguments.sources) > 1:
+        return _run_several(arguments)
+    result = _verified(arguments.sources[0], arguments)
     if arguments.json:
-        print_json({"ok": result.ok, **dataclasses.asdict(result)})
+        print_json(_fields(result))
     else:
-        damage = [f"{name}: {cause}" for name, cause in result.damaged.items()]
-        print_lines(map(printable, [*result.problems, *damage, _verdict(result)]))
+        print_lines(map(printable, [*_findings(result), _verdict(result)]))
     return 0 if result.ok else 1
+
+
+def _run_several(arguments: argparse.Namespace) -> int:
+    """A source that cannot be checked does not stop the others."""
+    if arguments.manifest:
+        raise ValueError("a manifest describes one checkpoint; give --manifest a single source")
+    reports: list[dict[str, Any]] = []
+    for source in arguments.sources:
+        name = source
+        try:
+            result = _verified(source, arguments)
+        except EXPECTED_ERRORS as error:
+            print_error(error)
+            reports.append({"source": name, "ok": False, "error": message_of(error)})
+            continue
+        reports.append({"source": name, **_fields(result)})
+        if not arguments.json:
+            print_lines(map(printable, [f"{name}: {_verdict(result)}", *(f"  {each}" for each in _findings(result))]))
+            sys.stdout.flush()
+    sound, failed = sum(each["ok"] for each in reports), sum("error" in each for each in reports)
+    damaged = len(reports) - sound - failed
+    if arguments.json:
+        print_json({"ok": sound == len(reports), "sources": reports})
+    else:
+        print(
+            f"{len(reports):,} sources: {damaged:,} damaged"
+            + (f", {failed:,} could not be checked." if failed else ".")
+        )
+    return COULD_NOT_RUN if failed else 1 if damaged else 0
+
+
+def _verified(source: str, arguments: argparse.Namespace) -> Verification:
+    try:
+        checkpoint = open_source(source, arguments)
+    except (FormatError, IntegrityError) as error:  # to find that out is what was asked
+        return Verification(problems=[str(error)])
+    with checkpoint:
+        return verify(checkpoint, manifest=arguments.manifest, finite=arguments.finite, progress=sys.stderr.isatty())
+
+
+def _fields(result: Verification) -> dict[str, Any]:
+    return {"ok": result.ok, **dataclasses.asdict(result)}
+
+
+def _findings(result: Verification) -> list[str]:
+    return [*result.problems, *(f"{name}: {cause}" for name, cause in result.damaged.items())]
 
 
 def _verdict(result: Verification) -> str:

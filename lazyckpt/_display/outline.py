@@ -1,9 +1,9 @@
 """Names as a tree, with repeated layers folded."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,15 +12,31 @@ from lazyckpt._tree.printing import clipped, format_shape
 
 _MAX_DEPTH = 24
 _COMPONENT = re.compile(r"[^./]*[./]|[^./]+")
+#: Lightning names a callback after its settings, in braces, and a dot or a slash there divides nothing.
+_COMPONENT_WITH_BRACES = re.compile(r"(?=.)(?:\{[^{}]*\}|[^./])*+[./]?", re.DOTALL)
+_NUMBERED = re.compile(r"([^0-9]*+)(0|[1-9][0-9]{0,8})([./]?)")  # such as "3." or "block_3/"
+_DIGITS = re.compile(r"([0-9]{1,18})")
+
+
+class Leaf(NamedTuple):
+    """What a tree says of one tensor. Tensors are alike if their shapes, types and sizes are."""
+
+    shape: str
+    dtype: str
+    nbytes: int = 0
+    tied_to: str | None = None
+    #: How far it is from another version of itself, in a tree of differences.
+    change: float | None = None
 
 
 @dataclass(eq=False)
 class Branch:
-    """A row of the tree. `count` and `nbytes` cover all the repeats folded into it and into those above."""
+    """A row of the tree. `count`, `nbytes` and `change`, the largest, cover all the repeats that are folded into it."""
 
     label: str
     count: int = 0
     nbytes: int = 0
+    change: float | None = None
     shape: str = ""
     dtype: str = ""
     tied_to: str | None = None
@@ -29,52 +45,79 @@ class Branch:
 
 class _Node(msgspec.Struct, eq=False, gc=False):
     below: dict[str, "_Node"] = {}
-    leaf: Any = None  # the shape, type, size, and the name that it is tied to
+    leaf: Leaf | None = None
     form: int = 0  # equal for nodes that look alike all the way down
 
 
 def outline(tensors: Iterable[tuple[str, LazyTensor]]) -> Branch:
     """Tied tensors count their bytes once."""
-    root = _Node()
+    return folded(_leaves(tensors))
+
+
+def _leaves(tensors: Iterable[tuple[str, LazyTensor]]) -> Iterator[tuple[str, Leaf]]:
+    again: dict[Any, Leaf] = {}  # a pickle can give one tensor a name for every two bytes
     owners: dict[Any, str] = {}
-    known: dict[Any, tuple[str, str, int]] = {}
     for name, tensor in tensors:
         view = view_of(tensor)
         key = view.record if view.is_untouched else view
-        if key not in known:  # a pickle can give one tensor a name for every two bytes
-            known[key] = owners.setdefault(view.identity(), name), tensor.stored_as, tensor.stored_nbytes
-        owner, dtype, nbytes = known[key]
+        if (leaf := again.get(key)) is None:
+            owner = owners.setdefault(view.identity(), name)
+            shape, dtype = format_shape(tensor.shape), clipped(tensor.stored_as, 24)
+            again[key] = Leaf(shape, dtype, 0, owner)
+            leaf = Leaf(shape, dtype, tensor.stored_nbytes) if owner == name else again[key]
+        yield name, leaf
+
+
+def folded(leaves: Iterable[tuple[str, Leaf]]) -> Branch:
+    root = _Node()
+    for name, leaf in leaves:
         node = root
-        parts = _COMPONENT.findall(name) or [""]
+        parts = (_COMPONENT_WITH_BRACES if "{" in name else _COMPONENT).findall(name) or [""]
         if len(parts) > _MAX_DEPTH:
             parts[_MAX_DEPTH:] = ["".join(parts[_MAX_DEPTH:])]
         for part in parts:
             node = node.below.get(part) or node.below.setdefault(part, _Node())
-        tied = owner != name
-        node.leaf = tensor.shape, dtype, 0 if tied else nbytes, owner if tied else None
+        node.leaf = leaf
     _classify(root, {})
-    return _branch("", root, 1)
+    return _branch("", [root])
+
+
+def natural_key(name: str) -> list[Any]:
+    """For sorting names so that layer 2 comes before layer 10."""
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(_DIGITS.split(name))]
 
 
 def _classify(node: _Node, forms: dict[Any, int]) -> None:
     for child in node.below.values():
         _classify(child, forms)
-    leaf = node.leaf and (*node.leaf[:3], node.leaf[3] is None)
-    below = (*node.below, *[child.form for child in node.below.values()]) if node.below else ()
+    leaf = node.leaf and (*node.leaf[:3], node.leaf.tied_to is None)
+    below = frozenset((part, child.form) for part, child in node.below.items()) if node.below else None
     node.form = forms.setdefault((leaf, below), len(forms))
 
 
-def _branch(label: str, node: _Node, repeats: int) -> Branch:
+def _in_order(parts: Iterable[str]) -> list[str]:
+    """Parts that differ only in their numbers trade places so that these rise. The rest keep the saved order."""
+    stems = {part: _DIGITS.sub("0", part).rstrip("./") for part in parts}
+    families: dict[str, list[str]] = {}
+    for part, stem in stems.items():
+        families.setdefault(stem, []).append(part)
+    rising = {stem: iter(sorted(family, key=natural_key)) for stem, family in families.items()}
+    return [next(rising[stem]) for stem in stems.values()]
+
+
+def _branch(label: str, alike: list[_Node]) -> Branch:
+    below = alike[0].below
     groups: dict[Any, list[str]] = {}
-    for part, child in node.below.items():
-        number = part.rstrip("./")
-        numbered = number.isascii() and number.isdigit() and len(number) < 10 and number == str(int(number))
-        groups.setdefault((child.form, part[len(number) :]) if numbered else part, []).append(part)
-    children = [_branch(_fold(parts), node.below[parts[0]], repeats * len(parts)) for parts in groups.values()]
-    if node.leaf:
-        shape, dtype, nbytes, owner = node.leaf
-        tied_to = None if owner is None else clipped(owner, 60) + (", …" if repeats > 1 else "")
-        itself = Branch(label or '""', repeats, repeats * nbytes, format_shape(shape), clipped(dtype, 24), tied_to)
+    for part in _in_order(below) if len(below) > 1 else below:
+        numbered = _NUMBERED.fullmatch(part)
+        groups.setdefault((below[part].form, numbered[1], numbered[3]) if numbered else part, []).append(part)
+    children = [
+        _branch(_fold(parts), [node.below[part] for node in alike for part in parts]) for parts in groups.values()
+    ]
+    if leaf := alike[0].leaf:
+        tied_to = None if leaf.tied_to is None else clipped(leaf.tied_to, 400) + (", …" if len(alike) > 1 else "")
+        change = _largest(node.leaf.change for node in alike if node.leaf)
+        itself = Branch(label or '""', len(alike), len(alike) * leaf.nbytes, change, leaf.shape, leaf.dtype, tied_to)
         if not children:
             return itself
         itself.label = '""'
@@ -82,27 +125,41 @@ def _branch(label: str, node: _Node, repeats: int) -> Branch:
     if len(children) == 1 and label:
         children[0].label = label + children[0].label
         return children[0]
-    label = label.removesuffix(".")
-    return Branch(label, sum(c.count for c in children), sum(c.nbytes for c in children), children=children)
+    return replace(_total(label.removesuffix("."), children), children=children)
+
+
+def _total(label: str, branches: list[Branch]) -> Branch:
+    count, nbytes = sum(each.count for each in branches), sum(each.nbytes for each in branches)
+    return Branch(label, count, nbytes, _largest(each.change for each in branches))
+
+
+def _largest(changes: Iterable[float | None]) -> float | None:
+    return max((change for change in changes if change is not None), default=None)
 
 
 def _fold(parts: list[str]) -> str:
     if len(parts) == 1:
         return parts[0]
+    matches = list(filter(None, map(_NUMBERED.fullmatch, parts)))
     runs: list[list[int]] = []
-    for number in sorted(int(part.rstrip("./")) for part in parts):
+    for number in sorted(int(match[2]) for match in matches):
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
     spans = [str(first) if first == last else f"{first}..{last}" for first, last in runs]
     spans = spans if len(spans) <= 4 else [*spans[:2], "…", spans[-1]]
-    return f"{{{','.join(spans)}}}{parts[0].lstrip('0123456789')}"
+    return f"{matches[0][1]}{{{','.join(spans)}}}{matches[0][3]}"
+
+
+def to_depth(branch: Branch, depth: int) -> Branch:
+    """The tree with so many levels of rows."""
+    return replace(branch, children=[to_depth(child, depth - 1) for child in branch.children] if depth else [])
 
 
 def pruned(root: Branch, rows: int) -> Branch:
     """The tree cut down to about so many rows. Branches are opened level by level, the largest first."""
-    top = Branch(root.label, root.count, root.nbytes)
+    top = replace(root, children=[])
     level = [(root, top)]
     while level:
         following = []
@@ -111,11 +168,10 @@ def pruned(root: Branch, rows: int) -> Branch:
             if full is not root and len(full.children) > room < 4:
                 continue
             kept = full.children if len(full.children) <= room else full.children[: max(1, room - 1)]
-            shown.children = [Branch(c.label, c.count, c.nbytes, c.shape, c.dtype, c.tied_to) for c in kept]
+            shown.children = [replace(child, children=[]) for child in kept]
             following += [pair for pair in zip(kept, shown.children) if pair[0].children]
             if rest := full.children[len(kept) :]:
-                count, nbytes = sum(c.count for c in rest), sum(c.nbytes for c in rest)
-                shown.children.append(Branch(f"… {len(rest):,} more", count, nbytes))
+                shown.children.append(_total(f"… {len(rest):,} more", rest))
             rows -= len(shown.children)
         level = following
     return top

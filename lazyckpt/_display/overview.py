@@ -1,25 +1,20 @@
 """All that a summary of a checkpoint shows."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from typing import Any
-
-import msgspec
 
 from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._display.outline import Branch, outline
-from lazyckpt._index.records import Index, Record
+from lazyckpt._display.values import plain_values
+from lazyckpt._index.records import Index
 from lazyckpt._sizes import format_size
-from lazyckpt._tree.nodes import children
 from lazyckpt._tree.printing import brief, clipped, plural, printable
 from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import find_all
 
 _MAX_VALUES = 200
-_MAX_VISITS = 100_000
-_MAX_LEVELS = 6  # of containers that are looked into
 
 
 @dataclass
@@ -44,12 +39,12 @@ def summarise(
     totals = f"{plural(root.count, 'tensor')}, {plural(elements, 'element')}, {format_size(root.nbytes)}"
     if quantization:
         totals += f"; quantized: {printable(clipped(quantization, 200))}"
-    values = islice(chain(_plain_values(indexes[0].tree, tensors), metadata.items()), _MAX_VALUES)
+    values = islice(chain(plain_values(indexes[0].tree, tensors), metadata.items()), _MAX_VALUES)
     return Overview(
         name if format else "Checkpoint",
         f"{format}, {totals}" if format else totals,
         root,
-        [(clipped(str(path), 60), brief(value)) for path, value in values],
+        [(clipped(str(path), 400), brief(value)) for path, value in values],
         foreign_names_in(indexes),
     )
 
@@ -57,22 +52,3 @@ def summarise(
 def foreign_names_in(indexes: Sequence[Index]) -> list[str]:
     """The classes and functions that their pickles name and that lazyckpt does not stand in for."""
     return list(dict.fromkeys(node.name for node in find_all([index.tree for index in indexes], Opaque)))
-
-
-def _plain_values(tree: Any, names: Any) -> Iterator[tuple[str, Any]]:
-    """The items beside the tensors, the shallowest first. A container with no tensor in it is one value."""
-    if tree is msgspec.UNSET:
-        return
-    holders = {path for name in names for path in accumulate(name.split(".", _MAX_LEVELS)[:-1], "{}.{}".format)}
-    queue, visits = deque([("", tree)]), 0
-    while queue:
-        prefix, node = queue.popleft()
-        for label, item in children(node) or ():
-            if (visits := visits + 1) > _MAX_VISITS:
-                return
-            if isinstance(item, Record):
-                continue
-            if prefix + label in holders and children(item) is not None:
-                queue.append((f"{prefix}{label}.", item))
-            elif not (isinstance(node, Opaque) and isinstance(item, Opaque)):
-                yield prefix + label, item

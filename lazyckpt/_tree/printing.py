@@ -22,7 +22,8 @@ def clipped(text: str, width: int) -> str:
 
 def brief(value: Any, depth: int = 2) -> str:
     """Like `repr`, but bounded for any value."""
-    if isinstance(value, Opaque):
+    kind = value._collection() if isinstance(value, Opaque) else value  # a config shows as its dict or list
+    if isinstance(value, Opaque) and kind is None:
         return f"<{clipped(value.name, 60)}>"
     if isinstance(value, TensorLeaf):
         return "<tensor>"
@@ -36,7 +37,7 @@ def brief(value: Any, depth: int = 2) -> str:
             return clipped(str(value), 80)
         except ValueError:  # a range or slice of huge integers
             return f"<{type(value).__name__}>"
-    keyed = isinstance(value, Mapping) or not hasattr(value, "__len__")
+    keyed = isinstance(kind, Mapping) or not hasattr(kind, "__len__")
     first = list(islice(items, 7))
     parts = [(f"{clipped(key, 40)}: " if keyed else "") + brief(item, depth - 1) for key, item in first[: depth and 6]]
     inside = ", ".join([*parts, "…"] if len(parts) < len(first) else parts)
