@@ -29,7 +29,6 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Blob, Deferred, Pending, Record
 from lazyckpt._index.view import View
 from lazyckpt._sizes import MIB
-from lazyckpt._storage.backend import NETWORK
 from lazyckpt._storage.base import OpenState, Source
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._threads import POLL, Background, Cancelled, Lock, check_cancelled
@@ -37,7 +36,13 @@ from lazyckpt._threads import POLL, Background, Cancelled, Lock, check_cancelled
 _BATCH = 32 * MIB  # a batch arrives as a whole, so the window is several of them
 _MOST_TENSORS = 8192  # in one step, since each takes some memory and time however small it is
 _OVERTAKEN = 64  # a tensor is given up once the loop is this many further on; threads overtake each other by fewer
-_INDEX_COST = 2 * NETWORK.peek  # a shard's index is looked for at both ends of its file
+
+
+def _index_cost() -> int:
+    """A shard's index is looked for at both ends of its file."""
+    from lazyckpt._storage.backend import NETWORK  # not imported for local files, which then open sooner
+
+    return 2 * NETWORK.peek
 
 
 class ResultKind(NamedTuple):
@@ -187,8 +192,8 @@ class ReadAhead:
         entry = self._entries[name]
         if not isinstance(entry, Pending):
             return entry if isinstance(entry, Record) else None
-        if entry.group not in self._shards and self._credit >= _INDEX_COST:
-            self._credit -= _INDEX_COST
+        if entry.group not in self._shards and self._credit >= (cost := _index_cost()):
+            self._credit -= cost
             self._shards[entry.group] = False
             self._start(partial(self._open_shard, entry.group))
         if self._shards.get(entry.group):

@@ -43,8 +43,13 @@ class LazyTensor(TensorLeaf):
     shape: Shape
 
     def __init__(
-        self, record: Record, name: str, view: View | None = None, read_ahead: ReadAhead | None = None
+        self, record: Record, name: str | None = None, view: View | None = None, read_ahead: ReadAhead | None = None
     ) -> None:
+        if name is None:  # torch's optimizers take it for a list, and call its class with its items
+            raise TypeError(
+                "a LazyTensor cannot be made from items, as an optimizer's load_state_dict tries to; "
+                'read the state first, with lazyckpt.materialize(state, "torch")'
+            )
         self._record = record
         self._name = name
         self._slice = view

@@ -20,6 +20,7 @@ from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import plural, printable
 
 _MOST_SHOWN = 10  # lines of each kind on stderr
+_MOST_UNGROUPED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
     except DestinationExists as error:
         raise FileExistsError(f"{error.args[0]} exists; pass --force to replace it") from None
     _report("warning", result.warnings)
-    left_out = [f"{name} ({what})" for name, what in result.left_out.items()]
+    left_out = _grouped(result.left_out)
     _report("left out", left_out, most=len(left_out) if arguments.dry_run else _MOST_SHOWN)
     if arguments.json:
         print_json(dataclasses.asdict(result))
@@ -107,6 +108,19 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print_lines(map(printable, result.written))
     return 0
+
+
+def _grouped(left_out: dict[str, str]) -> list[str]:
+    """A line for each thing, but one line for many values under one key, such as the counters of Lightning's loops."""
+    groups: dict[tuple[str, bool], list[str]] = {}
+    for name, what in left_out.items():
+        is_value = what.isidentifier()  # the name of a type, where a file has a reason
+        groups.setdefault((name.partition(".")[0] if is_value else name, is_value), []).append(f"{name} ({what})")
+    return [
+        line
+        for (key, _), lines in groups.items()
+        for line in (lines if len(lines) <= _MOST_UNGROUPED else [f"{len(lines):,} values under {key}"])
+    ]
 
 
 def _report(label: str, lines: list[str], most: int = _MOST_SHOWN) -> None:

@@ -15,6 +15,7 @@ from lazyckpt._checks.verify import Verification, verify
 from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, message_of, print_error, print_json, print_lines
 from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._storage.faults import scrubbed
 from lazyckpt._tree.printing import plural, printable
 
 
@@ -41,7 +42,7 @@ def _run_several(arguments: argparse.Namespace) -> int:
         raise ValueError("a manifest describes one checkpoint; give --manifest a single source")
     reports: list[dict[str, Any]] = []
     for source in arguments.sources:
-        name = source
+        name = scrubbed(source) if "://" in source else source  # a URL may hold a password or a signature
         try:
             result = _verified(source, arguments)
         except EXPECTED_ERRORS as error:

@@ -71,7 +71,7 @@ def _leaves_at(root: Any, path: str) -> Iterator[Any]:
 
 
 def as_data(value: Any) -> Any:
-    """The value in dicts and lists alone. A tensor becomes a description, and an unknown object a dict with its class."""
+    """The value in dicts and lists. A tensor becomes a description, and an unknown object a dict with its class."""
     seen: dict[int, Any] = {}  # the nodes are kept, so that no id is used twice
     above: set[int] = set()
     repeated = 0

@@ -9,7 +9,6 @@ from functools import partial
 from operator import itemgetter
 
 import numpy as np
-from zlib_ng import zlib_ng
 
 from lazyckpt._batching import batched
 from lazyckpt._engine import geometry
@@ -68,6 +67,8 @@ class _Crc(_Progress):
         self._runs: list[tuple[int, int, int]] = []  # the start, stop and CRC of each, in order
 
     def take(self, start: int, data: memoryview) -> None:
+        from zlib_ng import zlib_ng  # imported here, so that listing a checkpoint starts quickly
+
         with self._lock:
             runs = self._runs
             for first, stop in self.missing(start, start + len(data)):

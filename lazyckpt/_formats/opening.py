@@ -1,5 +1,7 @@
 """From a file, a folder or a list of shards to one index."""
 
+import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +15,9 @@ from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, OpenState, Source
 from lazyckpt._storage.resolve import resolve
 from lazyckpt._threads import run_parallel
+
+#: As in "openai-community/gpt2". A name that ends like a file's is taken for one.
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(?![^/]*\.[a-z][a-z0-9]*$)\w[\w.-]*")
 
 
 def open_source(
@@ -54,6 +59,10 @@ def _open(location: Location, limits: Limits, format: str | None) -> Source | In
         return location.open()
     except IsADirectoryError:
         pass
+    except FileNotFoundError as error:
+        if (match := _HUB_NAME.fullmatch(location.name)) and not os.path.exists(match[1]):
+            error.strerror = f"{error.strerror} (for a model on the Hugging Face Hub, write hf://{location.name})"
+        raise
     with blame(location.name):
         return folders.find_checkpoint(location, limits, format)
 

@@ -2,8 +2,8 @@
 
 import errno
 import io
+import os
 import posixpath
-import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -13,7 +13,7 @@ TEMPORARY_PREFIX = ".lazyckpt-"
 
 def temporary_name(final: str = "") -> str:
     """A hidden name. It keeps the extension, by which some readers of a shard index tell a shard's format."""
-    return f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}{posixpath.splitext(final)[1][:16]}"
+    return f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}{posixpath.splitext(final)[1][:16]}"
 
 
 class OutputFile(ABC):
