@@ -13,7 +13,7 @@ COULD_NOT_RUN = 2  # an exit status
 #: What bad input or a missing extra raises. The message says enough, without a traceback.
 EXPECTED_ERRORS = (CheckpointError, OSError, LookupError, ValueError, TypeError, ImportError, MemoryError)
 
-_WIDEST_COLUMN = 100  # so that one very long name does not push every row aside
+_USUAL_COLUMN = 64
 
 # Metadata comes from the file, and a hostile one must not make the output endless. Beyond these, a value is summarised.
 _MAX_DEPTH = 100
@@ -22,7 +22,10 @@ _MAX_AXES = 64  # numpy's limit
 
 
 def column_width(cells: Iterable[str]) -> int:
-    return max((len(cell) for cell in cells if len(cell) <= _WIDEST_COLUMN), default=0)
+    """Enough for all but those far longer than most, so that one long name does not push every row aside."""
+    lengths = sorted(map(len, cells)) or [0]
+    most = min(max(_USUAL_COLUMN, 2 * lengths[len(lengths) // 2]), 2 * _USUAL_COLUMN)
+    return max((length for length in lengths if length <= most), default=0)
 
 
 def print_error(error: Exception) -> None:

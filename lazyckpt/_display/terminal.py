@@ -16,7 +16,8 @@ from lazyckpt._tree.printing import bar, clipped, plural, printable
 _BAR = 10
 _GAP = 2  # between columns
 _MIN_NAME = 16
-_USUAL_NAME = 40  # a column of names may always be this wide. Beyond that, most of its names must need the room
+_USUAL_NAME = 48  # a name of this length always widens its column. A longer one does so if most are about as long
+_SHORTENED_NAME = 36  # the room that any other asks for
 _VALUE_ROWS = 8
 _FRAME_ROWS = 7  # the title, the totals, blank lines and the prompt
 _MIN_ROWS = 32  # on a short terminal, scrolling a little is better than hiding the shapes of a layer
@@ -68,7 +69,7 @@ class Screen:
     def table(self, rows: Sequence[Sequence[str]], expendable: int) -> None:
         """A heading and rows that start with a name. One column is left out if the names need its room."""
         widths = [max(map(cell_len, column)) + _GAP for column in zip(*rows)]
-        if min(widths[0], _USUAL_NAME) + sum(widths[1:]) - _GAP > self.console.width:
+        if min(widths[0], _SHORTENED_NAME) + sum(widths[1:]) - _GAP > self.console.width:
             rows, left = [[*row[:expendable], *row[expendable + 1 :]] for row in rows], expendable - 1
         else:
             left = expendable
@@ -97,12 +98,12 @@ class Screen:
 
 
 def shortened(name: str, width: int) -> str:
-    """A name in so many columns. It loses its middle, since both ends tell it from its neighbours."""
+    """A name in so many columns. It keeps its start and more of its end, where the layer's number and part are."""
     name = _plain(name)
     if cell_len(name) <= width:
         return name
     kept = max(0, width - 1)
-    while cell_len(short := name[: (kept + 1) // 2] + "…" + name[len(name) - kept // 2 :]) > width and kept:
+    while cell_len(short := name[: kept // 3] + "…" + name[len(name) - (kept - kept // 3) :]) > width and kept:
         kept -= 1  # some characters take two columns
     return short
 
@@ -115,8 +116,8 @@ def _name_width(rows: Sequence[Row]) -> int:
     """Enough for all the names, except those that are far longer than most."""
     lengths = sorted(len(row.guide) + cell_len(_plain(row.name)) for row in rows)
     most = max(_USUAL_NAME, 2 * lengths[len(lengths) // 2])
-    with_remarks = (len(row.guide) + cell_len(_plain(row.name + row.remark)) for row in rows if row.remark)
-    return max([min(lengths[-1], most), *(length for length in with_remarks if length <= most)])
+    lengths += (len(row.guide) + cell_len(_plain(row.name + row.remark)) for row in rows if row.remark)
+    return max(length if length <= most else _SHORTENED_NAME for length in lengths)
 
 
 def branches(parent: Branch, indent: str | None = None) -> Iterator[tuple[str, Branch]]:

@@ -56,18 +56,18 @@ def values_at(path: str, tree: Any, tensors: Mapping[str, LazyTensor], metadata:
     for root in (dict(tensors.items()) if tree is msgspec.UNSET else tree, metadata):
         if not path:
             return [root]
-        if found := subtrees(root, path) or list(_leaves_at(root, path)):
+        if found := subtrees(root, path) or _leaves_at(root, path):
             return found
     return []
 
 
-def _leaves_at(root: Any, path: str) -> Iterator[Any]:
-    yield from (item for label, item in children(root) or () if label == path)
-    for at in reversed([at for at, char in enumerate(path) if char == "."]):
-        parents = subtrees(root, path[:at])
+def _leaves_at(root: Any, path: str) -> list[Any]:
+    """Of the places where the path may divide into a container and a key, the last that leads anywhere."""
+    for at in reversed([-1, *(at for at, char in enumerate(path) if char == ".")]):
+        parents = [root] if at < 0 else subtrees(root, path[:at])
         if found := [item for parent in parents for label, item in children(parent) or () if label == path[at + 1 :]]:
-            yield from found
-            return
+            return found
+    return []
 
 
 def as_data(value: Any) -> Any:

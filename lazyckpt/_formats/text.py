@@ -35,6 +35,8 @@ def is_json_object(head: bytes) -> bool:
 def decode_json(data: bytes, schema: Any, what: str, python_floats: bool = True) -> Any:
     """With `python_floats` it may have the `NaN` and `Infinity` that Python's `json` writes."""
     text = decode_text(data)
+    if not text or text.isspace():
+        raise FormatError(f"not a valid {what}: it is empty")
     try:
         return msgspec.json.decode(text, type=schema)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:

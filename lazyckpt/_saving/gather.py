@@ -31,7 +31,9 @@ def gather(
             raise TypeError(f"{name!r} is {leaf!r}, which stands for code; leave it out, or see keep_objects")
         if callable(getattr(type(leaf), "state_dict", None)):
             what = f"{name!r} is" if name else "this is"
-            raise TypeError(f"{what} a live {type(leaf).__name__}, which cannot be saved; pass its state_dict() instead")
+            raise TypeError(
+                f"{what} a live {type(leaf).__name__}, which cannot be saved; pass its state_dict() instead"
+            )
         if not nested and not isinstance(leaf, kinds):
             holder = "a shard" if writer.nested else format
             raise TypeError(f"{name!r} is of type {type(leaf).__name__}, and {holder} holds only tensors; leave it out")

@@ -107,7 +107,7 @@ def test_the_tree_keeps_its_guides_and_columns_at_any_width(saved, capsys, monke
     path = saved({f"layers.{n}.{part}": torch.ones(1000, 20) for n in range(3) for part in parts})
     assert main(["ls", "--tree", str(path)]) == 0
     tree = capsys.readouterr().out.split("\n\n")[1].splitlines()
-    assert (f"├ {parts[0]}" if columns > 60 else "├ post_atte…g_weight") in tree[1]
+    assert (f"├ {parts[0]}" if columns > 80 else "running_weight  [1000, 20]" if columns > 60 else "…") in tree[1]
     assert len(tree) == 5
     assert all(line[0] in "├│└ " and len(line) <= columns for line in tree[1:])
     assert len({line.index("kB") for line in tree if "kB" in line}) == 1

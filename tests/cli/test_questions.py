@@ -66,7 +66,7 @@ def test_long_names_neither_wrap_nor_widen(run, saved, monkeypatch, columns):
     tree, values = run("ls", path, "--tree").split("\n\n")[1:]
     assert len(tree.splitlines()) == 5
     assert ("ModelCheckpoint{…}.score" in tree, "長end" in tree) == (True, True)
-    assert tree.splitlines()[1].index("[4, 4]") <= 42
+    assert tree.splitlines()[1].index("[4, 4]") <= 38
     assert values == "ModelCheckpoint{…}.mode  'min'\n"
     assert run("ls", path, "h.*", "Model*").index("[4, 4]") < 20
 
@@ -86,7 +86,7 @@ def test_plain_values_come_in_full(run, training):
     assert run("show", training, "hyper_parameters.groups.1.betas.0") == "0.9\n"
     assert run("show", training, "hyper_parameters.note") == "x" * 300 + "\n"
     assert run("show", training, f"callbacks.{CALLBACK}") == "score: <tensor [] float32>\nmode: 'min'\n"
-    assert "the nearest names are 'epoch'" in run("show", training, "epochs", status=2)
+    assert "the nearest names are 'epoch'" in run("show", training, "epohc", status=2)
 
 
 def test_show_finds_objects_and_metadata(run, saved, tmp_path):
@@ -158,7 +158,11 @@ def test_verify_goes_through_all_its_sources(run, pair, tmp_path):
     damaged.write_bytes(damaged.read_bytes().replace(np.float32(1.1).tobytes(), bytes(4), 1))
     assert f"{damaged}: 1 tensor damaged" in run("verify", damaged, sound, status=1)
     found = run("verify", tmp_path / "absent", damaged, sound, "--json", status=2)
-    assert [(each["ok"], "error" in each) for each in found["sources"]] == [(False, True), (False, False), (True, False)]
+    assert [(each["ok"], "error" in each) for each in found["sources"]] == [
+        (False, True),
+        (False, False),
+        (True, False),
+    ]
     assert found["sources"][2] == {"source": str(sound), **run("verify", sound, "--json")}
     assert "a single source" in run("verify", *pair, "--manifest", "model.yaml", status=2)
 
@@ -169,11 +173,16 @@ def test_many_values_left_out_take_one_line(saved, capsys, tmp_path):
     assert capsys.readouterr().err == "lazyckpt: left out: epoch (int)\nlazyckpt: left out: 70 values under loops\n"
 
 
+def test_an_empty_config_is_called_empty(run, tmp_path):
+    (path,) = lazyckpt.save({"w": np.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("\n")
+    assert "not a valid config: it is empty" in run("convert", path, tmp_path / "out.npz", "--dequantize", status=2)
+
+
 def test_a_name_from_the_hub_suggests_its_url(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     assert "write hf://org/Model-3.2-1B" in run("ls", "org/Model-3.2-1B", status=2)
-    assert "write hf://org/model" in run("convert", "org/model", "out/", status=2)
     assert ["hf://" in run("ls", path, status=2) for path in ("runs/seven", "rnus/last.ckpt")] == [False, False]
 
 

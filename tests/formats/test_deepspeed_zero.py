@@ -105,6 +105,12 @@ def test_latest_may_name_a_step_that_is_gone(root):
         lazyckpt.open(root / "stage3")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_latest_may_be_written_by_hand(root, encoding):
+    (root / "stage3/latest").write_text("global_step1/\r\n", encoding)
+    assert_all_same(lazyckpt.open(root / "stage3").load(), lazyckpt.open(root / "stage3/global_step1").load())
+
+
 def test_a_parameter_that_was_not_saved_gives_a_warning(tmp_path):
     path = save_stage_3(tmp_path, {"w": torch.ones(3)}, 2) / "global_step1" / MODEL.format(0)
     state = torch.load(path)

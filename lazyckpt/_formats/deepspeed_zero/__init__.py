@@ -14,6 +14,7 @@ from lazyckpt._formats.deepspeed_zero import partitions
 from lazyckpt._formats.deepspeed_zero.states import ModelState, OptimizerState
 from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.text import decode_text
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings import as_type
 from lazyckpt._index.records import Index, Record
@@ -44,12 +45,13 @@ def _step(listing: Listing) -> Listing | None:
     if any(map(_RANK_FILE.fullmatch, listing)):
         return listing
     try:
-        tag = listing["latest"].read_start(_LONGEST_TAG).decode(errors="replace").strip()
+        tag = decode_text(listing["latest"].read_start(_LONGEST_TAG), "replace").strip().rstrip("/")
     except (KeyError, IsADirectoryError, FileNotFoundError):
         return None
     if tag not in listing:
         if others := [name for name in listing if re.fullmatch(r"global_step\d+", name)]:
-            raise FormatError(f"latest names {tag!r:.100}, which is not here; open one of {ranks.listed(others)}")
+            problem = f"names {tag!r:.100}, which is not here" if tag else "is empty"
+            raise FormatError(f"latest {problem}; open one of {ranks.listed(others)}")
         return None
     try:
         step = listing[tag].listing() or {}
