@@ -1,10 +1,11 @@
 """The examples of docs/training.md that are files of their own."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.api.launching import run_ranks
-from tests.test_docs import BLOCK, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -20,8 +21,8 @@ runpy.run_path("train.py")
 
 
 def example(name):
-    (code,) = [code for _, _, code in BLOCK.findall((ROOT / "docs/training.md").read_text()) if f"# {name}\n" in code]
-    return code
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    return page.split(f"```python\n# {name}\n")[1].partition("```")[0]
 
 
 def test_fsdp_resumes_on_another_world_size(tmp_path):
