@@ -32,6 +32,21 @@ if TYPE_CHECKING:
 _NUMPY_QUESTIONS = (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
 
 
+class _OnClassOnly:
+    """A method that instances seem to lack.
+
+    numpy looks for `__array_function__` on the class. Dask looks on the instance, and would take it for an array.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        if instance is not None:
+            raise AttributeError(self._function.__name__)
+        return self._function
+
+
 class LazyTensor(TensorLeaf):
     """A tensor, or a slice of one, in a checkpoint.
 
@@ -297,6 +312,7 @@ class LazyTensor(TensorLeaf):
         array = self.numpy(copy=bool(copy))
         return array if dtype is None else array.astype(dtype, copy=False)
 
+    @_OnClassOnly
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         """numpy's functions get arrays. They would else call the methods here, and mean numpy's by them."""
 
