@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import threading
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,6 +110,7 @@ class GcsServer(Endpoint):
         self.objects, self.history, self.uploads = {}, {}, {}
         self.most_kept = None  # of the bytes of one request of a resumable upload
         self.names_generations = True
+        self.writing = threading.Lock()
         self._numbers = itertools.count(1_700_000_000_000_000)
 
     def write(self, key, data):
@@ -197,7 +199,11 @@ class GcsExchange(Exchange):
     def upload(self):
         server = self.server
         if self.query["uploadType"] == "media":
-            return self.answer(server.write(self.query["name"], self.body))
+            with server.writing:
+                generation = server.objects.get(self.query["name"], "0")[0]
+                if self.query.get("ifGenerationMatch", generation) != generation:
+                    return self.refuse(412, "At least one of the pre-conditions you specified did not hold.")
+                return self.answer(server.write(self.query["name"], self.body))
         if not (session := self.query.get("upload_id")):
             server.uploads[session := uuid.uuid4().hex] = bytearray()
             return self.reply(200, "", {"Location": f"{server.url}{self.path}&upload_id={session}"})

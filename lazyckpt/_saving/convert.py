@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import nullcontext
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
@@ -19,6 +20,7 @@ from lazyckpt._limits import Limits
 from lazyckpt._saving import companions, configs
 from lazyckpt._saving.choosing import Choice, Rename, as_tuple, choose
 from lazyckpt._saving.computing import Computing
+from lazyckpt._saving.commit import converting
 from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.metadata import carried_metadata, lost_metadata
 from lazyckpt._saving.planning import Options, SavePlan, TreeOf, plan_save
@@ -218,11 +220,12 @@ def _refuse_clashes(plans: list[SavePlan], files: dict[str, Source], destination
 
 def _write(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> list[str]:
     written = []
-    for plan in plans:
-        paths, later = plan.run()
-        written += paths
-        _warn(later)
-    return written + companions.copy(files, destination.folder)
+    with converting(destination.folder) if len(plans) + len(files) > 1 else nullcontext():
+        for plan in plans:
+            paths, later = plan.run()
+            written += paths
+            _warn(later)
+        return written + companions.copy(files, destination.folder)
 
 
 def _warn(messages: list[str]) -> None:

@@ -175,10 +175,13 @@ class _FilesPlan(_ReplacingPlan):
 
     def run(self) -> tuple[list[str], list[str]]:
         replacement, manifest, child = self._replacement, self._manifest, self._destination.folder.child
-        tasks = [
-            Task(writer, child(replacement.staged[file]), bool(manifest)) for file, writer in self._writers.items()
-        ]
         with _abandoned_on_error(replacement, self._destination):
+            # An executor's workers can outlive this process and its lock, so they keep to temporary names.
+            lock = None if self._options.executor else replacement.lock_early()
+            tasks = [
+                Task(writer, child(replacement.staged[file]), bool(manifest), lock)
+                for file, writer in self._writers.items()
+            ]
             outcomes = self._run_tasks(tasks)
             digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
             rendered = manifest.render(replacement.entry, digests) if manifest else None

@@ -11,6 +11,7 @@ from lazyckpt._formats.writing import FileWriter, FolderWriter, Writer
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._progress import progress_bar
 from lazyckpt._storage.base import Location
+from lazyckpt._storage.locks import SaveLock
 
 
 class Outcome(NamedTuple):
@@ -21,10 +22,12 @@ class Outcome(NamedTuple):
 class Task:
     """One file or folder. It holds references to its lazy tensors, and reads them where it runs."""
 
-    def __init__(self, writer: Writer, location: Location, hashing: bool) -> None:
+    def __init__(self, writer: Writer, location: Location, hashing: bool, lock: SaveLock | None = None) -> None:
+        """`lock` must still be held when the file takes its name. A task that has one runs in this process."""
         self.writer = writer
         self._location = location
         self._hashing = hashing
+        self._lock = lock
         self._token = secrets.token_hex(8)  # an executor that caches by content must not take it for an earlier one
 
     @property
@@ -46,6 +49,8 @@ class Task:
                     if last:
                         stream.finish_checks()
                     digests = self._digests(stream)  # now, while a source that is being replaced is still there
+                    if self._lock:
+                        self._lock.check()
         return Outcome(digests, stream.spoiled)
 
     def _digests(self, stream: TensorStream) -> dict[str, str]:

@@ -88,6 +88,7 @@ class AzureBackend(StoreBackend):
         "sas_token or a login that has a Storage Blob Data role; anon=True reads a public container"
     )
     timeout_option = "read_timeout"
+    writes_conditionally = True
 
     def __init__(
         self, root: str, account_name: str | None, container: str, chosen: Mapping[str, str], open_state: OpenState
@@ -156,6 +157,14 @@ class AzureBackend(StoreBackend):
 
     def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
         return _BlockUpload(self, path, expected_size).writing()
+
+    def put_if(self, path: str, data: bytes, tag: str | None) -> None:
+        url, kind = self.url(path), {"x-ms-blob-type": "BlockBlob"}
+        if tag is None:
+            self.call(path, "PUT", url, kind | {"If-None-Match": "*"}, data, also=409)
+        else:
+            with suppress(FileNotFoundError):
+                self.call(path, "PUT", url, kind | {"If-Match": f'"{tag}"'}, data, also=412)
 
     def copy(self, source: str, target: str) -> None:
         """The server may go on copying after it has answered."""

@@ -51,6 +51,8 @@ class Backend(ABC):
     costs = NETWORK
     #: Whether a file that is being replaced stays whole until the new one is.
     replaces_atomically = False
+    #: Whether it has `put_if`.
+    writes_conditionally = False
 
     def __init__(self, open_state: OpenState) -> None:
         self.open_state = open_state
@@ -73,6 +75,10 @@ class Backend(ABC):
         """What tells a file from those of other servers, for the cache."""
 
     def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
+        raise Unsupported(_READ_ONLY)
+
+    def put_if(self, path: str, data: bytes, tag: str | None) -> None:
+        """Write a small file if the one there has this tag, or for `None` if there is none. Else do nothing."""
         raise Unsupported(_READ_ONLY)
 
     def copy(self, source: str, target: str) -> None:

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
+from lazyckpt._storage.locks import SaveLock
 from lazyckpt._storage.output import Bytes, OutputFile
 from lazyckpt._storage.pages import ADDRESS_SPACE
 from lazyckpt._threads import Lock
@@ -103,10 +104,16 @@ class Location(ABC):
 
     name: str  # fit to show in a message
     open_state: OpenState
-    #: Whether a file that is being replaced stays whole until the new one is.
-    replaces_atomically = True
-    #: Whether `move_to` costs nothing, as against a copy.
-    moves_freely = False
+
+    @property
+    def replaces_atomically(self) -> bool:
+        """Whether a file that is being replaced stays whole until the new one is."""
+        return True
+
+    @property
+    def moves_freely(self) -> bool:
+        """Whether `move_to` costs nothing, as against a copy."""
+        return False
 
     @property
     @abstractmethod
@@ -120,6 +127,17 @@ class Location(ABC):
     @abstractmethod
     def listing(self) -> "Mapping[str, Location] | None":
         """This folder's entries by name, pinned; `None` where the filesystem cannot list."""
+
+    def check_unchanged(self, neighbours: "Mapping[str, Location]") -> None:  # noqa: B027
+        """Raise `SourceChangedError` unless this pinned file outlasted a later listing of its folder.
+
+        A save replaces an index before it touches the shards which that names. So if the index is the same after
+        the listing as before, the listing has pinned the index's own shards.
+        """
+
+    def lock(self, subject: str) -> SaveLock | None:
+        """The lock, not yet held, on what is called `subject` in this folder. `None` if this storage has no locks."""
+        return None
 
     def as_shard(self) -> "Location":
         """This location as one of many files, which may be closed and reopened to save descriptors."""

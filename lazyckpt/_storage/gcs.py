@@ -87,6 +87,7 @@ class GcsBackend(StoreBackend):
         "storage_options; anon=True reads a public bucket"
     )
     timeout_option = "requests_timeout"
+    writes_conditionally = True
 
     def __init__(self, root: str, bucket: str, chosen: Mapping[str, str], open_state: OpenState) -> None:
         super().__init__(root, chosen, open_state)
@@ -156,6 +157,10 @@ class GcsBackend(StoreBackend):
 
     def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
         return _ResumableUpload(self, path, expected_size).writing()
+
+    def put_if(self, path: str, data: bytes, tag: str | None) -> None:
+        url = self.url(None, service="/upload", uploadType="media", name=path, ifGenerationMatch=tag or "0")
+        self.call(path, "POST", url, {"Content-Type": _BINARY}, data, also=412)
 
     def copy(self, source: str, target: str) -> None:
         """A large object may take the server several requests. The target changes with the last."""

@@ -13,6 +13,8 @@ from lazyckpt._storage import faults
 from lazyckpt._storage.backend import Backend, RangeReply, Version, prefix_of
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._storage.faults import Backoff, RemoteError, TransientError, Unsupported
+from lazyckpt._storage.lease import Lease
+from lazyckpt._storage.locks import SaveLock, lock_name
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.pace import is_slow_but_alive
 from lazyckpt._storage.scatter import ScatterBuffer
@@ -24,7 +26,6 @@ class RemoteLocation(Location):
     def __init__(self, backend: Backend, path: str, version: Version | None = None, is_folder: bool = False) -> None:
         self.name = backend.name(path)
         self.open_state = backend.open_state
-        self.replaces_atomically = backend.replaces_atomically
         self.backend = backend
         self.path = path
         self.version = version
@@ -35,6 +36,10 @@ class RemoteLocation(Location):
     @property
     def basename(self) -> str:
         return posixpath.basename(self.path)
+
+    @property
+    def replaces_atomically(self) -> bool:
+        return self.backend.replaces_atomically
 
     def open(self) -> Source:
         if self.version is not None:
@@ -86,6 +91,17 @@ class RemoteLocation(Location):
         if not self._listing and self.path:
             raise faults.missing(self.name)
         return self._listing
+
+    def check_unchanged(self, neighbours: Mapping[str, Location]) -> None:
+        listed = neighbours.get(self.basename)
+        # A listing that disagrees proves nothing yet: some filesystems describe a file otherwise there.
+        if self.version and not (isinstance(listed, RemoteLocation) and listed.version == self.version):
+            RemoteFile(self).confirm()
+
+    def lock(self, subject: str) -> SaveLock | None:
+        if not self.backend.writes_conditionally:
+            return None
+        return Lease(self.backend, prefix_of(self.path) + lock_name(subject), self.name)
 
     def _entries(self) -> Mapping[str, Version | None] | None:
         return faults.retried(self.name, partial(self.backend.entries, self.path))

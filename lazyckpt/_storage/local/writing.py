@@ -5,15 +5,21 @@ import errno
 import os
 import shutil
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from lazyckpt._sizes import GIB, MIB, format_size
+from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.output import OutputFile, StreamOutput, temporary_name
 
 _WRITE_BACK = 16 * MIB  # bytes written between requests that the disk start on them
 _AT_FDCWD = -100  # Linux: a relative path starts at the working folder
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)  # what a mount without it answers
+_OPEN_FILES_STAY = sys.platform == "win32"
+
+_renames: weakref.WeakKeyDictionary[OpenState, dict[int, bool]] = weakref.WeakKeyDictionary()  # by device
 
 
 class _LocalOutput(StreamOutput):
@@ -30,24 +36,68 @@ class _LocalOutput(StreamOutput):
 
 
 @contextmanager
-def create(path: str, expected_size: int) -> Iterator[OutputFile]:
-    """The file is written under a temporary name, and takes its own once it is on the disk."""
+def create(path: str, expected_size: int, in_place: bool = False) -> Iterator[OutputFile]:
+    """The file is written under a temporary name, and takes its own once it is on the disk.
+
+    `in_place` is for a mount that cannot rename. The file must then be new, and is written strictly in order.
+    """
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     # A small checkpoint can claim any size. The free space is no guide, since a filesystem may compress.
     if expected_size > GIB and 0 < shutil.disk_usage(folder).total < expected_size:
         raise OSError(errno.ENOSPC, f"it would take {format_size(expected_size)}, more than the whole disk")
-    temporary = os.path.join(folder, temporary_name())
+    written = path if in_place else os.path.join(folder, temporary_name())
+    file = open(written, "xb", buffering=MIB)  # noqa: SIM115  if this fails, what has the name is not ours to remove
     try:
-        with open(temporary, "xb", buffering=MIB) as file:
-            yield _LocalOutput(file)
+        with file:
+            output = _LocalOutput(file)
+            output.can_patch &= not in_place
+            yield output
             file.flush()
             os.fsync(file.fileno())
-        rename(temporary, path)
+        if not in_place:
+            rename(written, path)
     except BaseException:
         with suppress(OSError):
-            os.unlink(temporary)
+            os.unlink(written)
         raise
+
+
+def can_rename(path: str, save: OpenState) -> bool:
+    """Whether files can be renamed at a path, which need not exist. Only trying tells, and a save tries once."""
+    while not os.path.isdir(path) and os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+    known, device = _renames.setdefault(save, {}), os.stat(path).st_dev
+    if device not in known:
+        known[device] = _try_renaming(path)
+    return known[device]
+
+
+def _try_renaming(folder: str) -> bool:
+    """True also if nothing can be written there: the save itself then meets that error, and reports it."""
+    first, second = (os.path.join(folder, temporary_name()) for _ in range(2))
+    is_made = False
+    try:
+        open(first, "xb").close()
+        is_made = True
+        os.replace(first, second)
+        os.unlink(second)
+    except OSError as error:
+        for trial in (first, second):
+            with suppress(OSError):
+                os.unlink(trial)
+        return not (is_made and error.errno in _NO_RENAME)
+    return True
+
+
+def check_not_open(path: str) -> None:
+    """Windows neither replaces nor removes a file that is open. Nor does it rename one, even to its own name."""
+    if _OPEN_FILES_STAY:
+        try:
+            os.replace(path, path)
+        except PermissionError:
+            cause = "Windows cannot replace a file that is open; close what is reading it, or save under another name"
+            raise PermissionError(errno.EACCES, cause, path) from None
 
 
 def copy(source: str, target: str) -> None:

@@ -4,11 +4,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from lazyckpt._errors import require
+from lazyckpt._errors import SourceChangedError, require
 from lazyckpt._sizes import MIB
 from lazyckpt._storage import faults
 from lazyckpt._storage.backend import Backend, RangeReply, Version, prefix_of, ranged
@@ -58,7 +58,7 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 class S3Backend(Backend):
     """The keys of one bucket."""
 
-    replaces_atomically = True
+    replaces_atomically = writes_conditionally = True
 
     def __init__(self, scheme: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
         super().__init__(open_state)
@@ -102,6 +102,14 @@ class S3Backend(Backend):
 
     def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
         return self._upload(path, expected_size).writing()
+
+    def put_if(self, path: str, data: bytes, tag: str | None) -> None:
+        if tag is None:
+            with suppress(SourceChangedError):  # which a 412 becomes
+                self.call(path, "put_object", Body=data, IfNoneMatch="*")
+        else:
+            with suppress(SourceChangedError, FileNotFoundError):
+                self.call(path, "put_object", Body=data, IfMatch=f'"{tag}"')
 
     def copy(self, source: str, target: str) -> None:
         size = self.call(source, "head_object")["ContentLength"]

@@ -15,6 +15,7 @@ _ADVICE = (
 )
 _CHECKSUM_ADVICE = "if the store is not Amazon's, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required"
 _DAMAGED_ON_THE_WAY = ("BadDigest", "XAmzContentSHA256Mismatch")
+_RACED = "ConditionalRequestConflict"  # two conditional writes met, and this one is to be made again
 # What stores answer when they do not know the checksum that botocore adds to an upload.
 _CHECKSUM_REFUSALS = (
     *_DAMAGED_ON_THE_WAY,
@@ -83,7 +84,7 @@ def _may_pass(code: str) -> bool:
 
     context = standard.RetryContext(1, parsed_response={"Error": {"Code": code.removeprefix("KMS.")}})
     checkers = standard.TransientRetryableChecker(), standard.ThrottledRetryableChecker()
-    return code in _DAMAGED_ON_THE_WAY or any(checker.is_retryable(context) for checker in checkers)
+    return code in (*_DAMAGED_ON_THE_WAY, _RACED) or any(checker.is_retryable(context) for checker in checkers)
 
 
 def translated(error: Exception, name: str) -> Exception:
