@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from operator import attrgetter
 from typing import Any
@@ -22,7 +22,9 @@ from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage import pages
 from lazyckpt._storage.base import Costs, Location, OpenState, Source
 from lazyckpt._storage.local import direct, writing
+from lazyckpt._storage.local.locks import FileLock
 from lazyckpt._storage.local.maps import FileMaps
+from lazyckpt._storage.locks import SaveLock, lock_name
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Lock
 
@@ -44,9 +46,11 @@ _held_lock = Lock()
 _version: Callable[[os.stat_result], Stamp] = attrgetter("st_ino", "st_size", "st_mtime_ns")
 
 
-class LocalLocation(Location):
-    moves_freely = True
+class _Removed(SourceChangedError, FileNotFoundError):
+    """A file that was there when its folder was listed."""
 
+
+class LocalLocation(Location):
     def __init__(self, name: str, open_state: OpenState, path: str = "", version: Stamp | None = None) -> None:
         self.name = name
         self.open_state = open_state
@@ -58,6 +62,14 @@ class LocalLocation(Location):
     def basename(self) -> str:
         return os.path.basename(self.name.rstrip(_SEPARATORS))
 
+    @property
+    def moves_freely(self) -> bool:
+        return writing.can_rename(self.path, self.open_state)
+
+    @property
+    def replaces_atomically(self) -> bool:
+        return self.parent().moves_freely
+
     def open(self) -> "LocalFile":
         handle = self.open_handle()
         pinned = LocalLocation(self.name, self.open_state, self.path, handle.version)
@@ -68,6 +80,9 @@ class LocalLocation(Location):
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             fd = os.open(self.path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
         except OSError as error:
+            if self.version is not None and error.errno == errno.ENOENT:
+                with blame(self.name):
+                    raise _Removed("the file was removed after the checkpoint was opened; open it again") from None
             number = errno.EISDIR if os.path.isdir(self.path) else error.errno or errno.EIO
             raise OSError(number, os.strerror(number), self.name) from None
         handle = Handle(fd, self.name)
@@ -78,6 +93,12 @@ class LocalLocation(Location):
 
     def listing(self) -> dict[str, Location]:
         return {name: self.child(name).as_shard() for name in sorted(os.listdir(self.path))}
+
+    def check_unchanged(self, neighbours: Mapping[str, Location]) -> None:
+        self.open_handle()  # not the listing's word: it may have seen this file first, and the shards much later
+
+    def lock(self, subject: str) -> SaveLock | None:
+        return FileLock(self.child(lock_name(subject)).path) if self.moves_freely else None
 
     def as_shard(self) -> "LocalLocation":
         with suppress(OSError):  # a broken link fails when it is opened
@@ -99,7 +120,7 @@ class LocalLocation(Location):
             return {}
 
     def create(self, expected_size: int) -> AbstractContextManager[OutputFile]:
-        return writing.create(self.path, expected_size)
+        return writing.create(self.path, expected_size, in_place=not self.replaces_atomically)
 
     def copy_to(self, target: "LocalLocation") -> None:
         writing.copy(self.path, target.path)
