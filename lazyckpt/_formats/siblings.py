@@ -58,7 +58,7 @@ class Siblings:
     def __init__(self, index: Source, limits: Limits, format: str | None = None) -> None:
         if index.location is None:
             raise FormatError("it must be opened by its path, so that the files which it names can be found")
-        self._name = index.location.name
+        self._index = index.location
         self._limits = limits
         self._format = format
         self._folder = index.location.parent()
@@ -76,10 +76,12 @@ class Siblings:
                 if not folder:
                     raise
                 self._listings[folder] = {}
+            if not folder and (neighbours := self._listings[folder]) is not None:
+                self._index.check_unchanged(neighbours)
         listing = self._listings[folder]
         if listing and name in listing:
             return Sibling(listing[name], self._limits, self._format, None)
-        missing_from = None if listing is None else self._name
+        missing_from = None if listing is None else self._index.name
         return Sibling(self._folder.child(path), self._limits, self._format, missing_from)
 
 
