@@ -151,11 +151,11 @@ def convert(
         files = configs.edited(computing.files(files, weights, left_out), weights, configs.edits_for(dtype))
         if files or len(plans) > 1:
             _refuse_clashes(plans, files, destination)
-        files = companions.plan(files, destination.folder, overwrite)
+        wanted = companions.plan(files, destination.folder, overwrite)
         if dry_run:
-            sizes = dict(_sizes(plans, files, destination))
+            sizes = dict(_sizes(plans, wanted, destination))
         else:
-            written = _write(plans, files, destination)
+            written = _write(plans, files, destination, overwrite)
     for warning in caught:
         warnings.warn(warning.message, stacklevel=2)
     name, texts = destination.flavour.name, [str(each.message) for each in caught]
@@ -218,9 +218,10 @@ def _refuse_clashes(plans: list[SavePlan], files: dict[str, Source], destination
         raise ValueError(f"two different files would be written as {path}; convert the weights' file by itself")
 
 
-def _write(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> list[str]:
+def _write(plans: list[SavePlan], files: dict[str, Source], destination: Destination, overwrite: bool) -> list[str]:
     written = []
     with converting(destination.folder) if len(plans) + len(files) > 1 else nullcontext():
+        files = companions.plan(files, destination.folder, overwrite)  # again: another may have written since
         for plan in plans:
             paths, later = plan.run()
             written += paths

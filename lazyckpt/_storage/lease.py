@@ -59,8 +59,13 @@ class Lease(SaveLock):
     def release(self) -> None:
         renewals, self._renewals = self._renewals, None
         if renewals:
-            renewals.cancel()
-            if self._is_held(EXPIRY / 2):
+            try:
+                is_held = self._is_held(EXPIRY / 2)
+            finally:
+                with self._one_at_a_time:  # a renewal that was cut short could arrive after the removal
+                    self._renewed = 0.0
+                renewals.cancel()
+            if is_held:
                 with suppress(FileNotFoundError, PermissionError):  # without the right to delete, it expires
                     self._backend.remove(self._path)
 
@@ -74,7 +79,9 @@ class Lease(SaveLock):
     def _is_held(self, oldest: float) -> bool:
         """Renews it first, if the last renewal is that many seconds old."""
         with self._one_at_a_time:
-            if self._renewed and time.time() - self._renewed >= oldest and not self._write():
+            is_due = self._renewed and time.time() - self._renewed >= oldest
+            # The look comes first since MinIO lets `If-Match` pass where the object has gone.
+            if is_due and not (self._look().startswith(self._holder) and self._write()):
                 self._renewed = 0.0  # for good: the destination may have changed since
             return bool(self._renewed)
 
