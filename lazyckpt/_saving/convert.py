@@ -2,11 +2,10 @@
 
 import os
 import warnings
-from contextlib import nullcontext
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +18,8 @@ from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
 from lazyckpt._saving import companions, configs
 from lazyckpt._saving.choosing import Choice, Rename, as_tuple, choose
-from lazyckpt._saving.computing import Computing
 from lazyckpt._saving.commit import converting
+from lazyckpt._saving.computing import Computing
 from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.metadata import carried_metadata, lost_metadata
 from lazyckpt._saving.planning import Options, SavePlan, TreeOf, plan_save

@@ -86,7 +86,8 @@ def windows(monkeypatch):
 
     def unless_open(function):
         def call(*paths, **options):
-            if {os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()} & set(map(str, paths)):
+            opened = {os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()}
+            if any(path in opened and not path.endswith(".lock") for path in paths):  # Windows has a lock of its own
                 raise PermissionError(errno.EACCES, "The file is being used by another process")
             return function(*paths, **options)
 

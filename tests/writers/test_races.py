@@ -101,7 +101,9 @@ def test_a_whole_save_at_any_point_of_a_local_listing(tmp_path, monkeypatch, ope
         place, calls = Place(f"{tmp_path}/{at}/{name}", {}), iter(range(99))
         index = place.save(0)[-1]
         with monkeypatch.context() as patch:
-            patch.setattr("lazyckpt._storage.local.files.sorted", lambda x: sorted(x, reverse=name != NAME), raising=False)
+            patch.setattr(
+                "lazyckpt._storage.local.files.sorted", lambda x: sorted(x, reverse=name != NAME), raising=False
+            )
             done = before(patch, LocalLocation, "as_shard", lambda: place.save(100), lambda _: next(calls) == at)  # noqa: B023
             with suppress(lazyckpt.SourceChangedError):
                 loaded = lazyckpt.open(index if opened else os.path.dirname(index)).load()
