@@ -224,8 +224,8 @@ class Replacement:
 class FolderReplacement:
     """The same for a checkpoint that is a folder, which is written at `staged`.
 
-    On a disk that can rename, a complete new folder swaps names with the old one. Elsewhere it is written in place, and so
-    cannot replace anything.
+    On a disk that can rename, a complete new folder swaps names with the old one. Elsewhere it is written in
+    place, and so cannot replace anything.
     """
 
     def __init__(self, parent: Location, name: str, writer: FolderWriter, overwrite: bool) -> None:

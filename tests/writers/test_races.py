@@ -260,7 +260,7 @@ def assert_converted(url, value, options):
 
 def test_two_conversions_do_not_share_out_a_folder(place, models, monkeypatch):
     def convert(value):
-        lazyckpt.convert(models / str(value), place.url, storage_options=place.options)
+        lazyckpt.convert(models / str(value), place.url, overwrite=True, storage_options=place.options)
 
     is_second = lambda replacement, *_: "vae" in replacement._folder.name  # noqa: E731
     done = before(monkeypatch, Replacement, "commit", refused(lambda: convert(200)), is_second)
