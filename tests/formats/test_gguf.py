@@ -175,5 +175,7 @@ def test_the_true_shapes_that_comfyui_notes(tmp_path):
     assert_equal(ck["blocks"][3:6, ::5, 1].numpy(), expected[3:6, ::5, 1])
     assert (ck["blocks"].stored_as, ck["blocks"].stored_nbytes) == ("Q8_0", blocks.nbytes)
     assert ck["blocks"].raw() == blocks.tobytes()
-    with pytest.raises(lazyckpt.FormatError, match="orig_shape"):
-        lazyckpt.open(written([8, 16]))
+    for misfit in ([8, 16], [-2, -256], ["wide"], [2.0, 256.0]):
+        path = written(misfit)
+        assert_equal(lazyckpt.open(path)["plain"].numpy(), plain)
+        assert sum("orig_shape" in problem for problem in lazyckpt.verify(path).problems) == 2

@@ -46,7 +46,7 @@ def one_weight(shard):
 def over_gloo(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, "-Wignore", rank_writer.__file__, root, str(rank)] for rank in range(rank_writer.RANKS)]
+    commands = [[sys.executable, "-Wignore", rank_writer.__file__, root, str(n)] for n in range(rank_writer.RANKS)]
     with ExitStack() as stack:
         processes = [stack.enter_context(subprocess.Popen(command, env=env)) for command in commands]
         for process in processes:

@@ -53,20 +53,27 @@ def read_index(probe: Probe) -> Index:
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise FormatError("general.alignment is not a power of two")
     start = header.position + -header.position % alignment
-    return Index("gguf", _in_true_shapes(_records(directory, probe.source, start, big_endian), metadata), metadata)
+    return _in_true_shapes(_records(directory, probe.source, start, big_endian), metadata, probe.source)
 
 
-def _in_true_shapes(records: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Record]:
+def _in_true_shapes(records: dict[str, Any], metadata: dict[str, Any], source: Source) -> Index:
     """ComfyUI's converter cuts a tensor into rows that are whole blocks, and notes the shape that it had."""
+    remarks = []
     for name, stored in records.items():
         if (noted := metadata.get(_TRUE_SHAPE + name)) is None:
             continue
-        with blame(None, name):
+        try:
             shape = checked_shape(noted, 4)
-            if math.prod(shape) != math.prod(stored.shape):
-                raise FormatError(f"its shape is {stored.shape}, and the metadata's {_TRUE_SHAPE}* says {shape}")
-        records[name] = types.in_shape(stored, shape)
-    return records
+        except FormatError:
+            shape = None
+        if shape is not None and math.prod(shape) == math.prod(stored.shape):
+            records[name] = types.in_shape(stored, shape)
+        else:
+            remarks.append(
+                f"{source.name}: the metadata's {_TRUE_SHAPE}{name} does not fit the tensor, "
+                f"which keeps its stored shape {stored.shape}"
+            )
+    return Index("gguf", records, metadata, remarks=tuple(remarks))
 
 
 def _records(directory: dict[str, Any], source: Source, start: int, big_endian: bool) -> dict[str, Record]:
@@ -111,4 +118,4 @@ def join_parts(source: Source, index: Index, limits: Limits) -> Index:
         says = [part.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
         if says != [n, count, total] or len(records) != total:
             raise FormatError(f"the {count} files beside it are not the parts of one model")
-    return Index("gguf", _in_true_shapes(records, parts[0].metadata), parts[0].metadata)
+    return _in_true_shapes(records, parts[0].metadata, source)
