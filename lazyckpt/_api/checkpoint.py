@@ -309,7 +309,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> dict[str, Any]:
         """All the tensors, in memory of their own, read in one plan. Tied tensors stay tied.
 
-        A single `dtype` casts the floats of 16 bits or more. `dtype(name, tensor)` chooses for each.
+        A single `dtype` casts weights: the floats of 16 bits or more, but not an optimizer's `step`, nor a quantized
+        weight's codes and scales. `dtype(name, tensor)` chooses for each.
         `device` is one device, a function of the name, or a map from prefixes of names to devices.
         All ranks of the torch process `group` make the call, and each fetches a share for the others.
         """

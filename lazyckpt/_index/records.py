@@ -91,6 +91,7 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
     kind: Literal["tensor", "parameter", "storage", "numpy"] = "tensor"
     encoding: "Encoding | None" = None
     attributes: Any = None  # the Python state that was saved with it
+    subclass: str | None = None  # the name of its class, if it was saved as a subclass of torch's tensor
 
     @property
     def nbytes(self) -> int:

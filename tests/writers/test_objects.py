@@ -137,6 +137,38 @@ def test_what_cannot_be_kept_is_refused(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in.ckpt"]
 
 
+def test_a_lost_factory_is_named(tmp_path):
+    saved = {"w": torch.ones(2), "kept": collections.defaultdict(list), "rows": collections.defaultdict(Row, a=1)}
+    torch.save(saved, tmp_path / "in.pt")
+    with pytest.warns(UserWarning, match="'rows' is written as a defaultdict with no factory") as caught:
+        lazyckpt.convert(tmp_path / "in.pt", tmp_path / "out.pt", keep_objects=True)
+    assert len(caught) == 1
+    assert torch.load(tmp_path / "out.pt", weights_only=False)["rows"] == {"a": 1}
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_lost_tensor_class_is_named(tmp_path):
+    noted = torch.ones(2)
+    noted.note = "plain"
+    torch.save({"noted": noted, "w": torch.ones(2).as_subclass(Tagged)}, tmp_path / "in.pt")
+    with pytest.warns(UserWarning, match="Tagged, such as 'w', are written as plain tensors") as caught:
+        lazyckpt.convert(tmp_path / "in.pt", tmp_path / "out.pt", keep_objects=True)
+    assert len(caught) == 1
+
+
+def test_kept_arrays_are_compared_with_their_checksums(tmp_path):
+    source, array = tmp_path / "in.npz", np.arange(5000.0)
+    np.savez(source, w=array)
+    source.write_bytes(source.read_bytes().replace(array[4000].tobytes(), bytes(8)))
+    with pytest.raises(lazyckpt.IntegrityError):
+        lazyckpt.convert(source, tmp_path / "out.pt", keep_objects=True)
+    assert not (tmp_path / "out.pt").exists()
+    lazyckpt.convert(source, tmp_path / "out.pt", keep_objects=True, check=False)
+
+
 def training():
     shared = {"m": torch.zeros(2), "step": 3}
     weights = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)).state_dict()

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,12 @@ class TorchZip(FileWriter):
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
         tensors = _Tensors()
-        pickler = ObjectPickler(tensors.reduce, _as_array) if contents.keep_objects else Pickler(tensors.reduce)
+        pickler = ObjectPickler(tensors.reduce, tensors.as_array) if contents.keep_objects else Pickler(tensors.reduce)
         self._pickle = pickler.dumps(contents.tree)
         self._storages = [storage for _, storage in tensors.storages.values()]
+        self._arrays = tensors.arrays
+        if contents.keep_objects:
+            _warn_of_subclasses(contents.tensors.values())
 
     def expected_size(self) -> int:
         return sum(storage.nbytes for storage in self._storages)
@@ -55,6 +59,8 @@ class TorchZip(FileWriter):
     def write(self, output: OutputFile, stream: TensorStream) -> None:
         for tensor in self.contents.tensors.values():
             _check_indices(tensor)
+        for _ in stream(self._arrays, rehearsal=True):
+            pass  # they are in the pickle already, but only the stream compares them with their checksums
         archive = ZipWriter(output)
         archive.add("archive/data.pkl", self._pickle)
         archive.add("archive/byteorder", b"little")
@@ -64,13 +70,10 @@ class TorchZip(FileWriter):
         archive.close()
 
 
-def _as_array(leaf: Any) -> np.ndarray | None:
-    """An object that was saved with a numpy array expects one back. Its bytes go into the pickle itself."""
-    if not isinstance(leaf, TensorToWrite) or not leaf.record or leaf.record.kind != "numpy":
-        return None
-    target = None if leaf.dtype.name == leaf.record.dtype.name else leaf.dtype.name
-    (array,) = bulk.read(bulk.wanted([(leaf.name, leaf.value)], get_framework("numpy"), lambda name, tensor: target))
-    return np.asarray(array)
+def _warn_of_subclasses(tensors: Iterable[TensorToWrite]) -> None:
+    names = {each.record.subclass: each.name for each in tensors if each.record and each.record.subclass}
+    for subclass, name in names.items():
+        warnings.warn(f"tensors of the class {subclass}, such as {name!r}, are written as plain tensors", stacklevel=1)
 
 
 def _check_indices(tensor: TensorToWrite) -> None:
@@ -85,7 +88,17 @@ class _Tensors:
 
     def __init__(self) -> None:
         self.storages: dict[Any, tuple[str, TensorToWrite]] = {}
+        self.arrays: list[TensorToWrite] = []
         self._attributes = _Attributes()
+
+    def as_array(self, leaf: Any) -> np.ndarray | None:
+        """An object that was saved with a numpy array expects one back. Its bytes go into the pickle itself."""
+        if not isinstance(leaf, TensorToWrite) or not leaf.record or leaf.record.kind != "numpy":
+            return None
+        self.arrays.append(leaf)
+        target = None if leaf.dtype.name == leaf.record.dtype.name else leaf.dtype.name
+        wanted = bulk.wanted([(leaf.name, leaf.value)], get_framework("numpy"), lambda name, tensor: target)
+        return np.asarray(bulk.read(wanted)[0])
 
     def reduce(self, value: Any, name: str) -> Call | None:
         if not isinstance(value, TensorToWrite):

@@ -6,6 +6,7 @@ import datetime
 import decimal
 import pathlib
 import pickle
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -41,6 +42,11 @@ class ObjectPickler(Pickler):
         elif type(value) in _PATHS:  # newer Pythons would name a private module, which older ones lack
             self._call(Call(f"pathlib.{type(value).__name__}", (str(value),)), name, value)
         elif type(value) in _STANDARD or isinstance(value, np.generic | np.dtype):
+            if type(value) is collections.defaultdict and value.default_factory is None:
+                warnings.warn(
+                    f"{name!r} is written as a defaultdict with no factory, since only a built-in type is kept as one",
+                    stacklevel=1,
+                )
             self._reduced(value, value.__reduce_ex__(2), name)
         elif type(value) is set:  # its members may be frozen sets
             self._call(Call("builtins.set", (list(value),)), name, value)

@@ -11,6 +11,7 @@ MARK = 6  # an opcode that takes all the items above a mark
 MEMO_SLOT = 6  # an entry in a dict, which also keeps its object alive
 GLOBAL = 16  # a dotted name, which is noted and looked up
 CALL = 12  # finding the constructor, or making an `Opaque`
+ORIGIN = 4  # on top of that, for the tuple in which an `Opaque` notes the call
 BUILD = 20  # turning an object and its state into a value
 LOOKUP = 20  # finding a storage, or a piece of a tensor, by its key
 

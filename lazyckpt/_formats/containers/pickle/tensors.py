@@ -181,6 +181,8 @@ def _from_type_v2(reader: Reader, rebuild: Any, cls: Any, args: Any, state: Any)
     else:
         only(Record, made)
         made.attributes = _attributes(reader, state)
+        if type(cls) is Opaque and cls.name not in ("torch.Tensor", "torch._tensor.Tensor"):
+            made.subclass = cls.name
     return made
 
 

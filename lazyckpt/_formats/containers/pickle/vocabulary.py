@@ -70,8 +70,10 @@ class Vocabulary:
         if type(made) is not Opaque or not made._called or self.is_torchscript:
             return made
         if args and made is args[0]:  # a parameter that wraps an object is known by that object's name
+            self.budget.spend(prices.OBJECT)
             made = copy.copy(made)
         if not callee.name.startswith(_NEEDS_LATER_STEPS):
+            self.budget.spend(prices.ORIGIN)
             made._origin = Origin(callee, is_new, None if made.args is args else args, made.state)
         return made
 
