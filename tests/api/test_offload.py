@@ -306,3 +306,37 @@ def test_a_published_model_generates(smollm):
         options = {"max_new_tokens": 4, "do_sample": False}
         assert torch.equal(model.generate(**prompt.to(model.device), **options), real.generate(**prompt, **options))
         assert sum(each.nbytes for each in model.parameters() if not each.is_meta) < 100e6
+
+
+class Changing(nn.Linear):
+    def __init__(self, change):
+        super().__init__(64, 64, bias=False)
+        self.register_buffer("table", torch.rand(300, 64))  # a small one would be resident
+        self.change = change
+
+    def forward(self, x):
+        self.change(self)
+        return super().forward(x) + self.table.data[0] * self.table[1]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("change", "is_lost"),
+    [
+        (lambda self: self.weight.data.mul_(2), True),
+        (lambda self: self.table.data[0].zero_(), True),
+        (lambda self: setattr(self.weight, "data", self.weight.data * 2), True),
+        (lambda self: setattr(self.weight, "data", self.weight.data.to("cpu")), False),
+    ],
+)
+def test_a_change_through_data_is_not_lost_in_silence(made, mode, change, is_lost):
+    real, checkpoint, model = made(lambda: nn.Sequential(*(Changing(change) for _ in range(4))))
+    x = torch.rand(2, 64)
+    with checkpoint.offload(model, max_memory=least_budget(checkpoint, model)), mode():
+        if is_lost:
+            with pytest.raises(RuntimeError, match="the change would be lost"):
+                model(x)
+        else:
+            result = model(x)
+            assert type(result) is torch.Tensor
+            torch.testing.assert_close(result, real(x))

@@ -183,7 +183,10 @@ def _with(window: Window, weights: Sequence[Weight], call: Callable[[], Any], is
         held = {weight: weight.values for weight in weights if weight.values is not None}
         versions = {weight: values._version for weight, values in held.items() if not weight.is_resident}
         placed = [(weight, slot) for weight in weights for slot in weight.slots if _held_in(slot) is weight.placeholder]
+        classes = {weight: type(held[weight]) for weight, _ in placed if not weight.is_resident}
         try:
+            for weight, own in classes.items():
+                held[weight].__class__ = _counting_changes(own)
             for weight, slot in placed:
                 put(slot.module, slot.attribute, held[weight].requires_grad_(weight.placeholder.requires_grad))
             result = call()
@@ -191,6 +194,8 @@ def _with(window: Window, weights: Sequence[Weight], call: Callable[[], Any], is
             for weight, slot in placed:
                 if not weight.is_resident and _held_in(slot) is held[weight]:
                     put(slot.module, slot.attribute, weight.placeholder)
+            for weight, own in classes.items():
+                held[weight].__class__ = own
             changed = [weight for weight, version in versions.items() if held[weight]._version != version]
             for weight in changed:
                 weight.values = None
@@ -198,6 +203,24 @@ def _with(window: Window, weights: Sequence[Weight], call: Callable[[], Any], is
     if changed:
         raise refusal(changed[0], "cannot be changed in place: the change would be lost")
     return result
+
+
+@functools.cache
+def _counting_changes(own: type[torch.Tensor]) -> type[torch.Tensor]:
+    """The same class, but a change through `.data` counts in the tensor's version, as any other does."""
+
+    def set_data(self: torch.Tensor, values: torch.Tensor) -> None:
+        if _layout(values) != _layout(self):  # `weight.data = weight.data.to(device)` changes nothing
+            torch.autograd.graph.increment_version(self)  # the pass ends in an error, so it need not be made
+
+    members: dict[str, Any] = {"__slots__": (), "data": property(torch.Tensor.detach, set_data)}
+    if own is torch.Tensor:  # or the results of its operations would have the new class too
+        members["__torch_function__"] = torch._C._disabled_torch_function_impl
+    return type(own.__name__, (own,), members)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _held_in(slot: Slot) -> Any:
