@@ -75,7 +75,8 @@ class Decoding:
     def run_with(self, function: Callable[[Any], None], items: Sequence[Any], workers: int) -> None:
         """Like `run_parallel`, with the decoding done by the same threads."""
         self._is_done = True
-        jobs = chain((partial(function, item) for item in items), self._jobs, *(read.jobs() for read in self._grids))
+        plain: Iterable[Job] = (partial(function, item) for item in items)
+        jobs = chain(plain, self._jobs, *(read.jobs() for read in self._grids))
         run_jobs(jobs, max(min(workers, len(items)), min(self._workers, len(items) + self._width)))
 
     def finish(self) -> None:
@@ -96,8 +97,13 @@ class Decoding:
 
     def _compute(self, batch: list[tuple[Copy, list[Copy]]]) -> None:
         for portion, parts in batch:
+            formula, box, arrays = _formula(portion), _own_box(portion), [part.target for part in parts]
             with blame(portion.view.record.file, portion.view.name):
-                values = _formula(portion).compute(_own_box(portion), [part.target for part in parts])
+                if _takes_values_as_they_are(portion):
+                    formula.compute_into(box, arrays, portion.target)
+                    values = None
+                else:
+                    values = formula.compute(box, arrays)
             self._store(values, portion)
 
     def _decode(self, portion: Copy) -> None:
@@ -114,9 +120,11 @@ class Decoding:
             values = record.encoding.decode(_own_box(portion), fetch)
         self._store(values, portion)
 
-    def _store(self, values: np.ndarray, portion: Copy) -> None:
-        added_axes = tuple(range(len(portion.view.record.shape), len(portion.view.box)))
-        store(np.expand_dims(values, added_axes), portion.target, portion.convert)
+    def _store(self, values: np.ndarray | None, portion: Copy) -> None:
+        """`None` stands for values that are in the target already."""
+        if values is not None:
+            added_axes = tuple(range(len(portion.view.record.shape), len(portion.view.box)))
+            store(np.expand_dims(values, added_axes), portion.target, portion.convert)
         if self._advance:
             self._advance(portion.target.nbytes)
 
@@ -134,6 +142,12 @@ def _formula(portion: Copy) -> Formula:
     encoding = portion.view.record.encoding
     assert isinstance(encoding, Formula)
     return encoding
+
+
+def _takes_values_as_they_are(portion: Copy) -> bool:
+    target = portion.target
+    is_alike = target.dtype == portion.view.record.dtype.carrier and target.shape == tuple(map(len, _own_box(portion)))
+    return is_alike and portion.convert is None and target.flags.c_contiguous and target.flags.aligned
 
 
 def _own_box(portion: Copy) -> Box:

@@ -17,5 +17,9 @@ class Formula(Encoding):
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
         """The values in a box, from an array for each of its needs, which it may overwrite."""
 
+    def compute_into(self, box: Box, arrays: list[np.ndarray], out: np.ndarray) -> None:
+        """`compute`, into a contiguous array of the carrier. A subclass may save the temporary."""
+        np.copyto(out, self.compute(box, arrays))
+
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
         return self.compute(box, fetch(self.needs(box)))

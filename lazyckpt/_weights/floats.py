@@ -7,9 +7,17 @@ from lazyckpt._index.dtypes import FLOAT32, DType
 from lazyckpt._index.records import Record
 from lazyckpt._index.tiles import as_record
 from lazyckpt._index.view import View
+from lazyckpt._storage.pages import Scratch
 
 #: The elements that are worked on at once, so that the temporaries stay in the processor's cache.
 AT_ONCE = 1 << 17
+
+_SCRATCH = {"values": Scratch(), "rounded": Scratch(), "places": Scratch()}
+
+
+def scratch_like(array: np.ndarray, dtype: type[np.generic], purpose: str) -> np.ndarray:
+    """Memory that this thread uses again for the same purpose. New memory would cost more than the arithmetic."""
+    return _SCRATCH[purpose].take(array.size * np.dtype(dtype).itemsize).view(dtype).reshape(array.shape)
 
 
 def to_float32(array: np.ndarray, dtype: DType) -> np.ndarray:
@@ -26,7 +34,7 @@ def round_into(out: np.ndarray, dtype: DType, values: np.ndarray) -> None:
         return
     # To the nearest, and ties to even, in integers. That is quicker than a cast, but might turn a NaN into a number.
     bits = values.view(np.uint32)
-    rounded = bits >> 16
+    rounded = np.right_shift(bits, 16, out=scratch_like(bits, np.uint32, "rounded"))
     rounded &= 1
     rounded += 0x7FFF
     rounded += bits

@@ -45,6 +45,12 @@ def unpacked(
     return Record(DTYPES["int8"] if signed else BYTE, shape, encoding=_Packed(words, bits, axis, order, signed, plus))
 
 
+def packing_of_rows(codes: Record) -> "_Packed | None":
+    """The formula of codes that are packed along their last axis. It computes any of a box's rows from their words."""
+    packing = codes.encoding
+    return packing if isinstance(packing, _Packed) and packing._axis == len(codes.shape) - 1 else None
+
+
 class _Packed(Formula):
     """It is read in runs: the fewest whole words that hold a whole number of codes."""
 
@@ -73,17 +79,31 @@ class _Packed(Formula):
         codes = _codes(np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8), self._bits)
         if self._order:
             codes = codes.reshape(-1, len(self._order))[:, self._order].reshape(codes.shape)
-        if self._plus:
-            codes = (codes + self._plus) & (1 << self._bits) - 1
-        if self._signed:
-            codes -= 1 << self._bits - 1
-            codes = codes.view(np.int8)
+        codes = self._meant(codes)
         if isinstance(pick, range) and pick.step == 1:
             codes = codes[..., pick[0] % self._run_codes :][..., : len(pick)]
         else:
             _, run = touched(pick, self._run_codes)
             codes = codes[..., run * self._run_codes + positions(pick) % self._run_codes]
         return np.moveaxis(codes, -1, axis)
+
+    def as_pairs(self, box: Box, words: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """If each byte of the words is two neighbouring codes of the box: the bytes, and the code for each half."""
+        pick = box[-1]
+        if self._bits != 4 or self._order or not isinstance(pick, range) or pick.step != 1:
+            return None
+        if pick.start % self._run_codes or len(pick) % self._run_codes:
+            return None
+        pairs = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
+        return pairs, self._meant(np.arange(16, dtype=np.uint8))
+
+    def _meant(self, codes: np.ndarray) -> np.ndarray:
+        if self._plus:
+            codes = (codes + self._plus) & (1 << self._bits) - 1
+        if self._signed:
+            codes -= 1 << self._bits - 1
+            codes = codes.view(np.int8)
+        return codes
 
 
 def _codes(data: np.ndarray, bits: int) -> np.ndarray:

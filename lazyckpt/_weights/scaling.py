@@ -13,11 +13,13 @@ from lazyckpt._index.formula import Formula
 from lazyckpt._index.records import Box, Record, Shape, positions
 from lazyckpt._index.reshaping import reshaped
 from lazyckpt._index.view import blocks
-from lazyckpt._weights.floats import AT_ONCE, round_into, to_float32
-from lazyckpt._weights.packing import touched, unpacked
+from lazyckpt._weights.floats import AT_ONCE, round_into, scratch_like, to_float32
+from lazyckpt._weights.packing import packing_of_rows, touched, unpacked
 
 #: What the 4-bit floats of MXFP4 and NVFP4 mean. The highest bit is the sign.
 _E2M1 = np.outer([1, -1], [0.0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
+#: The low and then the high half of each byte.
+_HALVES = np.array([(byte & 15, byte >> 4) for byte in range(256)]).ravel()
 _E8M0 = DTYPES["float8_e8m0fnu"]
 
 #: A block's size along the last axes. `None` is the whole axis, and axes before these have blocks of 1.
@@ -112,6 +114,8 @@ class _Scaled(Formula):
         self.parts = (codes, *factors.values(), *([groups.numbers] if groups else []))
         self._factors, self._sizes, self._dtype, self._table = factors, sizes, dtype, table
         self._constant, self._groups, self._divides = constant, groups, divides
+        # Codes that are packed along the rows are unpacked here, a few rows at a time, and so stay in the cache.
+        self._packing = packing_of_rows(codes)
 
     def stored(self) -> tuple[Record, ...]:
         return ()
@@ -126,10 +130,16 @@ class _Scaled(Formula):
         groups = self._groups
         if groups and not groups.in_order:
             cells[groups.axis] = self._factors["scales"].box[groups.axis]
-        needs = [(self.parts[0], box), *((record, tuple(cells)) for record in self._factors.values())]
+        codes = self._packing.needs(box) if self._packing else [(self.parts[0], box)]
+        needs = [*codes, *((record, tuple(cells)) for record in self._factors.values())]
         return [*needs, (groups.numbers, (box[groups.axis],))] if groups else needs
 
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
+        out = np.empty(tuple(map(len, box)), self._dtype.carrier)
+        self.compute_into(box, arrays, out)
+        return out
+
+    def compute_into(self, box: Box, arrays: list[np.ndarray], out: np.ndarray) -> None:
         cells = self._cells(box, arrays[-1])
         # Where the last axis is whole blocks it becomes two axes, so that numpy repeats each scale by itself.
         count = arrays[1].shape[-1]
@@ -142,25 +152,64 @@ class _Scaled(Formula):
                 if array.shape[axis] > 1 and not np.array_equal(which, np.arange(array.shape[axis])):
                     array = array.take(which, axis)
             factors[role] = np.broadcast_to(array[..., None], shape)
-        codes, out = arrays[0].reshape(shape), np.empty(shape, self._dtype.carrier)
+        out = out.reshape(shape)
         with np.errstate(all="ignore"):
-            for part in blocks(shape, AT_ONCE):
-                values = self._values(codes[part])
-                if "zero points" in factors:
-                    values -= factors["zero points"][part]
-                (np.divide if self._divides else np.multiply)(values, factors["scales"][part], out=values)
-                if "biases" in factors:
-                    values += factors["biases"][part]
-                elif self._constant:
-                    values += self._constant
-                round_into(out[part], self._dtype, values)
-        return out.reshape(arrays[0].shape)
+            if self._look_up(box, arrays[0], factors, out):
+                return
+            for rows in blocks(shape[:-2], max(1, AT_ONCE // len(box[-1]))):
+                codes = self._packing.compute(box, [arrays[0][rows]]) if self._packing else arrays[0][rows]
+                own = {role: array[rows] for role, array in factors.items()}
+                self._scale(codes.reshape(out[rows].shape), own, out[rows])
+
+    def _look_up(self, box: Box, words: np.ndarray, factors: dict[str, np.ndarray], out: np.ndarray) -> bool:
+        """Fill `out` from a table of the two values that each byte means under each scale, if that is less work.
+
+        It mostly is for codes of 4 bits, since scales of 8 or 16 bits take few different values.
+        """
+        size, width = out.shape[-1], out.itemsize
+        found = self._packing.as_pairs(box, words) if self._packing else None
+        if not found or len(factors) > 1 or size % 2 or width > 4:
+            return False
+        scales, which = np.unique(factors["scales"][..., 0].ravel().view(np.uint32), return_inverse=True)
+        pairs, codes = found
+        if 256 * len(scales) > pairs.size:
+            return False
+        singles = np.empty((len(scales), 16), out.dtype)
+        each = np.broadcast_to(scales.view(np.float32)[:, None], singles.shape)
+        self._scale(np.tile(codes, (len(scales), 1)), {"scales": each}, singles)
+        table = singles.take(_HALVES, axis=1).view(f"u{2 * width}").ravel()
+        pairs, results = pairs.reshape(-1, size // 2), out.reshape(-1, size).view(table.dtype)
+        starts = np.broadcast_to(256 * which[:, None], pairs.shape)
+        for part in blocks(pairs.shape, AT_ONCE // 2):
+            places = scratch_like(pairs[part], np.intp, "places")
+            np.copyto(places, pairs[part])
+            places += starts[part]
+            table.take(places, out=results[part], mode="wrap")
+        return True
+
+    def _scale(self, codes: np.ndarray, factors: dict[str, np.ndarray], out: np.ndarray) -> None:
+        for part in blocks(out.shape, AT_ONCE):
+            values = self._values(codes[part])
+            if "zero points" in factors:
+                values -= factors["zero points"][part]
+            (np.divide if self._divides else np.multiply)(values, factors["scales"][part], out=values)
+            if "biases" in factors:
+                values += factors["biases"][part]
+            elif self._constant:
+                values += self._constant
+            round_into(out[part], self._dtype, values)
 
     def _values(self, codes: np.ndarray) -> np.ndarray:
         dtype, table = self.parts[0].dtype, self._table
         if table is None and dtype.is_float and dtype.itemsize == 1:
             table = _byte_values(dtype)
-        return to_float32(codes, dtype) if table is None else table.take(codes, mode="wrap")
+        if table is not None:
+            return table.take(codes, mode="wrap")
+        if dtype.carrier.kind not in "iu" or dtype.is_float:
+            return to_float32(codes, dtype)
+        values = scratch_like(codes, np.float32, "values")
+        np.copyto(values, codes, casting="unsafe")
+        return values
 
     def _cells(self, box: Box, numbers: np.ndarray) -> list[np.ndarray]:
         """Along each axis, which of the fetched scales is that of each position."""

@@ -356,3 +356,27 @@ def test_rounding_to_bfloat16_is_torchs_for_ties_infinities_and_nan(tmp_path):
         tensors = {"w": torch.ones(len(values), 1).to(torch.float8_e4m3fn), "w_scale": values}
         view = lazyckpt.open(model_folder(tmp_path, tensors, {}), mmap=False).dequantize(config={"quant_method": "fp8"})
         torch.testing.assert_close(view["w"].torch()[:, 0], values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("different", [6, 5000])  # few scales are looked up in a table, and many are not
+def test_large_int4_weights_have_the_bits_that_torch_gives(tmp_path, dtype, different):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(-8, 8, (160, 32, 64), generator=generator)
+    choices = torch.cat([torch.tensor([0.0, -0.0, 1e-39, 1e38]), torch.randn(different, generator=generator)])
+    scales = choices[torch.randint(len(choices), (160, 32), generator=generator)]
+    nibbles = (codes + 8).to(torch.uint8).reshape(160, -1)
+    packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32)
+    stored = {"a.weight_packed": packed, "a.weight_scale": scales, "a.weight_shape": torch.tensor(nibbles.shape)}
+    lazyckpt.save(stored, tmp_path / "a.safetensors")
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 64}}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}}
+    weight = lazyckpt.open(tmp_path / "a.safetensors").dequantize(dtype=dtype, config=config)["a.weight"]
+    expected = (codes * scales[..., None]).to(dtype).reshape(160, -1)
+    for part in (
+        ...,
+        (slice(3, None, 2), slice(128, 1024)),
+        (slice(None), slice(3, 2043)),
+        (slice(None), slice(8, 56)),
+    ):
+        assert torch.equal(weight[part].torch().view(torch.uint8), expected[part].contiguous().view(torch.uint8))

@@ -36,13 +36,13 @@ class Settings:
     def rank(self, layer: str) -> int:
         rank = _for_layer(self._ranks, layer, self._rank)
         if type(rank) is not int or rank < 1:
-            raise FormatError(f"the adapter's config gives it the rank {rank!r}")
+            raise FormatError(f"the adapter's config gives it the rank {rank!r}; it must be a whole number, unquoted")
         return rank
 
     def scaling(self, layer: str) -> float:
         rank, alpha = self.rank(layer), _for_layer(self._alphas, layer, self._alpha)
         if type(alpha) not in (int, float):
-            raise FormatError(f"the adapter's config gives it the alpha {alpha!r}")
+            raise FormatError(f"the adapter's config gives it the alpha {alpha!r}; it must be a number, unquoted")
         return alpha / (math.sqrt(rank) if self._is_rslora else rank)
 
     def is_saved_whole(self, name: str) -> bool:
