@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain, zip_longest
 
@@ -95,19 +95,26 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
         return plan.copier.submit(partial(_unload, plan, buffer))
 
     def work(queue: Queue) -> None:
-        for plan in queue:
-            check_cancelled()
-            if pooled:
-                plan.copier.pool.lend(plan.copier.host_buffer, partial(send, plan))
-            elif copy := send(plan, _own_buffer(plan)):
-                copy.synchronize()
-            if advance:
-                advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
+        # The mode is slow to enter, so that is done once, unless a gather may run a function of the user's.
+        with nullcontext() if any(plan.gathers for plan in queue) else _writing():
+            for plan in queue:
+                check_cancelled()
+                if pooled:
+                    plan.copier.pool.lend(plan.copier.host_buffer, partial(send, plan))
+                elif copy := send(plan, _own_buffer(plan)):
+                    copy.synchronize()
+                if advance:
+                    advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
 
     if not any(source.costs.remote for source in sources):
         lanes = -(-readers // sum(map(bool, by_device)))
         by_device = [in_lanes(each, lanes) for each in by_device if each]
     run_parallel(work, [queue for turn in zip_longest(*by_device) for queue in turn if queue], readers)
+
+
+def _writing() -> AbstractContextManager[None]:
+    """Inference mode is the one in which any thread may write to any tensor."""
+    return nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()
 
 
 def _own_buffer(plan: BufferPlan) -> Buffer:
@@ -155,7 +162,7 @@ def _read(memory: memoryview, read: BufferRead) -> None:
 def _unload(plan: BufferPlan, buffer: Buffer) -> None:
     """Copy a filled buffer to its targets."""
     is_async, memory = plan.copier.is_async, buffer.typed
-    with torch.inference_mode():  # the one mode in which any thread may write to any tensor
+    with _writing():
         if is_async and (plan.rearranges or sum([len(slot.targets) for slot in plan.slots]) > _FEW):
             staged = torch.empty(plan.size, dtype=torch.uint8, device=plan.copier.device)
             memory = TypedViews(staged.copy_(buffer.memory[: plan.size], non_blocking=True))
