@@ -106,8 +106,9 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
                 if advance:
                     advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
 
-    if not any(source.costs.remote for source in sources):
-        lanes = -(-readers // sum(map(bool, by_device)))
+    # A lane keeps its reader to the end, so there must be a reader for each.
+    lanes = readers // sum(map(bool, by_device))
+    if lanes and not any(source.costs.remote for source in sources):
         by_device = [in_lanes(each, lanes) for each in by_device if each]
     run_parallel(work, [queue for turn in zip_longest(*by_device) for queue in turn if queue], readers)
 
