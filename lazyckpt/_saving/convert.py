@@ -142,8 +142,7 @@ def convert(
             contents, own_options, lost = _prepare(each, choice, computing, destination.flavour, options)
             left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
             if destination.is_in_folder:
-                keeps_stem = isinstance(found, Location) and not under
-                plans.append(plan_save(contents, _place_of(each, destination, keeps_stem), own_options))
+                plans.append(plan_save(contents, _place_of(each, destination), own_options))
             else:
                 plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
             _warn(plans[-1].warnings)
@@ -198,10 +197,10 @@ def _prepare(
     return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out
 
 
-def _place_of(weights: Weights, folder: Destination, keeps_stem: bool) -> Destination:
-    """A stem that libraries look for is always kept, and any other if `keeps_stem`."""
+def _place_of(weights: Weights, folder: Destination) -> Destination:
+    """A stem that libraries look for is kept. Any other gives way to the standard name."""
     name = WeightsName.parse(weights.entry)
-    if name.is_standard or (keeps_stem and weights.entry):
+    if name.is_standard:
         return folder.for_weights(name, weights.folder, weights.is_default)
     return folder
 

@@ -118,10 +118,10 @@ def test_a_file_keeps_a_standard_stem(source, options, expected):
     assert lazyckpt.convert(source, "out/", **options).written == [f"out/{expected}"]
 
 
-def test_a_folder_keeps_any_stem_unless_a_part_is_taken():
-    make("in", "consolidated.pth")
-    assert lazyckpt.convert("in", "whole").written == ["whole/consolidated.safetensors"]
-    assert lazyckpt.convert("in", "part", under="consolidated").written == ["part/model.safetensors"]
+@pytest.mark.parametrize("name", ["last.ckpt", "consolidated.pth", "epoch.3.safetensors"])
+def test_a_folders_only_checkpoint_gets_the_standard_name(name):
+    make("in", name)
+    assert lazyckpt.convert("in", "out").written == ["out/model.safetensors"]
 
 
 def test_a_sharded_variant_there_and_back():
