@@ -125,7 +125,7 @@ def convert(
             open_state = new_open_state(storage_options, cache, cache_size)
             opened.callback(open_state.close)
             location = location_of(os.fsdecode(source), open_state)
-            found = location if _is_folder(location) else open_target(location, limits or Limits())
+            found = _folder_or_checkpoint(location, limits or Limits())
         else:
             found = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
             opened.enter_context(found)
@@ -158,6 +158,15 @@ def convert(
         warnings.warn(warning.message, stacklevel=2)
     name, texts = destination.flavour.name, [str(each.message) for each in caught]
     return DryRun(name, list(sizes), left_out, texts, sizes) if dry_run else Conversion(name, written, left_out, texts)
+
+
+def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | Location:
+    """An archive of a model's folder counts as that folder."""
+    if _is_folder(location):
+        return location
+    checkpoint = open_target(location, limits)
+    inner = internals.provenance_of(checkpoint).location
+    return checkpoint if inner is None or inner is location else inner
 
 
 def _is_folder(location: Location) -> bool:

@@ -153,3 +153,20 @@ def test_a_folder_opens_an_archive_only_for_want_of_a_checkpoint(tmp_path, saved
     assert list(lazyckpt.open(folder)) == ["w"]
     torch.save({"new": torch.ones(1)}, folder / "last.pt")
     assert list(lazyckpt.open(folder)) == ["new"]
+
+
+def test_converting_an_archive_brings_the_models_other_files(folder, tensors, tmp_path):
+    result = lazyckpt.convert(packed(folder, "gztar", on_top=False), f"{tmp_path}/out/")
+    assert list(result.left_out) == ["optimizer.pt"]
+    assert (tmp_path / "out/config.json").read_text() == "{}"
+    assert_reads_as(lazyckpt.open(tmp_path / "out"), tensors)
+
+
+@pytest.mark.slow
+def test_from_pretrained_finds_the_config_in_an_archive(tmp_path):
+    from transformers import AutoModel, GPT2Config
+
+    model = AutoModel.from_config(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=11))
+    model.save_pretrained(tmp_path / "gpt")
+    loaded = lazyckpt.transformers.from_pretrained(AutoModel, packed(tmp_path / "gpt", "gztar"))
+    assert_all_same(loaded.state_dict(), model.state_dict())

@@ -38,7 +38,8 @@ def read_index(probe: Probe) -> Index:
     indexes = {path: opening.open_index(location, probe.limits, probe.format) for path, location in found.items()}
     if len(indexes) == 1:
         ((path, index),) = indexes.items()
-        index = replace(index, folder=index.folder or (inside if "/" not in path else None))
+        if index.folder is None and "/" not in path and not filenames.is_training_state(path):
+            index = replace(index, folder=inside)
     else:
         index = _joined(indexes)
     if probe.archive is None:
