@@ -1,21 +1,29 @@
 """Every example in the manual runs, unless the line before it says why it cannot."""
 
+import inspect
 import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 
+import lazyckpt
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n\n?)?```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def examples(page):
     return [(language, code) for excused, language, code in BLOCK.findall(page.read_text()) if not excused]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def run_shell(code):
@@ -24,7 +32,7 @@ def run_shell(code):
     subprocess.run(["bash", "-e", "-o", "pipefail", "-c", code], check=True, env=os.environ | {"PATH": path})
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
 def test_examples(page, s3, tmp_path, monkeypatch):
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(8))})
     optimizer = torch.optim.Adam(model.parameters())
@@ -51,11 +59,32 @@ def test_an_example_fails_on_any_status_but_0(saved, monkeypatch):
         run_shell("lazyckpt diff model0.pt model1.pt | cat\ntrue")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_example_is_overlooked(page):
+    """One that is indented, or marked `bash` or `py`, would be neither run nor excused. Output is marked `text`."""
+    fences = re.findall(r"^ *```(.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    assert set(fences[::2]) <= {"text"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", BLOCK.sub("", linked.read_text()), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_page_on_the_api_is_complete():
+    page = (ROOT / "docs/api.md").read_text()
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
+    members = [name for cls in (lazyckpt.Checkpoint, lazyckpt.LazyTensor, lazyckpt.Limits) for name in vars(cls)]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {name for name in (*lazyckpt.__all__, *members, *extras) if not name.startswith("_")} - words == set()
+
+    public = {name: getattr(lazyckpt, name) for name in lazyckpt.__all__} | dict(vars(lazyckpt.Checkpoint))
+    for name, function in public.items():
+        if inspect.isfunction(function) and not name.startswith("_"):
+            arguments = re.search(rf"`{name}\((.*?)\)`", page)[1]
+            assert set(inspect.signature(function).parameters) - {"self", *re.findall(r"\w+", arguments)} == set(), name
