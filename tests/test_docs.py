@@ -15,7 +15,7 @@ import lazyckpt
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n\n?)?```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n\n?)?```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def examples(page):
@@ -52,6 +52,12 @@ def test_examples(page, s3, tmp_path, monkeypatch):
             run_shell(code)
 
 
+def test_an_excuse_covers_one_example(tmp_path):
+    excused = "<!-- not run: it is slow -->\n```sh\nsleep 60\n```\n"
+    (page := tmp_path / "page.md").write_text(f"{excused}```sh\ntrue\n```\n{excused}")
+    assert examples(page) == [("sh", "true\n")]
+
+
 def test_an_example_fails_on_any_status_but_0(saved, monkeypatch):
     monkeypatch.chdir(saved({"w": torch.zeros(2)}).parent)
     saved({"w": torch.ones(2)})
@@ -78,7 +84,7 @@ def test_links(page):
 
 def test_the_page_on_the_api_is_complete():
     page = (ROOT / "docs/api.md").read_text()
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
+    words = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     members = [name for cls in (lazyckpt.Checkpoint, lazyckpt.LazyTensor, lazyckpt.Limits) for name in vars(cls)]
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert {name for name in (*lazyckpt.__all__, *members, *extras) if not name.startswith("_")} - words == set()
