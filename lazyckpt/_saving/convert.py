@@ -174,6 +174,8 @@ def _is_folder(location: Location) -> bool:
         location.open()
     except IsADirectoryError:
         return True
+    except FileNotFoundError:
+        pass  # opening it as a checkpoint gives the better message
     return False
 
 

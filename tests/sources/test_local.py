@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -101,7 +102,8 @@ def test_where_mapping_is_refused_it_reads(saved, tensors, monkeypatch):
 
 
 def test_results_share_maps_and_still_see_only_their_own_writes(saved, monkeypatch):
-    monkeypatch.setattr(pages, "_MAX_MAPPINGS", len(pages._mappings) + 3)
+    monkeypatch.setattr(pages, "_mappings", weakref.WeakSet())
+    monkeypatch.setattr(pages, "_MAX_MAPPINGS", 3)
     weight = torch.randn(500, 8)
     lazy = lazyckpt.open(saved(weight))[""]
     with warnings.catch_warnings(action="error"):
