@@ -46,6 +46,7 @@ class Vocabulary:
         self.globals: dict[str, None] = {}
         #: Objects that turned into a value when their state came, though the memo still holds them.
         self.built: dict[Opaque, Any] = {}
+        self._origins: dict[tuple[Opaque, bool], Origin] = {}
         self._uncounted = OpenState()
 
     def hold(self, data: bytes | bytearray) -> Blob:
@@ -73,9 +74,19 @@ class Vocabulary:
             self.budget.spend(prices.OBJECT)
             made = copy.copy(made)
         if not callee.name.startswith(_NEEDS_LATER_STEPS):
-            self.budget.spend(prices.ORIGIN)
-            made._origin = Origin(callee, is_new, None if made.args is args else args, made.state)
+            made._origin = self._origin(callee, is_new, None if made.args is args else args, made.state)
         return made
+
+    def _origin(self, callee: Opaque, is_new: bool, args: Any, state: Any) -> Origin:
+        """The objects of one class share theirs, unless it holds something of their own."""
+        is_shared = args is None and state is None
+        if is_shared and (known := self._origins.get((callee, is_new))):
+            return known
+        self.budget.spend(prices.ORIGIN + (prices.MEMO_SLOT if is_shared else 0))
+        origin = Origin(callee, is_new, args, state)
+        if is_shared:
+            self._origins[callee, is_new] = origin
+        return origin
 
     def discard(self, value: Any) -> None:
         """A call whose result is not used was made to change its first argument, and the tree does not show how."""
