@@ -10,7 +10,7 @@ from safetensors.numpy import save
 
 
 def samples():
-    weights = save({"w": np.arange(3, dtype=np.int16)})
+    weights = save({"w": np.arange(3, dtype=np.int16)}, {"k": "v"})
     with tarfile.open(fileobj=(tarred := io.BytesIO()), mode="w", format=tarfile.PAX_FORMAT) as archive:
         entry = tarfile.TarInfo("größe/model.safetensors")
         entry.size = len(weights)
