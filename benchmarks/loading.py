@@ -43,6 +43,7 @@ READERS: list[tuple[str, str, Callable[[str], dict], str | None]] = [
     ("`torch.load`", "pt", torch.load, None),
     ("`torch.load(mmap=True)`, cloned", "pt", lambda path: cloned(torch.load(path, mmap=True)), None),
     ("safetensors, cloned", "safetensors", lambda path: cloned(load_file(path)), None),
+    ('safetensors, `backend="pread"`', "safetensors", partial(load_file, backend="pread"), None),
     ("ztensor, `.pt`, cloned", "pt", with_ztensor, "ztensor"),
     ("Run:ai, safetensors", "safetensors", with_runai, "runai_model_streamer"),
 ]
@@ -68,7 +69,8 @@ def run(turns: int) -> None:
         path = inputs.path("dense", "safetensors")
         limit = partial(bare.read, str(path), direct=state == "cold")
         entrants.append(Entrant("a bare read", limit, before=partial(prepare, path)))
-        race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, inputs.DENSE_ROOM)
+        room = inputs.DENSE_ROOM * (2 if state == "cold" else 1)  # the page cache needs as much again
+        race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, room)
 
     path = inputs.path("dense", "pt")
     size = lazyckpt.open(path).nbytes
