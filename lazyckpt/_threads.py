@@ -30,14 +30,15 @@ class Lock:
     """A lock that is free again in a forked child, where its holder no longer exists."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        #: To hold this is the same, and saves two calls of Python.
+        self.plain = threading.Lock()
         _locks.add(self)
 
     def __enter__(self) -> None:
-        self._lock.acquire()
+        self.plain.acquire()
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self.plain.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lock, ()
@@ -49,7 +50,7 @@ _running: "set[Background[Any]]" = set()
 
 def _after_fork() -> None:
     for lock in _locks:
-        lock._lock = threading.Lock()
+        lock.plain = threading.Lock()
     while _running:
         _running.pop()._lose_thread()
 

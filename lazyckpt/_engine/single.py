@@ -19,8 +19,10 @@ _MOST_TAKEN = 16 * MIB  # a longer list of rows is worth a plan and its threads
 def small_run(view: View) -> tuple[int, int] | None:
     """Its offset in its source and its length, if one small read gives its values."""
     record, run = view.record, view.run()
-    blob = record.blob
-    if run is None or blob is None or run[1] >= SMALL or record.dtype.stored != record.dtype.carrier:
+    blob, dtype = record.blob, record.dtype
+    if run is None or blob is None or run[1] >= SMALL:
+        return None
+    if dtype.stored is not dtype.carrier and dtype.stored != dtype.carrier:  # the first test is much the quicker
         return None
     if blob.guess() is None:
         return blob.offset + record.offset + run[0], run[1]

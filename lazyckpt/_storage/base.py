@@ -77,7 +77,7 @@ class OpenState:
             return Stats(self._requests, self._bytes_read)
 
     def count(self, nbytes: int, requests: int = 1) -> None:
-        with self._lock:
+        with self._lock.plain:
             self._requests += requests
             self._bytes_read += nbytes
 

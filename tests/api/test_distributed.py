@@ -7,6 +7,7 @@ from tests.api import ranks
 from tests.api.launching import run_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_each_rank_reads_its_own_shard(tmp_path, size):
     torch.save(ranks.build().state_dict(), tmp_path / "model.pt")

@@ -1,7 +1,10 @@
+import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import lazyckpt
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_model_built_on_meta_and_filled_from_s3_gives_the_same_logits(smollm, s3, saved):

@@ -50,6 +50,7 @@ def test_a_cut_file_gives_the_right_values_or_an_error(name, tmp_path):
                 assert value in (None, expected[key]), (part, length, key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", samples())
 def test_flip_each_byte(name, tmp_path):
     original, refused = parts(samples()[name]), 0
@@ -61,6 +62,7 @@ def test_flip_each_byte(name, tmp_path):
     assert refused
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="atheris is not installed")
 def test_a_short_seeded_fuzz_of_each_format(tmp_path):
     write_seeds(tmp_path)
