@@ -83,9 +83,14 @@ def in_lanes(queues: list[list[T]], workers: int) -> list[list[T]]:
     """Join neighbouring queues, so that each thread reads a region of a local file in order.
 
     Threads that read next to each other defeat the kernel's read-ahead: an uncached file then takes twice as long.
+    The lanes shorten as the end nears, so that the threads end together and the disk stays busy until then.
     """
-    length = -(-len(queues) // workers)
-    return [list(chain.from_iterable(queues[first : first + length])) for first in range(0, len(queues), length)]
+    lanes, first = [], 0
+    while first < len(queues):
+        length = -(-(len(queues) - first) // workers)
+        lanes.append(list(chain.from_iterable(queues[first : first + length])))
+        first += length
+    return lanes
 
 
 def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) -> None:

@@ -106,7 +106,7 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
                 if advance:
                     advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
 
-    # A lane keeps its reader to the end, so there must be a reader for each.
+    # Each device has its share of the readers.
     lanes = readers // sum(map(bool, by_device))
     if lanes and not any(source.costs.remote for source in sources):
         by_device = [in_lanes(each, lanes) for each in by_device if each]
