@@ -81,6 +81,24 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
     return None if data is None else view.in_view_order(geometry.gather(data, offset - lowest, axes, dtype.carrier))
 
 
+def paged_in(view: View) -> np.ndarray | None:
+    """The view's values in their carrier, as a map of their own that is in memory now, if the bytes allow."""
+    record, dtype, run = view.record, view.record.dtype, view.run()
+    if run is None or record.blob is None or not record.blob.source.may_map or dtype.stored != dtype.carrier:
+        return None
+    source = record.blob.source
+    with blame(source.name, view.name):
+        data = source.page_in(record.blob.locate() + record.offset + run[0], run[1], dtype.carrier.alignment)
+    return None if data is None else np.ndarray(view.shape, dtype.carrier, data)
+
+
+def check_unchanged(view: View) -> None:
+    """Raise if a map of the view might no longer show the bytes that were opened."""
+    if blob := view.record.blob:
+        with blame(blob.source.name, view.name):
+            blob.source.check_maps()
+
+
 def stored_parts(view: View) -> list[View]:
     """What `raw()` reads."""
     record = view.record

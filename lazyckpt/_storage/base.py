@@ -238,6 +238,13 @@ class Source(ABC):
         """
         return None
 
+    def page_in(self, offset: int, length: int, alignment: int) -> np.ndarray | None:
+        """As a private `map`, but it is read now, and stops counting as this process's memory once it is dropped."""
+        return None
+
+    def check_maps(self) -> None:  # noqa: B027
+        """Raise `SourceChangedError` if the file was rewritten under its maps."""
+
     def lend(self, offset: int, length: int, use: Callable[[np.ndarray], None]) -> bool:
         """Show the range to `use`, which only reads it, if that takes no copy and no wait. Else return False."""
         return False

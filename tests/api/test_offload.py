@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -340,3 +341,38 @@ def test_a_change_through_data_is_not_lost_in_silence(made, mode, change, is_los
             result = model(x)
             assert type(result) is torch.Tensor
             torch.testing.assert_close(result, real(x))
+
+
+def large_stack():
+    return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+
+
+def maps_of(path):
+    with open("/proc/self/maps") as maps:
+        return sum(str(path) in line for line in maps)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="weights are mapped on Linux alone")
+@pytest.mark.parametrize(("options", "is_mapped"), [({}, True), ({"mmap": False}, False)])
+def test_large_weights_pass_through_as_maps(made, tmp_path, options, is_mapped):
+    real, _, model = made(large_stack)
+    sample, counts = torch.randn(3, 512), []
+    model[-1].register_forward_pre_hook(lambda *_: counts.append(maps_of(tmp_path / "a.pt")))
+    with lazyckpt.open(tmp_path / "a.pt", **options).offload(model, max_memory="3MiB"):
+        for _ in range(3):
+            assert torch.equal(model(sample), real(sample))
+    assert bool(max(counts)) == is_mapped and max(counts) <= 3
+    assert not maps_of(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("is_truncated", [False, True])
+def test_a_file_that_changes_under_the_weights_read_ahead(made, tmp_path, is_truncated):
+    _, checkpoint, model = made(large_stack)
+    with checkpoint.offload(model, max_memory="3MiB") as offloaded:
+        for _ in range(2):
+            model(torch.ones(512))
+        for _, background in offloaded._window._reading.values():
+            background.done.wait()
+        (tmp_path / "a.pt").write_bytes(bytes(0 if is_truncated else 9 << 20))
+        with pytest.raises(lazyckpt.SourceChangedError):
+            model(torch.ones(512))

@@ -4,17 +4,11 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
-
-from lazyckpt._api import bulk
-from lazyckpt._frameworks.table import get_framework
-from lazyckpt._index.dtypes import parse_dtype
+from lazyckpt._models.offloading.reading import check_unchanged, keep, reader_of
 from lazyckpt._models.offloading.weights import SMALL, Weight
-from lazyckpt._models.writing import with_class_of
 from lazyckpt._sizes import MIB
 from lazyckpt._threads import Background, Cancelled
 
@@ -64,7 +58,9 @@ class Window:
             self._in_use += weights
             self._lingering = {*self._lingering, *weights} if linger else set()
             self._provide(weights)
+            check_unchanged(weights)
             yield
+            check_unchanged(weights)
         finally:
             del self._in_use[depth:]
             self._free_unwanted()
@@ -113,7 +109,7 @@ class Window:
     def _read_now(self, weights: list[Weight]) -> None:
         if weights:
             self._taking_room.update(weight for weight in weights if not weight.is_resident)
-            _keep(weights, _read(_wanted(weights)))
+            keep(weights, reader_of(weights)())
 
     def _read_ahead(self) -> None:
         """Start as many batches as there is room for. A short one is started only if nothing else is coming."""
@@ -136,14 +132,14 @@ class Window:
             if not batch:
                 return
             self._taking_room.update(weight for weight in batch if not weight.is_resident)
-            self._reading.update(dict.fromkeys(batch, (batch, Background(partial(_read, _wanted(batch))))))
+            self._reading.update(dict.fromkeys(batch, (batch, Background(reader_of(batch)))))
 
     def _wait_for(self, weight: Weight) -> None:
         if weight not in self._reading:
             return
         batch, background = self._reading[weight]
         try:
-            _keep(batch, background.result())
+            keep(batch, background.result())
         except Exception:  # it may concern a weight that is never used; one that is will be read again, and raise it
             pass
         finally:
@@ -176,25 +172,3 @@ def _abandon(background: Background[Any]) -> None:
 
 def _room_for(weights: Sequence[Weight] | set[Weight]) -> int:
     return sum(weight.nbytes for weight in weights if not weight.is_resident)
-
-
-def _wanted(weights: Sequence[Weight]) -> bulk.Wanted:
-    """Made on the module's thread, so that a read to a device follows that thread's stream."""
-    devices = {weight.device for weight in weights}
-    made = {device: get_framework("torch", None if device.type == "cpu" else device) for device in devices}
-    return bulk.Wanted(
-        [weight.view for weight in weights],
-        [parse_dtype(weight.template.dtype) for weight in weights],
-        [made[weight.device] for weight in weights],
-    )
-
-
-def _read(items: bulk.Wanted) -> list[Any]:
-    with torch.inference_mode(False):  # a weight may outlive that mode, and must count its changes
-        return bulk.read(items, ties=False)
-
-
-def _keep(weights: Sequence[Weight], results: list[torch.Tensor]) -> None:
-    with torch.inference_mode(False):
-        for weight, values in zip(weights, results):
-            weight.values = with_class_of(weight.template, values)

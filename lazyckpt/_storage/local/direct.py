@@ -84,10 +84,14 @@ class DirectChoice:
             return self._demanded
         return not self._has_other_ranks and not _machine.is_network_filesystem(device)
 
+    def is_needed(self) -> bool:
+        """Whether it is used, where it is allowed, however slow it is and however often the bytes are read."""
+        # The page cache has to share the memory with the tensors that are read through it.
+        return bool(self._demanded) or 2 * self._total_size > _machine.memory()
+
     def pays(self) -> bool:
         """For the next read of uncached bytes, where it is allowed."""
-        # The page cache has to share the memory with the tensors that are read through it.
-        if self._demanded or 2 * self._total_size > _machine.memory():
+        if self.is_needed():
             return True
         if not self._ordinary.is_over:
             return False

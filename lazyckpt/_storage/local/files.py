@@ -29,7 +29,7 @@ from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Lock
 
 _LARGE = MIB  # a smaller read gains nothing from direct I/O, or from a descriptor of its own
-_LEND_FROM = MIB  # smaller ranges are copied sooner than they are mapped
+_MAP_FROM = MIB  # smaller ranges are copied sooner than they are mapped
 _SAMPLED_ROWS = 3  # of a list, to learn whether the page cache has them
 _SEPARATORS = "/" + os.sep
 _MANY_BUFFERS = 64  # from here on, making a memoryview of each takes longer than a look at the page cache
@@ -301,8 +301,29 @@ class LocalFile(Source):
             self.open_state.count(length)
         return view
 
+    def page_in(self, offset: int, length: int, alignment: int) -> np.ndarray | None:
+        start = self._start + offset
+        if length < _MAP_FROM or not self.may_map or start % alignment:
+            return None
+        self._admit(offset, length)
+        handle = self._open()
+        if _machine.is_network_filesystem(handle.device):  # a page that it fails to send again would kill the process
+            return None
+        if self._choice.is_needed() and self._goes_direct(handle, start, length):
+            return None
+        view = pages.map_file(handle.fd, start, length)
+        if view is None or not pages.populate(view):
+            return None
+        handle.check()
+        self.open_state.count(length)
+        return view
+
+    def check_maps(self) -> None:
+        if self.may_map:
+            self._open().check()
+
     def lend(self, offset: int, length: int, use: Callable[[np.ndarray], None]) -> bool:
-        if length < _LEND_FROM or not self.may_map:
+        if length < _MAP_FROM or not self.may_map:
             return False
         self._admit(offset, length)
         handle = self._open()
