@@ -8,12 +8,17 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import BinaryIO
 
+from lazyckpt import _machine
 from lazyckpt._sizes import GIB, MIB, format_size
 from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.output import OutputFile, StreamOutput, temporary_name
+from lazyckpt._threads import Background
 
 _WRITE_BACK = 16 * MIB  # bytes written between requests that the disk start on them
+_SYNC = 64 * MIB  # and between early syncs, which took a quarter off a conversion on a disk with a large cache
 _AT_FDCWD = -100  # Linux: a relative path starts at the working folder
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)  # what a mount without it answers
@@ -23,16 +28,36 @@ _renames: weakref.WeakKeyDictionary[OpenState, dict[int, bool]] = weakref.WeakKe
 
 
 class _LocalOutput(StreamOutput):
-    _handed_over = 0  # how far the disk has been asked to write
+    """Keeps the disk at work during a save. Otherwise all of the file would wait for the final sync."""
+
+    def __init__(self, file: BinaryIO, in_place: bool) -> None:
+        super().__init__(file)
+        self.can_patch &= not in_place
+        # A mount of a bucket takes a sync as the word to upload the file.
+        self._syncs_early = not in_place and not _machine.is_network_filesystem(os.fstat(file.fileno()).st_dev)
+        self._handed_over = self._synced = 0  # how far the disk has been asked to write, and to empty its own cache
+        self._syncing: Background[None] | None = None
 
     def _append(self, data: memoryview) -> None:
         super()._append(data)
-        end = self.position + len(data)
+        end, fd = self.position + len(data), self._file.fileno()
         if end - self._handed_over >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
-            # This starts the disk on the new pages, which would otherwise all wait for the final sync.
             with suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)  # which starts writing the new pages
             self._handed_over = end
+        if self._syncs_early and end - self._synced >= _SYNC and (not self._syncing or self._syncing.done.is_set()):
+            self.wait()
+            self._syncing, self._synced = Background(partial(os.fsync, fd), awaited=True), end
+
+    def wait(self) -> None:
+        """For the sync that is under way. Its error must be raised here: the system reports one only once."""
+        syncing, self._syncing = self._syncing, None
+        if syncing:
+            syncing.result()
+
+    def abandon(self) -> None:
+        if self._syncing:
+            self._syncing.cancel()
 
 
 @contextmanager
@@ -50,11 +75,14 @@ def create(path: str, expected_size: int, in_place: bool = False) -> Iterator[Ou
     file = open(written, "xb", buffering=MIB)  # noqa: SIM115  if this fails, what has the name is not ours to remove
     try:
         with file:
-            output = _LocalOutput(file)
-            output.can_patch &= not in_place
-            yield output
-            file.flush()
-            os.fsync(file.fileno())
+            output = _LocalOutput(file, in_place)
+            try:
+                yield output
+                file.flush()
+                output.wait()
+                os.fsync(file.fileno())
+            finally:
+                output.abandon()
         if not in_place:
             rename(written, path)
     except BaseException:
