@@ -68,6 +68,8 @@ DTYPES: dict[str, DType] = {
 }
 BYTE = DTYPES["uint8"]
 FLOAT32 = DTYPES["float32"]
+#: The value of each code of a 4-bit float. The highest bit is the sign.
+E2M1 = np.outer([1, -1], [0.0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from lazyckpt._errors import FormatError
-from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32, DType
+from lazyckpt._index.dtypes import BYTE, DTYPES, E2M1, FLOAT32, DType
 from lazyckpt._index.formula import Formula
 from lazyckpt._index.records import Box, Record, Shape, positions
 from lazyckpt._index.reshaping import reshaped
@@ -16,11 +16,12 @@ from lazyckpt._index.view import blocks
 from lazyckpt._weights.floats import AT_ONCE, round_into, scratch_like, to_float32
 from lazyckpt._weights.packing import packing_of_rows, touched, unpacked
 
-#: What the 4-bit floats of MXFP4 and NVFP4 mean. The highest bit is the sign.
-_E2M1 = np.outer([1, -1], [0.0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 #: The low and then the high half of each byte.
 _HALVES = np.array([(byte & 15, byte >> 4) for byte in range(256)]).ravel()
 _E8M0 = DTYPES["float8_e8m0fnu"]
+#: In elements. A portion takes some fifty short calls of numpy to set up, and threads hand the GIL over at each:
+#: with a quarter of this size, INT4 takes twice as long.
+_PORTION = 1 << 22
 
 #: A block's size along the last axes. `None` is the whole axis, and axes before these have blocks of 1.
 Block = Sequence[int | None]
@@ -79,7 +80,7 @@ def scaled(
 
 def scaled_fp4(pairs: Record, scales: Record, size: int, dtype: DType) -> Record:
     """4-bit floats, the low half of a byte first, with a scale for each `size` of a row."""
-    return scaled(unpacked(pairs, 4), scales, (size,), dtype, table=_E2M1)
+    return scaled(unpacked(pairs, 4), scales, (size,), dtype, table=E2M1)
 
 
 def rescaled(scales: Record, overall: Record, divides: bool = False) -> Record:
@@ -122,8 +123,8 @@ class _Scaled(Formula):
 
     def portion(self, usual: int) -> int:
         if self._groups and not self._groups.in_order:  # each portion may need all of the scales
-            return max(usual, 8 * math.prod(self._factors["scales"].shape))
-        return usual
+            return max(usual, _PORTION, 8 * math.prod(self._factors["scales"].shape))
+        return max(usual, _PORTION)
 
     def needs(self, box: Box) -> list[tuple[Record, Box]]:
         cells = [touched(pick, size)[0] for pick, size in zip(box, self._sizes)]
@@ -180,7 +181,7 @@ class _Scaled(Formula):
         table = singles.take(_HALVES, axis=1).view(f"u{2 * width}").ravel()
         pairs, results = pairs.reshape(-1, size // 2), out.reshape(-1, size).view(table.dtype)
         starts = np.broadcast_to(256 * which[:, None], pairs.shape)
-        for part in blocks(pairs.shape, AT_ONCE // 2):
+        for part in blocks(pairs.shape, 2 * AT_ONCE):
             places = scratch_like(pairs[part], np.intp, "places")
             np.copyto(places, pairs[part])
             places += starts[part]

@@ -8,7 +8,7 @@ import numpy as np
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.fields import Fields, checked_rank
 from lazyckpt._formats.onnx import wire
-from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32, DType
+from lazyckpt._index.dtypes import BYTE, DTYPES, E2M1, FLOAT32, DType
 from lazyckpt._index.encodings import PackedBits, unreadable
 from lazyckpt._index.formula import Formula
 from lazyckpt._index.records import Blob, Box, Record, Shape, byte_record, checked_shape, positions, strided
@@ -47,14 +47,13 @@ _TYPES = [
     "float6_e2m3fn",
     "float6_e3m2fn",
 ]
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 #: For the types that share a byte: the type that they are given as, and the value of each code.
 _NARROW: dict[str, tuple[DType, np.ndarray]] = {
     "uint4": (BYTE, np.arange(16)),
     "int4": (DTYPES["int8"], np.roll(np.arange(-8, 8), 8)),
     "uint2": (BYTE, np.arange(4)),
     "int2": (DTYPES["int8"], np.roll(np.arange(-2, 2), 2)),
-    "float4_e2m1fn": (FLOAT32, np.concatenate([_E2M1, -_E2M1])),
+    "float4_e2m1fn": (FLOAT32, E2M1),
 }
 
 # The fields of a TensorProto.
