@@ -1,9 +1,9 @@
 """Telling from the names that were read which ones a loop will want next. No I/O."""
 
-import re
 from collections.abc import Collection, Iterator
 
-_DIGITS = re.compile(r"([0-9]+)")
+from lazyckpt._tree.names import DIGITS, natural_key
+
 _READS_TO_SHOW = 4  # in a row; fewer happen by chance among random reads of a small checkpoint
 _LONGEST_SKIP = 64  # names that a loop with a filter may pass over between two reads
 
@@ -73,20 +73,11 @@ class LoopDetector:
 
     def _distinct_orders(self) -> list[NameOrder]:
         distinct: list[list[str]] = []
-        for names in (list(self._names), sorted(self._names), sorted(self._names, key=_natural_key)):
+        for names in (list(self._names), sorted(self._names), sorted(self._names, key=natural_key)):
             if names not in distinct:
                 distinct.append(names)
         return list(map(NameOrder, distinct))
 
 
 def _pattern(name: str) -> str:
-    return _DIGITS.sub("", name)
-
-
-def _natural_key(name: str) -> list[object]:
-    """Puts `layers.2` before `layers.10`. Numbers are compared as text, since `int` refuses very long ones."""
-    parts: list[object] = []
-    for index, part in enumerate(_DIGITS.split(name)):
-        is_number = index % 2 == 1
-        parts.append((len(part.lstrip("0")), part.lstrip("0")) if is_number else part)
-    return parts
+    return DIGITS.sub("", name)

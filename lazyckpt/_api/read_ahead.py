@@ -22,8 +22,7 @@ from msgspec.structs import replace
 from lazyckpt._api.loops import LoopDetector, NameOrder
 from lazyckpt._batching import batched
 from lazyckpt._engine.copies import Copy
-from lazyckpt._engine.memory import empty
-from lazyckpt._engine.reading import as_bytes
+from lazyckpt._engine.memory import as_bytes, empty
 from lazyckpt._frameworks.base import Framework, Order, carry_out
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Blob, Deferred, Pending, Record

@@ -13,7 +13,7 @@ from lazyckpt._api.patterns import Pattern, UnknownName, matching
 from lazyckpt._api.tensor import LazyTensor, record_of, view_of
 from lazyckpt._checks.scan import Job, as_checkpoint, numbers, scan
 from lazyckpt._checks.values import ValueChange, changed_values, values_by_path
-from lazyckpt._engine.reading import as_bytes
+from lazyckpt._engine.memory import as_bytes
 from lazyckpt._errors import LimitError
 from lazyckpt._index.records import Shape
 

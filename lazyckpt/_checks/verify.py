@@ -13,7 +13,7 @@ from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._api.internals import index_of, is_whole, provenance_of, shards_of, view_of
 from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
 from lazyckpt._engine.checksums import mismatch
-from lazyckpt._engine.reading import as_bytes
+from lazyckpt._engine.memory import as_bytes
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings import Cast

@@ -7,8 +7,9 @@ from rich.text import Text
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._checks.diff import Change, Difference
-from lazyckpt._display.outline import Leaf, folded, natural_key, outline
+from lazyckpt._display.outline import Leaf, folded, outline
 from lazyckpt._display.terminal import Row, Screen, branches, tree_row
+from lazyckpt._tree.names import natural_key
 from lazyckpt._tree.printing import clipped, format_shape
 
 _FRAME_ROWS = 8  # headings, blank lines, the summary and the prompt

@@ -25,9 +25,9 @@ from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._checks.statistics import Bin, Statistics, statistics, statistics_of_each, widened
 from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import column_width, print_json, print_lines
-from lazyckpt._display.outline import natural_key
 from lazyckpt._display.values import as_data, indented, plain_values, values_at
 from lazyckpt._sizes import format_size
+from lazyckpt._tree.names import natural_key
 from lazyckpt._tree.printing import bar, format_shape, printable
 
 _EDGE = 3  # values printed at either end of a long axis

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lazyckpt._api.tensor import LazyTensor, view_of
+from lazyckpt._tree.names import DIGITS, natural_key
 from lazyckpt._tree.printing import clipped, format_shape
 
 _MAX_DEPTH = 24
@@ -15,7 +16,6 @@ _COMPONENT = re.compile(r"[^./]*[./]|[^./]+")
 #: Lightning names a callback after its settings, in braces, and a dot or a slash there divides nothing.
 _COMPONENT_WITH_BRACES = re.compile(r"(?=.)(?:\{[^{}]*\}|[^./])*+[./]?", re.DOTALL)
 _NUMBERED = re.compile(r"([^0-9]*+)(0|[1-9][0-9]{0,8})([./]?)")  # such as "3." or "block_3/"
-_DIGITS = re.compile(r"([0-9]{1,18})")
 
 
 class Leaf(NamedTuple):
@@ -82,11 +82,6 @@ def folded(leaves: Iterable[tuple[str, Leaf]]) -> Branch:
     return _branch("", [root])
 
 
-def natural_key(name: str) -> list[Any]:
-    """For sorting names so that layer 2 comes before layer 10."""
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(_DIGITS.split(name))]
-
-
 def _classify(node: _Node, forms: dict[Any, int]) -> None:
     for child in node.below.values():
         _classify(child, forms)
@@ -97,7 +92,7 @@ def _classify(node: _Node, forms: dict[Any, int]) -> None:
 
 def _in_order(parts: Iterable[str]) -> list[str]:
     """Parts that differ only in their numbers trade places so that these rise. The rest keep the saved order."""
-    stems = {part: _DIGITS.sub("0", part).rstrip("./") for part in parts}
+    stems = {part: DIGITS.sub("0", part).rstrip("./") for part in parts}
     families: dict[str, list[str]] = {}
     for part, stem in stems.items():
         families.setdefault(stem, []).append(part)

@@ -8,12 +8,10 @@ from contextvars import ContextVar
 from functools import partial
 from operator import itemgetter
 
-import numpy as np
-
 from lazyckpt._batching import batched
 from lazyckpt._engine import geometry
 from lazyckpt._engine.copies import Copy, RunCopies, store
-from lazyckpt._engine.memory import empty
+from lazyckpt._engine.memory import as_bytes, empty
 from lazyckpt._errors import IntegrityError, blame
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.records import Blob, Checksum, Record
@@ -136,7 +134,7 @@ class Checker:
         stored = record.dtype.stored
         as_stored = copy.convert is None and copy.target.dtype == stored
         if as_stored and copy.target.flags.c_contiguous and (run := view.run()):
-            afterwards.append(partial(self._take, view, record.offset + run[0], _memory(copy.target)))
+            afterwards.append(partial(self._take, view, record.offset + run[0], as_bytes(copy.target).data))
             return copy
         offset, axes, target = geometry.in_file_order(*geometry.lay_out(record, view.box), copy.target)
         if not geometry.is_dense(axes, stored.itemsize):
@@ -145,7 +143,7 @@ class Checker:
             return copy
         # A cast or a gather would leave no trace of the stored bytes, so those are read first.
         values = target if as_stored and target.flags.c_contiguous else empty(target.shape, stored)
-        afterwards.append(partial(self._take, view, offset, _memory(values)))
+        afterwards.append(partial(self._take, view, offset, as_bytes(values).data))
         if values is not target:
             afterwards.append(partial(store, values, target, copy.convert))
         return Copy(View.whole(Record(record.dtype, values.shape, record.blob, offset), view.name), values)
@@ -224,7 +222,3 @@ def watched(copies: Iterable[Copy], runs: Sequence[RunCopies]) -> Iterator[Itera
     yield copies
     for task in afterwards:
         task()
-
-
-def _memory(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data

@@ -86,3 +86,8 @@ def phase_of(view: View, nbytes: int) -> int | None:
     guess = record.blob.guess()
     start = (guess.offset if guess else record.blob.offset) + record.offset
     return start + sum(int(pick[0]) * stride for pick, stride in zip(view.box, record.byte_strides))
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A C-contiguous array's memory."""
+    return array.reshape(-1).view(np.uint8)

@@ -37,8 +37,3 @@ def fetch(wanted: Sequence[tuple[Record, Box]], name: str, workers: int | None =
     copies = new_copies(wanted, name)
     fill(copies, workers=workers)
     return [copy.target for copy in copies]
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A C-contiguous array's memory."""
-    return array.reshape(-1).view(np.uint8)

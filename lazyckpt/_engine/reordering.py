@@ -14,8 +14,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._engine.copies import Convert, Copy
-from lazyckpt._engine.memory import empty
-from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._engine.memory import as_bytes, empty
+from lazyckpt._engine.reading import fill
 from lazyckpt._index.records import Shape
 from lazyckpt._index.view import View, blocks
 from lazyckpt._sizes import MIB

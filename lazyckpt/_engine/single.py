@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from lazyckpt._engine import geometry
 from lazyckpt._engine.copies import Copy
-from lazyckpt._engine.memory import ALIGNMENT, SMALL, empty
-from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._engine.memory import ALIGNMENT, SMALL, as_bytes, empty
+from lazyckpt._engine.reading import fill
 from lazyckpt._errors import blame
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View

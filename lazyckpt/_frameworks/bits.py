@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._engine.reading import as_bytes
+from lazyckpt._engine.memory import as_bytes
 from lazyckpt._index.dtypes import DType, from_numpy, parse_dtype
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._storage.base import OpenState

@@ -1,6 +1,7 @@
 """How a saved structure gives its tensors names."""
 
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from lazyckpt._tree.nodes import SCALARS, breadth, children, holds_only_scalars,
 
 #: For a structure that the caller made, and not a file.
 UNLIMITED = Limits(max_depth=None, max_tensors=None)
+#: A number within a name. Its length is bounded, since `int` refuses a very long one.
+DIGITS = re.compile(r"([0-9]{1,18})")
 _PLAIN = frozenset({list, tuple, set, dict})
 
 # Naming spends from an allowance, whose unit is a byte of memory or about 20 nanoseconds.
@@ -139,6 +142,11 @@ class _Naming:
             return False
         self._named.update(names)
         return True
+
+
+def natural_key(name: str) -> list[Any]:
+    """For sorting names so that layer 2 comes before layer 10."""
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(DIGITS.split(name))]
 
 
 def unique(name: str, taken: Mapping[str, Any], clashes: dict[str, int]) -> str:

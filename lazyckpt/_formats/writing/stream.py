@@ -15,8 +15,8 @@ from lazyckpt._batching import batched
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._engine.copies import Convert, Copy
 from lazyckpt._engine.expansion import find_tiles
-from lazyckpt._engine.memory import empty
-from lazyckpt._engine.reading import as_bytes, fill
+from lazyckpt._engine.memory import as_bytes, empty
+from lazyckpt._engine.reading import fill
 from lazyckpt._engine.reordering import Spill, runs_across
 from lazyckpt._errors import blame
 from lazyckpt._formats.writing.tensor import TensorToWrite
