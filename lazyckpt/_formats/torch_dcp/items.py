@@ -29,7 +29,7 @@ from lazyckpt._storage.base import OpenState, Source, cut_short
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._streams.decoded import CompressedInput, Zstd
 from lazyckpt._streams.derived import SubRange
-from lazyckpt._threads import run_parallel
+from lazyckpt._threads import Lock, run_parallel
 from lazyckpt._tree.values import Opaque
 
 _ZSTD = "stream.zstd/1"
@@ -60,6 +60,7 @@ class SavedTiles(Tiled):
         super().__init__(whole.dtype, whole.shape, [index], starts, stops)
         self._items = items
         self._found: dict[int, Record] = {}
+        self._finding: dict[int, Lock] = {}
         self.divisible = not any(item.transforms for item in items)
 
     def is_found(self, number: int) -> bool:
@@ -67,13 +68,18 @@ class SavedTiles(Tiled):
 
     def tile(self, number: int) -> View:
         if number not in self._found:
-            item, start = self._items[number], self.starts[number]
-            piece = _Piece(item, self.dtype, tuple(start.tolist()), tuple((self.stops[number] - start).tolist()))
-            if item.transforms:
-                self._found[number] = Record(self.dtype, piece.shape, encoding=_Compressed(piece, self.parts))
-            else:
-                self._found[number] = piece.load()
+            with self._finding.setdefault(number, Lock()):  # several threads may want it, and one reads its header
+                if number not in self._found:
+                    self._found[number] = self._find(number)
+            self._finding.pop(number, None)
         return View.whole(self._found[number], "")
+
+    def _find(self, number: int) -> Record:
+        item, start = self._items[number], self.starts[number]
+        piece = _Piece(item, self.dtype, tuple(start.tolist()), tuple((self.stops[number] - start).tolist()))
+        if item.transforms:
+            return Record(self.dtype, piece.shape, encoding=_Compressed(piece, self.parts))
+        return piece.load()
 
     def checksums(self) -> tuple[Checksum, ...]:
         found = run_parallel(lambda n: self.tile(n).record.checksums(), range(len(self._items)), self.workers())

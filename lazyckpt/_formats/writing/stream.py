@@ -143,7 +143,6 @@ class TensorStream:
             self.digests[tensor.identity] = digest.hexdigest()
 
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
-        find_tiles([tensor.view for tensor in tensors if tensor.view is not None])
         spills: list[Spill] = []
         groups = batched(self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
         batches = map(_Chunks, groups)
@@ -164,7 +163,12 @@ class TensorStream:
                 reading.append((following, buffer, Background(partial(self._read, following, buffer))))
                 following = next(batches, None)
 
+        # This only saves the reads a wait. They find any tile that it has not, and so meet its errors themselves.
+        views = [tensor.view for tensor in tensors if tensor.view is not None and tensor.view.record.encoding]
+        finding = Background(partial(find_tiles, views))
         try:
+            if any(source.costs.sequential for view in views for source in view.record.sources()):
+                finding.result()  # two readers would send a compressed stream back and forth
             read_ahead(0)
             while reading:
                 check_cancelled()
@@ -178,6 +182,7 @@ class TensorStream:
                 if len(buffer) == _BATCH:
                     spare.append(buffer)
         finally:
+            finding.cancel()
             for _, _, task in reading:
                 task.cancel()
             for spill in spills:
