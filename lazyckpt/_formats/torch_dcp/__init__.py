@@ -13,6 +13,7 @@ from lazyckpt._formats.containers.pickle import indexing, prices
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
+from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_file_size
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
@@ -75,17 +76,15 @@ def _read(sources: list[Source], limits: Limits) -> Index:
         with blame(source.name):
             enforce(limits, "max_index_bytes", source.size, "the size of the index")
             data = bytes(source.read(0, source.size))
-            shortcut = PieceShortcut(data)
-            machine = Machine(Cursor(source, 0, source.size, vocabulary.budget, data), vocabulary, shortcut=shortcut)
-            shortcut.memo = machine.memo
             try:
-                with collector_paused():
-                    catalogue.add(machine.run())
+                with collector_paused():  # until the pickle's objects, which are very many, have gone again
+                    catalogue.add(_unpickled(source, data, vocabulary))
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
     index = byte_record(Blob(first, 0, first.size), 0, first.size)
-    items = [item for _, pieces in catalogue.tensors.values() for item, _, _ in pieces.values()]
-    check_apart([*catalogue.values.values(), *items])
+    with collector_paused():
+        items = [item for _, pieces in catalogue.tensors.values() for item, _, _ in pieces.values()]
+        check_apart([*catalogue.values.values(), *items])
     values, remarks = load_values(catalogue.values, vocabulary)
     for name, (record, pieces) in catalogue.tensors.items():
         with blame(first.name, name):
@@ -93,6 +92,16 @@ def _read(sources: list[Source], limits: Limits) -> Index:
         values[name] = record
     tree = _unflatten(catalogue.paths, values, vocabulary.budget)
     return indexing.index_of("torch-dcp", tree, vocabulary, metadata=catalogue.metadata, remarks=remarks)
+
+
+def _unpickled(source: Source, data: bytes, vocabulary: Vocabulary) -> Any:
+    shortcut = PieceShortcut(data)
+    machine = Machine(Cursor(source, 0, source.size, vocabulary.budget, data), vocabulary, shortcut=shortcut)
+    shortcut.memo = machine.memo
+    try:
+        return machine.run()
+    finally:
+        machine.memo.clear()
 
 
 def _tiles(index: Record, whole: Record, pieces: list[_Listed]) -> SavedTiles:
