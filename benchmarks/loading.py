@@ -11,8 +11,8 @@ from benchmarks import bare, inputs
 from benchmarks.harness import Entrant, peak_memory, race
 
 
-def with_lazyckpt(path: str) -> dict:
-    with lazyckpt.open(path) as checkpoint:
+def with_lazyckpt(path: str, **options: bool) -> dict:
+    with lazyckpt.open(path, **options) as checkpoint:
         return checkpoint.load("torch")
 
 
@@ -58,12 +58,29 @@ def stream_digest(path: str) -> int:
         return inputs.digest(checkpoint.stream("torch", max_memory="256MiB"))
 
 
+def four_loads(read: Callable[[str], dict], path: str) -> dict:
+    for _ in range(3):
+        read(path)
+    return read(path)
+
+
+def race_restarts(turns: int) -> None:
+    """Run:ai reads by direct I/O, which is quick once and leaves nothing in the cache for the next load."""
+    path = inputs.path("dense", "safetensors")
+    entrants = [
+        Entrant(name, partial(four_loads, read, str(path)), needs, partial(inputs.evict, path))
+        for name, read, needs in (("lazyckpt", with_lazyckpt, None), ("Run:ai", with_runai, "runai_model_streamer"))
+    ]
+    race("Load Dense four times, starting cold", entrants, inputs.is_dense, turns, 2 * inputs.DENSE_ROOM)
+
+
 def run(turns: int) -> None:
     expected = inputs.expected_digest("dense")
     states = {"cold": inputs.evict, "warm": inputs.warm}
+    direct = ("lazyckpt, `.pt`, `direct_io=True`", "pt", partial(with_lazyckpt, direct_io=True), None)
     for state, prepare in states.items():
         entrants = []
-        for name, extension, read, needs in READERS:
+        for name, extension, read, needs in [*READERS[:2], direct, *READERS[2:]] if state == "cold" else READERS:
             path = inputs.path("dense", extension)
             entrants.append(Entrant(name, partial(read, str(path)), needs, partial(prepare, path)))
         path = inputs.path("dense", "safetensors")
@@ -71,6 +88,7 @@ def run(turns: int) -> None:
         entrants.append(Entrant("a bare read", limit, before=partial(prepare, path)))
         room = inputs.DENSE_ROOM * (2 if state == "cold" else 1)  # the page cache needs as much again
         race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, room)
+    race_restarts(turns)
 
     path = inputs.path("dense", "pt")
     size = lazyckpt.open(path).nbytes

@@ -47,6 +47,7 @@ def race_many(turns: int) -> None:
         Entrant('safetensors, `backend="pread"`', partial(load_file, safetensors, backend="pread")),
         Entrant("safetensors, mapped and cloned", lambda: cloned(load_file(safetensors))),
         Entrant("ztensor, cloned", partial(with_ztensor, safetensors), "ztensor"),
+        Entrant("ztensor, `.pt`, cloned", partial(with_ztensor, pt), "ztensor"),
         Entrant("Run:ai", partial(with_runai, safetensors), "runai_model_streamer"),
     ]
     race("Load Many, warm", entrants, is_many, turns, MANY_ROOM)

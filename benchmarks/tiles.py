@@ -1,8 +1,10 @@
-"""Distributed checkpoints: converting one from S3, reading column pieces, and opening a long list of pieces."""
+"""Tensors in pieces: distributed checkpoints on S3, a long list of pieces, and a save that transposes."""
 
+import os
 import pickle
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +16,8 @@ from benchmarks import inputs
 from benchmarks.harness import Entrant, race
 from benchmarks.remote import BUCKET, shaped
 from tests.formats.test_torch_dcp import grid, save_in_pieces
+
+ROOM = 3 << 29
 
 
 def _same(found: dict, expected: dict) -> bool:
@@ -35,7 +39,7 @@ def converting(turns: int, folder: Path) -> None:
         Entrant("lazyckpt, from safetensors", lambda: convert("whole.safetensors")),
     ]
     with shaped():
-        race("Converting 403 MB from shaped S3", entrants, lambda out: _same(load_file(out), tensors), turns)
+        race("Converting 403 MB from shaped S3", entrants, lambda out: _same(load_file(out), tensors), turns, ROOM)
 
 
 def columns(turns: int, folder: Path) -> None:
@@ -56,8 +60,34 @@ def columns(turns: int, folder: Path) -> None:
         Entrant("lazyckpt, by rows", lambda: read("rows")),
     ]
     with shaped():
-        race("64 MiB in 256 pieces from shaped S3", entrants, tensor.equal, turns)
+        race("64 MiB in 256 pieces from shaped S3", entrants, tensor.equal, turns, ROOM)
     print(f"\nRequests after opening: {requests['columns']} by columns, and {requests['rows']} by rows.")
+
+
+def transposing(turns: int, folder: Path) -> None:
+    tensor, out, fetched = torch.rand(16384, 8192), folder / "out.safetensors", []
+    save_file({"w": tensor}, folder / "w.safetensors")
+
+    def lazily() -> None:
+        with lazyckpt.open(f"s3://{BUCKET}/{folder.name}/w.safetensors") as checkpoint:
+            lazyckpt.save({"w": checkpoint["w"].T}, out)
+            fetched.append(checkpoint.stats.bytes_read)
+
+    def in_memory() -> None:
+        with lazyckpt.open(f"s3://{BUCKET}/{folder.name}/w.safetensors") as checkpoint:
+            save_file({"w": checkpoint["w"].torch().T.contiguous()}, out)
+        with out.open("rb") as file:
+            os.fsync(file.fileno())
+
+    clear = partial(out.unlink, missing_ok=True)
+    entrants = [
+        Entrant("lazyckpt", lazily, before=clear),
+        Entrant("reading it whole, then torch, `save_file`, sync", in_memory, before=clear),
+    ]
+    with shaped():
+        title = "Saving 537 MB transposed, from shaped S3"
+        race(title, entrants, lambda _: load_file(out)["w"].equal(tensor.T), turns, ROOM)
+    print(f"\nlazyckpt fetched {max(fetched) / 1e6:,.0f} MB.")
 
 
 def opening(turns: int, folder: Path, tensors: int = 1000, ranks: int = 256) -> None:
@@ -87,7 +117,7 @@ def opening(turns: int, folder: Path, tensors: int = 1000, ranks: int = 256) -> 
     race(f"Opening the metadata of {tensors * ranks:,} pieces", entrants, shapes.__eq__, turns)
 
 
-def run(turns: int, races=(converting, columns, opening)) -> None:
+def run(turns: int, races=(converting, columns, transposing, opening)) -> None:
     inputs.FOLDER.mkdir(parents=True, exist_ok=True)
     for each in races:
         with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder, warnings.catch_warnings(action="ignore"):
