@@ -107,8 +107,8 @@ def v3_decoder(codecs: Sequence[Any], spec: ArraySpec) -> Decoder:
             steps.append(partial(_unfiltered, numcodecs.get_codec(config), spec.shape))
         elif isinstance(codec, BytesCodec):
             stored: Any = spec.dtype
-            if codec.endian and hasattr(stored, "endianness"):
-                stored = dataclasses.replace(stored, endianness=codec.endian.value)
+            if config.get("endian") and hasattr(stored, "endianness"):
+                stored = dataclasses.replace(stored, endianness=config["endian"])
             dtype = stored.to_native_dtype()
             steps.append(partial(_elements, dtype, spec.shape, "C"))
         elif isinstance(codec, ShardingCodec):
@@ -138,7 +138,7 @@ class Shards:
         self.decoder = v3_decoder(codec.codecs, dataclasses.replace(spec, shape=codec.chunk_shape))
         index = chunk_spec((*self.counts, 2), UInt64(endianness="little"), _ABSENT)
         self._index_decoder = v3_decoder(codec.index_codecs, index)
-        self._index_is_first = codec.index_location.value == "start"
+        self._index_is_first = codec.to_dict()["configuration"]["index_location"] == "start"  # type: ignore[index, call-overload, unused-ignore]
         self.index_size = 16 * math.prod(self.counts)
         for each in codec.index_codecs:
             self.index_size = each.compute_encoded_size(self.index_size, index)

@@ -6,10 +6,15 @@ import math
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import zarr.dtype
+import zarr.errors
 from zarr.core.dtype import ZDType, data_type_registry
-from zarr.core.dtype.common import DataTypeValidationError, HasEndianness, HasItemSize
+from zarr.core.dtype.common import HasEndianness, HasItemSize
 
 from lazyckpt._index.dtypes import DTYPES
+
+# Newer releases have moved it, and warn of the old place.
+DataTypeValidationError = getattr(zarr.errors, "DataTypeValidationError", None) or zarr.dtype.DataTypeValidationError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
