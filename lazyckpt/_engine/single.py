@@ -86,9 +86,10 @@ def paged_in(view: View) -> np.ndarray | None:
     record, dtype, run = view.record, view.record.dtype, view.run()
     if run is None or record.blob is None or not record.blob.source.may_map or dtype.stored != dtype.carrier:
         return None
-    source = record.blob.source
+    # The rounding of a matrix product in float32 depends on where its operands lie, so those must lie as copies do.
+    source, alignment = record.blob.source, dtype.itemsize if dtype.itemsize <= 2 else ALIGNMENT
     with blame(source.name, view.name):
-        data = source.page_in(record.blob.locate() + record.offset + run[0], run[1], dtype.carrier.alignment)
+        data = source.page_in(record.blob.locate() + record.offset + run[0], run[1], alignment)
     return None if data is None else np.ndarray(view.shape, dtype.carrier, data)
 
 

@@ -376,3 +376,16 @@ def test_a_file_that_changes_under_the_weights_read_ahead(made, tmp_path, is_tru
         (tmp_path / "a.pt").write_bytes(bytes(0 if is_truncated else 9 << 20))
         with pytest.raises(lazyckpt.SourceChangedError):
             model(torch.ones(512))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("padding", range(0, 64, 24))
+def test_outputs_do_not_depend_on_where_the_file_has_its_weights(tmp_path, dtype, padding):
+    def build():
+        return nn.Sequential(*(nn.Linear(1031, 1031, bias=False, dtype=dtype) for _ in range(4)))
+
+    real, model = build(), build()
+    save_file(real.state_dict(), tmp_path / "a.safetensors", {"padding": "." * padding})
+    with lazyckpt.open(tmp_path / "a.safetensors").offload(model, max_memory=2 * real[0].weight.nbytes):
+        for sample in (torch.randn(1031, dtype=dtype), torch.randn(5, 1031, dtype=dtype)):
+            assert torch.equal(model(sample), real(sample))

@@ -309,7 +309,7 @@ class LocalFile(Source):
         handle = self._open()
         if _machine.is_network_filesystem(handle.device):  # a page that it fails to send again would kill the process
             return None
-        if self._choice.is_needed() and self._goes_direct(handle, start, length):
+        if self._choice.is_needed() and self._choice.is_allowed(handle.device) and not self._refuses_direct:
             return None
         view = pages.map_file(handle.fd, start, length)
         if view is None or not pages.populate(view):
