@@ -70,7 +70,9 @@ def race_on_disk(turns: int) -> None:
                 Entrant(name, partial(read, str(path), part), before=partial(prepare, path))
                 for (name, _, read), path in zip(readers, paths)
             ]
-            race(f"Load {title} of Dense, {state}", entrants, check, turns, inputs.DENSE_ROOM // 4)
+            # When it is cold, a reader may bring all of the file into the page cache.
+            room = inputs.DENSE_ROOM if state == "cold" else inputs.DENSE_ROOM // 4
+            race(f"Load {title} of Dense, {state}", entrants, check, turns, room)
 
 
 def race_on_s3(turns: int) -> None:

@@ -75,7 +75,7 @@ def run(turns: int, layers: int = 22) -> None:
         entrant("`zero_to_fp32.py`, sync", script, folder, OUT, "--safe_serialization", needs="deepspeed"),
     ]
     try:
-        race(f"ZeRO-3 of {RANKS} ranks to safetensors, warm", entrants, is_right, turns)
+        race(f"ZeRO-3 of {RANKS} ranks to safetensors, warm", entrants, is_right, turns, 2 * inputs.DENSE_ROOM)
     finally:
         shutil.rmtree(OUT, ignore_errors=True)
     print("\n| Converter | Peak memory of the whole process |\n|---|--:|")
