@@ -12,6 +12,8 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 
 _ADVICE = "enable jax_enable_x64, or choose a type with dtype="
+# Newer releases deprecate the class for the function.
+_on_one_device = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 
 
 class Jax(Framework):
@@ -46,7 +48,7 @@ class Jax(Framework):
         def finish() -> jax.Array:
             arrays = []
             for device, part in parts.items():
-                place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+                place = _on_one_device(device, memory_kind=sharding.memory_kind)
                 arrays.append(self._put(view, orders[part.identity()].finish, place))
             return jax.make_array_from_single_device_arrays(view.shape, sharding, arrays)
 

@@ -223,7 +223,11 @@ def test_post_hooks_see_the_values_and_may_excuse_names(saved):
         (lambda: nn.utils.weight_norm(nn.Linear(3, 4)), lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4))),
         (lambda: nn.utils.spectral_norm(nn.Linear(3, 4)), None),
         (lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 4))), None),
-        (lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4))), None),
+        pytest.param(
+            lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4))),
+            None,
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
+        ),
     ],
     ids=["lazy", "weight_norm", "spectral_norm", "quantized", "scripted"],
 )

@@ -184,7 +184,8 @@ def test_long_chains_do_not_overflow_the_stack_when_they_are_freed(tmp_path):
                 with contextlib.suppress(lazyckpt.LimitError):
                     lazyckpt.open(path)
             print("survived")
-        threading.stack_size(1 << 20)
+        # From 3.13 on, Python itself goes 10,000 containers deep before it puts off freeing the rest.
+        threading.stack_size((1 if sys.version_info < (3, 13) else 4) << 20)
         threading.Thread(target=run).start()
     """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "survived\n"

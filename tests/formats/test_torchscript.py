@@ -6,9 +6,16 @@ import torch
 
 import lazyckpt
 from tests.reference import assert_reads_as, assert_same
-from tests.samples.torch_formats import scripted
+from tests.samples.torch_formats import SCRIPTED_LINEAR
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot write TorchScript")
+
+
+def scripted(module, **options):
+    module = module if isinstance(module, torch.jit.ScriptModule) else torch.jit.script(module)
+    torch.jit.save(module, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
 
 
 class Mode(enum.Enum):
@@ -38,6 +45,13 @@ class Attributes(torch.nn.Module):
         return x
 
 
+def test_a_stored_file_opens_whatever_torch_is_installed():
+    checkpoint = lazyckpt.open(SCRIPTED_LINEAR)
+    assert (checkpoint.format, checkpoint.metadata["extra_files"]) == ("torchscript", {"note": "text"})
+    assert_reads_as(checkpoint, {"weight": torch.arange(6.0).reshape(3, 2), "bias": torch.tensor([0.5, -1, 2])})
+
+
+@needs_jit
 def test_parameters_buffers_and_extra_files():
     data = scripted(Net(), _extra_files={"config.json": "{}", "blob": b"\xff"})
     checkpoint = lazyckpt.open(data)
@@ -49,6 +63,7 @@ def test_parameters_buffers_and_extra_files():
     assert list(checkpoint.under("layers.0")) == ["weight", "bias"]
 
 
+@needs_jit
 def test_attributes():
     module = Attributes()
     checkpoint = lazyckpt.open(scripted(module))
@@ -63,6 +78,7 @@ def test_attributes():
     assert state["mode"].args == (1,)
 
 
+@needs_jit
 def test_a_frozen_module_has_its_weights_as_constants():
     data = scripted(torch.jit.freeze(torch.jit.script(Net().eval())))
     _, constants = torch.jit.load(io.BytesIO(data)).code_with_constants
@@ -71,11 +87,13 @@ def test_a_frozen_module_has_its_weights_as_constants():
     assert_reads_as(checkpoint.under("CONSTANTS"), constants.const_mapping)
 
 
+@needs_jit
 def test_a_traced_module_has_names_for_its_weights_alone():
     module = Net().eval()
     assert_reads_as(lazyckpt.open(scripted(torch.jit.trace(module, torch.ones(2, 4)))), module.state_dict())
 
 
+@needs_jit
 def test_a_row_of_a_large_tensor_reads_little():
     module = torch.nn.Linear(4096, 4096)
     checkpoint = lazyckpt.open(scripted(module))

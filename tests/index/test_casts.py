@@ -6,7 +6,19 @@ import lazyckpt
 from tests.reference import FLOAT8, as_numpy, random_tensor
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", *FLOAT8]
-SATURATES = not torch.tensor(1e9).to(torch.float8_e4m3fn).float().isnan()  # older versions give NaN
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def cast_as_torch_2_13(values, target):
+    """With the installed torch. The manual lists the three casts in which its releases differ."""
+    if RELEASE < (2, 13) and target == "float8_e4m3fn":
+        values = values.float().clamp(-448, 448)
+    elif RELEASE > (2, 13) and target == "float16":
+        values = values.float()
+    elif RELEASE > (2, 13) and target == "float8_e8m0fnu":
+        values = values.float()
+        values = values.masked_fill((values.abs() > 2.0**-127) & (values.abs() < 2.0**-126), 2.0**-126)
+    return values.to(getattr(torch, target))
 
 
 def samples(dtype):
@@ -24,8 +36,7 @@ def test_float_casts_give_torchs_values(saved, source):
     values = samples(source)
     checkpoint = lazyckpt.open(saved({"w": values}))
     for target in FLOATS:
-        clamp = target == "float8_e4m3fn" and not SATURATES
-        expected = as_numpy((values.float().clamp(-448, 448) if clamp else values).to(getattr(torch, target)))
+        expected = as_numpy(cast_as_torch_2_13(values, target))
         got = checkpoint.load(dtype=lambda name, tensor, target=target: target)["w"]
         with np.errstate(all="ignore"):
             nan = np.isnan(expected)

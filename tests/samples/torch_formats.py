@@ -13,6 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+#: It is stored, since newer releases of torch cannot write TorchScript.
+SCRIPTED_LINEAR = Path(__file__).parent / "torchscript" / "linear.pt"
+
 
 def state():
     base = torch.arange(12.0).reshape(3, 4)
@@ -32,15 +35,6 @@ def saved(obj, **options):
 
 def legacy(obj, protocol=2):
     return saved(obj, _use_new_zipfile_serialization=False, pickle_protocol=protocol)
-
-
-def scripted(module, **options):
-    buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(
-            module if isinstance(module, torch.jit.ScriptModule) else torch.jit.script(module), buffer, **options
-        )
-    return buffer.getvalue()
 
 
 class Key(str):
@@ -120,7 +114,7 @@ def samples() -> dict[str, bytes]:
         "torch-zip": saved(state()),
         "torch-legacy": legacy(state()),
         "torch-tar": small_tar(),
-        "torchscript": scripted(torch.nn.Linear(2, 3), _extra_files={"note": "text"}),
+        "torchscript": SCRIPTED_LINEAR.read_bytes(),
         "pickle-0": pickle.dumps(arrays, 0),
         "pickle-2": pickle.dumps(arrays, 2),
         "pickle-5": pickle.dumps(arrays, 5),

@@ -400,6 +400,10 @@ def test_another_filesystem_is_asked_past_its_listing_cache(azure, is_wrapped):
     class Other(adlfs.AzureBlobFileSystem):
         protocol = "other"
 
+        @classmethod
+        def _strip_protocol(cls, path):  # older releases of adlfs strip only their own
+            return super()._strip_protocol(path.removeprefix("other://"))
+
     class Wrapped(DirFileSystem):
         protocol = "other"
 
