@@ -160,7 +160,7 @@ def test_a_checkpoint_that_is_a_folder_is_not_copied_as_well():
 def test_a_deepspeed_step_takes_the_config_from_above_it(source):
     with tarfile.open(Path(__file__).parents[1] / "formats/deepspeed/checkpoints.tar.xz") as tar:
         tar.extractall(filter="data")
-    make("stage3", "config.json", "rng_state_0.pth", "zero_to_fp32.py")
+    make("stage3", "config.json", "rng_state_0.pth", "zero_to_fp32.py", "zero_to_torch.py")
     lazyckpt.convert(source, "out")
     assert files("out") == ["config.json", "model.safetensors"]
 
