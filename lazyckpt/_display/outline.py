@@ -1,13 +1,15 @@
 """Names as a tree, with repeated layers folded."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import msgspec
 
 from lazyckpt._api.tensor import LazyTensor, view_of
+from lazyckpt._garbage import collector_paused
 from lazyckpt._tree.names import DIGITS, natural_key
 from lazyckpt._tree.printing import clipped, format_shape
 
@@ -51,7 +53,8 @@ class _Node(msgspec.Struct, eq=False, gc=False):
 
 def outline(tensors: Iterable[tuple[str, LazyTensor]]) -> Branch:
     """Tied tensors count their bytes once."""
-    return folded(_leaves(tensors))
+    with collector_paused():
+        return folded(_leaves(tensors))
 
 
 def _leaves(tensors: Iterable[tuple[str, LazyTensor]]) -> Iterator[tuple[str, Leaf]]:
@@ -100,15 +103,24 @@ def _in_order(parts: Iterable[str]) -> list[str]:
     return [next(rising[stem]) for stem in stems.values()]
 
 
+def _repeats(below: dict[str, _Node]) -> dict[str, list[tuple[int, str]]]:
+    """The numbers and parts of the nodes that are alike but for their numbers, in order, by the first one's part."""
+    groups: dict[Any, list[tuple[int, str]]] = defaultdict(list)
+    for part, node in below.items():
+        if numbered := _NUMBERED.fullmatch(part):
+            groups[node.form, numbered[1], numbered[3]].append((int(numbered[2]), part))
+        else:
+            groups[part].append((0, part))
+    return {group[0][1]: group for group in map(sorted, groups.values())}
+
+
 def _branch(label: str, alike: list[_Node]) -> Branch:
     below = alike[0].below
-    groups: dict[Any, list[str]] = {}
-    for part in _in_order(below) if len(below) > 1 else below:
-        numbered = _NUMBERED.fullmatch(part)
-        groups.setdefault((below[part].form, numbered[1], numbered[3]) if numbered else part, []).append(part)
-    children = [
-        _branch(_fold(parts), [node.below[part] for node in alike for part in parts]) for parts in groups.values()
-    ]
+    repeats = _repeats(below)
+    children = []
+    for first in _in_order(repeats) if len(repeats) > 1 else repeats:
+        numbers, parts = zip(*repeats[first])
+        children.append(_branch(_fold(first, numbers), [node.below[part] for node in alike for part in parts]))
     if leaf := alike[0].leaf:
         tied_to = None if leaf.tied_to is None else clipped(leaf.tied_to, 400) + (", …" if len(alike) > 1 else "")
         change = _largest(node.leaf.change for node in alike if node.leaf)
@@ -132,19 +144,19 @@ def _largest(changes: Iterable[float | None]) -> float | None:
     return max((change for change in changes if change is not None), default=None)
 
 
-def _fold(parts: list[str]) -> str:
-    if len(parts) == 1:
-        return parts[0]
-    matches = list(filter(None, map(_NUMBERED.fullmatch, parts)))
+def _fold(first: str, numbers: Sequence[int]) -> str:
+    """One label for parts that have these numbers, which rise, in place of the first one's."""
+    if len(numbers) == 1:
+        return first
     runs: list[list[int]] = []
-    for number in sorted(int(match[2]) for match in matches):
+    for number in numbers:
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    spans = [str(first) if first == last else f"{first}..{last}" for first, last in runs]
+    spans = [str(low) if low == high else f"{low}..{high}" for low, high in runs]
     spans = spans if len(spans) <= 4 else [*spans[:2], "…", spans[-1]]
-    return f"{matches[0][1]}{{{','.join(spans)}}}{matches[0][3]}"
+    return first.replace(str(numbers[0]), f"{{{','.join(spans)}}}")
 
 
 def to_depth(branch: Branch, depth: int) -> Branch:
