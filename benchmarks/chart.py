@@ -8,7 +8,7 @@ from pathlib import Path
 DOCS = Path(__file__).parent.parent / "docs"
 _ROW = re.compile(r"^\| (.+?) \| [\d,]+ ms \|.*\| ([\d.]+) \|$", re.MULTILINE)
 _NO_PEER = re.compile("lazyckpt|bare|^only ")  # ourselves, the machine's limit, or a part of the work
-_LEFT, _DOUBLING, _LINE = 380, 48, 24
+_LEFT, _DOUBLING, _LINE = 420, 48, 24
 
 
 def speedups(page: str) -> dict[str, tuple[str, float]]:
@@ -40,7 +40,7 @@ def draw(races: dict[str, tuple[str, float]]) -> str:
             f'<rect x="{start:.0f}" y="{y}" width="{max(1, end - start):.0f}" height="15" fill="{colour}"/>',
             f'<text x="{end + 6:.0f}" y="{y + 12}">{ratio:.1f}x <tspan fill="#666">{escape(peer)}</tspan></text>',
         ]
-    frame = f'viewBox="0 0 960 {bottom + 28}" font-family="sans-serif" font-size="13" fill="#222"'
+    frame = f'viewBox="0 0 1000 {bottom + 28}" font-family="sans-serif" font-size="13" fill="#222"'
     body = "\n".join(['<rect width="100%" height="100%" fill="white"/>', *parts])
     return f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>\n{body}\n</svg>\n'
 
