@@ -44,7 +44,8 @@ _STATE_FOLDER = re.compile(r"checkpoint[-_]\d+|global_step_?\d+|optimizer(_\d+)?
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 #: What a checkpoint that is a folder consists of, besides the files and sub-folders that its tensors lead to.
 _STRUCTURE = re.compile(
-    r"\.metadata|.+\.distcp|zarr\.json|\.z(array|attrs|group|metadata)|c|c?[\d.]+|latest|zero_to_\w+\.py|mp_rank_\w+"
+    r"\.metadata|.+\.distcp|zarr\.json|\.z(array|attrs|group|metadata)|c|c?[\d.]+|latest|mp_rank_\w+"
+    r"|zero_to_(fp32|torch)\.py"
     r"|_(CHECKPOINT_)?METADATA|_sharding|commit_success\.txt|array_metadatas|manifest\.ocdbt|ocdbt\.process_\d+|d"
 )
 
