@@ -146,10 +146,19 @@ def test_a_piece_costs_three_requests_even_if_it_is_columns(tmp_path, s3):
     assert checkpoint.stats.requests - before <= 3 * 16
 
 
-def test_metadata_of_many_pieces(tmp_path):
+def share_chunks(described):
+    """So that the pickle fetches objects that the shortcut made, late and early ones."""
+    entries = list(described.state_dict_metadata.values())
+    for number in range(11, len(entries), 11):
+        entries[number].chunks = list(entries[number - 1 - number % 7].chunks)
+
+
+@pytest.mark.parametrize("change", [lambda described: None, share_chunks])
+def test_metadata_of_many_pieces(tmp_path, change):
     """It is long enough for the shortcut, and has several frames."""
     tensors = {f"layer.{n}.é": torch.rand(300, 1, 2, 2) for n in range(100)}
     folder = save_in_pieces(tmp_path, tensors, grid([0, 1, 2, 106, 256, 300], [0, 1], [0, 1, 2], [0, 2]))
+    edit(folder, change)
     assert (folder / ".metadata").stat().st_size > 2**17
     some = list(tensors)[::11]
     checkpoint = lazyckpt.open(folder)

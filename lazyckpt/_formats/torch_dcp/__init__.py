@@ -85,11 +85,11 @@ def _read(sources: list[Source], limits: Limits) -> Index:
     with collector_paused():
         items = [item for _, pieces in catalogue.tensors.values() for item, _, _ in pieces.values()]
         check_apart([*catalogue.values.values(), *items])
+        for name, (record, pieces) in catalogue.tensors.items():
+            with blame(first.name, name):
+                record.encoding = _tiles(index, record, list(pieces.values()))
     values, remarks = load_values(catalogue.values, vocabulary)
-    for name, (record, pieces) in catalogue.tensors.items():
-        with blame(first.name, name):
-            record.encoding = _tiles(index, record, list(pieces.values()))
-        values[name] = record
+    values.update((name, record) for name, (record, _) in catalogue.tensors.items())
     tree = _unflatten(catalogue.paths, values, vocabulary.budget)
     return indexing.index_of("torch-dcp", tree, vocabulary, metadata=catalogue.metadata, remarks=remarks)
 

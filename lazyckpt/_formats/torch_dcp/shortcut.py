@@ -1,15 +1,17 @@
 """Reads the three small objects that the metadata has for every piece with one pattern, not opcode by opcode.
 
-It makes the same values as the pickle machine, and fills the same memo slots. Whatever it does not recognise,
-such as the first object of each class or one that a frame cuts in two, is left to the machine.
+It makes the same values as the pickle machine, and fills the memo slots that the pickle may fetch. Whatever it does
+not recognise, such as the first object of each class or one that a frame cuts in two, is left to the machine.
 """
 
+import math
 import re
-from functools import cache
+from bisect import bisect_left
+from functools import cache, cached_property
 from typing import Any
 
 from lazyckpt._formats.containers.pickle.budget import SALT
-from lazyckpt._formats.containers.pickle.shortcut import Execute
+from lazyckpt._formats.containers.pickle.shortcut import Execute, fetched_slots
 from lazyckpt._tree.values import Opaque, TorchSize
 
 _WORTH_IT = 1 << 16  # a shorter pickle is read in the time that the pattern takes to compile
@@ -49,24 +51,33 @@ class PieceShortcut:
         self._classes.clear()
         self._fields.clear()
 
+    @cached_property
+    def _fetched(self) -> list[float]:
+        return fetched_slots(self._data)
+
     def run(self, start: int, stack: list[Any], puts: int, execute: Execute) -> tuple[int, int]:
         """Takes as many objects as follow one another. Gives the position after them, and the new count of slots."""
-        data, classes, fields, remember = self._data, self._classes, self._fields, self.memo.update
+        data, classes, fields = self._data, self._classes, self._fields
         if len(data) < _WORTH_IT:
             return start, puts
-        match = _pattern().match
+        match, fetched = _pattern().match, -math.inf
         while found := match(data, start):
-            callee, *state_opcodes = found.groups()
+            callee, first, second, third, fourth = found.groups()
             state: dict[str, Any] = {}
             try:
-                kept = [Opaque(classes.get(callee) or self._class(callee), (), state), state]
-                for opcodes in filter(None, state_opcodes):
-                    name, state[name], more = fields.get(opcodes) or self._field(opcodes)
-                    kept += more
+                made = Opaque(classes.get(callee) or self._class(callee), (), state)
+                kept = [made, state]
+                for opcodes in (first, second, third, fourth):
+                    if opcodes:
+                        name, state[name], more = fields.get(opcodes) or self._field(opcodes)
+                        kept += more
             except (_Unusual, UnicodeDecodeError):
                 break
-            remember(enumerate(kept, puts + SALT))
-            stack.append(kept[0])
+            if fetched < puts:
+                fetched = self._fetched[bisect_left(self._fetched, puts)]
+            if fetched < puts + len(kept):
+                self.memo.update(enumerate(kept, puts + SALT))
+            stack.append(made)
             start, puts = found.end(), puts + len(kept)
         return start, puts
 

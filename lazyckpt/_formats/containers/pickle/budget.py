@@ -19,6 +19,7 @@ from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._limits import Limits, enforce
 from lazyckpt._sizes import MIB
 from lazyckpt._tree.allowance import Allowance
+from lazyckpt._tree.values import Opaque
 
 #: Added to integers from a file that serve as keys here, so that it cannot choose where they land.
 SALT = int.from_bytes(os.urandom(3))
@@ -59,9 +60,11 @@ class Budget(Allowance):
 
     def fill(self, target: dict[Any, Any] | set[Any], keys: list[Any], values: list[Any] | None = None) -> Any:
         """Add keys to a dict or set, provided that hashing and comparing them is cheap."""
-        if set(map(type, keys)) <= {str}:
+        kinds, timed = set(map(type, keys)), False
+        if kinds <= {str}:
             self.spend(sum(map(len, keys)) // prices.HASHED_CHARS_PER_UNIT)
-            timed = False
+        elif kinds == {Opaque}:  # whose hashes are their addresses, which a file cannot choose
+            self.spend(prices.KEY * len(keys))
         else:
             for key in keys:
                 if type(key) is not int or not -(2**60) < key < 2**60:

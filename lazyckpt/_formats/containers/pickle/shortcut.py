@@ -40,6 +40,27 @@ _RUN = rb"""
 Execute = Callable[[bytes], tuple[Any, int, bool]]
 
 
+def fetched_slots(data: bytes) -> list[float]:
+    """The memo slots that a pickle of protocol 4 or 5 may fetch, in order, and then infinity."""
+    return [*np.flatnonzero(_is_fetched(data, len(data))).tolist(), math.inf]
+
+
+def _is_fetched(data: bytes, limit: int) -> np.ndarray:
+    """For the slots below `limit`, up to one that is not. Any bytes that look like a fetch count, wherever they are."""
+    as_text = np.array([int(slot) for slot in re.findall(rb"g(\d{1,10})\n", data)], np.int64)
+    slots = np.concatenate([_long_arguments(data, "j")[1], np.arange(_FIRST_SLOT), as_text])
+    slots = slots[slots < limit]
+    fetched = np.zeros(slots.max() + 2, bool)
+    fetched[slots] = True
+    return fetched
+
+
+def _long_arguments(data: bytes, opcode: str) -> tuple[np.ndarray, np.ndarray]:
+    """Where an opcode's byte occurs, and the four bytes after each as a number."""
+    places = np.flatnonzero(np.frombuffer(data, np.uint8, len(data) - 4) == ord(opcode))
+    return places, np.ndarray(len(data) - 4, "<u4", data, 1, (1,))[places]
+
+
 class Shortcut:
     #: It takes over from the general loop when one of these is fetched from the memo.
     triggers = frozenset(f"torch._utils._rebuild_{name}" for name in ("tensor_v2", "tensor_v3", "parameter"))
@@ -63,22 +84,12 @@ class Shortcut:
 
     @cached_property
     def _stops(self) -> list[float]:
-        """The writes that must not be skipped: their positions if they are numbered, else their slots.
-
-        Any bytes that look like a fetch count as one, wherever they are.
-        """
+        """The writes that must not be skipped: their positions if they are numbered, else their slots."""
         data = self._data
-        codes = np.frombuffer(data, np.uint8, len(data) - 4)
-        arguments: np.ndarray = np.ndarray(len(codes), "<u4", data, 1, (1,))
-        as_text = [int(slot) for slot in re.findall(rb"g(\d{1,10})\n", data)]
-        slots = np.concatenate([arguments[codes == ord("j")], np.arange(_FIRST_SLOT), np.array(as_text, np.int64)])
-        slots = slots[slots < (1 << 24 if self._numbered else len(data))]
-        fetched = np.zeros(slots.max() + 2, bool)
-        fetched[slots] = True
         if not self._numbered:
-            return [*np.flatnonzero(fetched).tolist(), math.inf]
-        writes = np.flatnonzero(codes == ord("r"))
-        return [*writes[fetched[np.minimum(arguments[writes], len(fetched) - 1)]].tolist(), math.inf]
+            return fetched_slots(data)
+        fetched, (writes, slots) = _is_fetched(data, 1 << 24), _long_arguments(data, "r")
+        return [*writes[fetched.take(slots, mode="clip")].tolist(), math.inf]
 
     def run(self, start: int, stack: list[Any], puts: int, execute: Execute) -> tuple[int, int]:
         """Takes a tensor, and then as many pairs of a name and a tensor as follow it.
