@@ -8,13 +8,16 @@ from lazyckpt._storage.base import Source
 class Probe:
     """Keeps the two ends of a file, so that all the formats asked about it share the same few reads."""
 
-    def __init__(self, source: Source, limits: Limits, format: str | None = None) -> None:
+    def __init__(
+        self, source: Source, limits: Limits, format: str | None = None, ends: tuple[bytes, bytes] | None = None
+    ) -> None:
+        """`ends` are the file's first and last bytes, if the caller has them."""
         self.source = source
         self.limits = limits
         #: The format that the caller demands of this file, or else of the files that it names.
         self.format = format
-        self.head = bytes(source.read(0, min(source.size, source.costs.peek)))
-        self._tail = self.head if len(self.head) == source.size else b""
+        self.head, tail = ends or (bytes(source.read(0, min(source.size, source.costs.peek))), b"")
+        self._tail = self.head if len(self.head) == source.size else tail
         self._beyond = 0, b""  # the offset of what came just after the last read, and those bytes
         self._archive: Archive | None = None
 

@@ -146,6 +146,16 @@ def test_a_piece_costs_three_requests_even_if_it_is_columns(tmp_path, s3):
     assert checkpoint.stats.requests - before <= 3 * 16
 
 
+@pytest.mark.parametrize("rows", [2, 100, 300, 10_000])
+def test_neighbours_in_a_file_share_a_request_for_their_headers(tmp_path, s3, rows):
+    tensors = {f"w{n}": torch.rand(rows, 4) for n in range(20)}
+    folder = save_in_pieces(tmp_path / "step", tensors, grid([0, rows // 2, rows], [0, 4]))
+    checkpoint = lazyckpt.open(s3.put(folder))
+    before = checkpoint.stats.requests
+    assert_all_same(checkpoint.load("torch"), tensors)
+    assert checkpoint.stats.requests - before <= 2 * (2 * 20 + 1)
+
+
 def share_chunks(described):
     """So that the pickle fetches objects that the shortcut made, late and early ones."""
     entries = list(described.state_dict_metadata.values())

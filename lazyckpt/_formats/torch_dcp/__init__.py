@@ -19,6 +19,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.torch_dcp import safetensors_pieces
 from lazyckpt._formats.torch_dcp.items import Item, SavedTiles, check_apart, load_values
+from lazyckpt._formats.torch_dcp.seams import Seams
 from lazyckpt._formats.torch_dcp.shortcut import PieceShortcut
 from lazyckpt._garbage import collector_paused
 from lazyckpt._index.dtypes import DTYPES
@@ -81,13 +82,13 @@ def _read(sources: list[Source], limits: Limits) -> Index:
                     catalogue.add(_unpickled(source, data, vocabulary))
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
-    index = byte_record(Blob(first, 0, first.size), 0, first.size)
+    index, seams = byte_record(Blob(first, 0, first.size), 0, first.size), Seams()
     with collector_paused():
         items = [item for _, pieces in catalogue.tensors.values() for item, _, _ in pieces.values()]
         check_apart([*catalogue.values.values(), *items])
         for name, (record, pieces) in catalogue.tensors.items():
             with blame(first.name, name):
-                record.encoding = _tiles(index, record, list(pieces.values()))
+                record.encoding = _tiles(index, seams, record, list(pieces.values()))
     values, remarks = load_values(catalogue.values, vocabulary)
     values.update((name, record) for name, (record, _) in catalogue.tensors.items())
     tree = _unflatten(catalogue.paths, values, vocabulary.budget)
@@ -104,12 +105,12 @@ def _unpickled(source: Source, data: bytes, vocabulary: Vocabulary) -> Any:
         machine.memo.clear()
 
 
-def _tiles(index: Record, whole: Record, pieces: list[_Listed]) -> SavedTiles:
+def _tiles(index: Record, seams: Seams, whole: Record, pieces: list[_Listed]) -> SavedTiles:
     items, starts, shapes = zip(*pieces) if pieces else ((), (), ())
     firsts, sizes = np.array([starts, shapes], np.int64).reshape(2, len(pieces), len(whole.shape))
     for number in np.nonzero(sizes > np.array(whole.shape, np.int64) - firsts)[0]:
         raise _misfit(starts[number], shapes[number], whole.shape)
-    return SavedTiles(index, whole, list(items), firsts, firsts + sizes)
+    return SavedTiles(index, seams, whole, list(items), firsts, firsts + sizes)
 
 
 def _misfit(start: Shape, sizes: Shape, shape: Shape) -> FormatError:

@@ -19,6 +19,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._formats.siblings import Sibling
 from lazyckpt._formats.torch_dcp.safetensors_pieces import Embedded
+from lazyckpt._formats.torch_dcp.seams import REACH, Seams
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Box, Checksum, Encoding, Fetch, Record, Shape
 from lazyckpt._index.tiles import Tiled
@@ -50,15 +51,17 @@ class Item(msgspec.Struct, eq=False, gc=False):
         if self.offset + self.length > file.size:
             with blame(file.name):
                 raise cut_short(self.offset + self.length, file.size)
-        return SubRange(file, self.offset, self.length, peek=4 * KIB)  # which holds the index of a zip of one tensor
+        return SubRange(file, self.offset, self.length, peek=REACH)
 
 
 class SavedTiles(Tiled):
     """A tensor's pieces. Each one's header is read when it is first needed, so `index` stands for them as the part."""
 
-    def __init__(self, index: Record, whole: Record, items: list[Item], starts: np.ndarray, stops: np.ndarray) -> None:
+    def __init__(
+        self, index: Record, seams: Seams, whole: Record, items: list[Item], starts: np.ndarray, stops: np.ndarray
+    ) -> None:
         super().__init__(whole.dtype, whole.shape, [index], starts, stops)
-        self._items = items
+        self._items, self._seams = items, seams
         self._found: dict[int, Record] = {}
         self._finding: dict[int, Lock] = {}
         self.divisible = not any(item.transforms for item in items)
@@ -76,7 +79,8 @@ class SavedTiles(Tiled):
 
     def _find(self, number: int) -> Record:
         item, start = self._items[number], self.starts[number]
-        piece = _Piece(item, self.dtype, tuple(start.tolist()), tuple((self.stops[number] - start).tolist()))
+        shape = tuple((self.stops[number] - start).tolist())
+        piece = _Piece(item, self._seams, self.dtype, tuple(start.tolist()), shape)
         if item.transforms:
             return Record(self.dtype, piece.shape, encoding=_Compressed(piece, self.parts))
         return piece.load()
@@ -88,23 +92,33 @@ class SavedTiles(Tiled):
 
 class _Piece(msgspec.Struct):
     item: Item
+    seams: Seams
     dtype: DType
     start: Shape
     shape: Shape
 
     def load(self) -> Record:
         """Read its header. One that is compressed is decoded into memory."""
-        item, limits = self.item, self.item.file.limits
+        item = self.item
         with blame(item.file.location.name):
             if item.within:
                 embedded, name = item.within
                 record = embedded.piece(name, self.start)
             else:
-                source = _decoded(item, item.open(), math.prod(self.shape) * self.dtype.itemsize + MIB)
-                record = _load(source, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
+                record = self._from_zip()
             described = self.dtype.native, self.shape
             if not isinstance(record, Record) or (record.dtype.native, record.shape) != described:
                 raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
+        return record
+
+    def _from_zip(self) -> Any:
+        item, limits = self.item, self.item.file.limits
+        source = _decoded(item, item.open(), math.prod(self.shape) * self.dtype.itemsize + MIB)
+        ends = None if item.transforms else self.seams.ends(item.file.open(), item.offset, item.offset + item.length)
+        probe = Probe(source, limits, ends=ends)
+        record = _load(probe, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
+        if isinstance(record, Record) and record.blob and (guess := record.blob.guess()):
+            record.blob.settle(probe.read(guess.proof_offset, guess.proof_size))  # which is in the head, as a rule
         return record
 
 
@@ -142,8 +156,8 @@ def _decoded(item: Item, stored: Source, most: float) -> Source:
     return BufferSource(data, OpenState(), stored.name)
 
 
-def _load(source: Source, vocabulary: Vocabulary) -> Any:
-    return torch_zip.TorchArchive(Probe(source, vocabulary.budget.limits), vocabulary).load(b"data")
+def _load(probe: Probe, vocabulary: Vocabulary) -> Any:
+    return torch_zip.TorchArchive(probe, vocabulary).load(b"data")
 
 
 def check_apart(items: Iterable[Item]) -> None:
@@ -178,7 +192,7 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
             budget.parse(min(source.size, _SMALL) if source is sources[item] else source.size)
             budget.spend(prices.ARCHIVE)
             if source.read(0, min(source.size, 4)) == b"PK\x03\x04":
-                values[name] = _load(source, vocabulary)
+                values[name] = _load(Probe(source, budget.limits), vocabulary)
             else:  # a planner may write any bytes
                 budget.parse(source.size)
                 values[name] = bytes(source.read(0, source.size))
