@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -233,6 +234,8 @@ def run_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -
     cancelled = False
     try:
         for _ in range(min(workers, len(items))):
+            if not length_hint(positions):
+                break  # those that have started have taken all the items
             threads.append(Background(work, stop, awaited=True))
         for thread in threads:
             try:

@@ -1,5 +1,6 @@
 import itertools
 import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import lazyckpt
-from lazyckpt._engine.devices import table
+from lazyckpt._engine.devices import loading, table
 from lazyckpt._engine.devices.pool import Buffer, Pool
 from lazyckpt._storage.local.files import LocalFile
 from tests.devices.copiers import BUFFERS, LateCopy, LateDeviceCopier, Rig, buffer_size, rig  # noqa: F401
@@ -190,6 +191,24 @@ def test_what_cannot_be_cut_is_computed_once_and_may_use_the_device(rig, saved):
 
     assert_same(lazyckpt.defer(doubled, stored, framework="torch").torch(rig.device).cpu(), weight * 2)
     assert calls == [weight.shape]
+
+
+@pytest.mark.parametrize("buffer_size", [1 << 16])
+def test_a_buffer_outside_the_pool_goes_once_it_is_copied(rig, saved, monkeypatch):
+    weight, buffers, alive = torch.randn(100_000), [], []
+    stored, make = lazyckpt.open(saved(weight))[""], loading.empty
+
+    def noting(*arguments):
+        alive.append(sum(each() is not None for each in buffers))
+        buffers.append(weakref.ref(memory := make(*arguments)))
+        return memory
+
+    monkeypatch.setattr(loading, "empty", noting)
+    monkeypatch.setattr(LocalFile, "costs", replace(LocalFile.costs, workers=1))
+    lazy = [lazyckpt.defer(lambda values, n=n: values + n, stored, framework="torch") for n in range(6)]
+    for n, tensor in enumerate(lazyckpt.materialize(lazy, "torch", device=rig.device)):
+        assert_same(tensor.cpu(), weight + n)
+    assert alive == [0] * 6
 
 
 def test_from_s3(rig, saved, tensors, s3):

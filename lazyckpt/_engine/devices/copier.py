@@ -33,7 +33,7 @@ class DeviceCopier:
 
     def submit(self, work: Callable[[], None]) -> Event | None:
         """Start the torch operations in `work`, from any thread. `None` if they have already finished."""
-        with _one_at_a_time:
+        with _one_at_a_time.plain:
             work()
         return None
 

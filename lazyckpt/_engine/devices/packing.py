@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from lazyckpt._engine.devices.copier import DeviceCopier
-from lazyckpt._engine.devices.slots import BufferPlan, BufferSlot, DeviceCopies
+from lazyckpt._engine.devices.slots import FEW, BufferPlan, BufferSlot, DeviceCopies
 from lazyckpt._engine.memory import ALIGNMENT, phase_of
 from lazyckpt._index.records import c_strides
 from lazyckpt._index.view import View, blocks
@@ -54,7 +54,7 @@ def pack(copier: DeviceCopier, kinds: Iterable[DeviceCopies]) -> list[Queue]:
             plan.size = start + nbytes
             plan.gathers.append((view, kind.dtype.carrier, start, kind.convert))
             plan.slots.append(BufferSlot((target,), dtype, view.shape, c_strides(view.shape, 1), start // itemsize))
-            plan.rearranges |= target.dtype != dtype or not target.is_contiguous()
+            plan.is_staged |= len(plan.slots) > FEW or target.dtype != dtype or not target.is_contiguous()
     return _queues(plans)
 
 

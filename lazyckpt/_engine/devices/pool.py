@@ -65,7 +65,7 @@ class Pool:
             if buffer.copy is not None:
                 buffer.copy.synchronize()
             buffer.copy = use(buffer)
-            with self._lock:
+            with self._lock.plain:
                 self._lent.discard(loan)
                 self._idle.append(buffer)
         finally:
@@ -74,8 +74,8 @@ class Pool:
     def _take(self, loan: object) -> Buffer | None:
         """An idle buffer, or `None` if the pool has room and the caller should allocate one."""
         while True:
-            with self._lock:
-                may_grow = len(self) < self.count
+            with self._lock.plain:
+                may_grow = len(self._idle) + len(self._lent) < self.count
                 if self._idle or may_grow:
                     self._lent.add(loan)
                     if self._idle and (not may_grow or (copy := self._idle[0].copy) is None or copy.query()):

@@ -6,18 +6,21 @@ often one range of one file, and a tensor's bytes are found in it by their posit
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import chain, count, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, pairwise, repeat
 from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from lazyckpt._engine.devices.slots import BufferPlan, BufferRead, BufferSlot, DeviceCopies
+from lazyckpt._engine.devices.slots import FEW, BufferPlan, BufferRead, BufferSlot, DeviceCopies
 from lazyckpt._errors import blame
 from lazyckpt._index.records import Blob, c_strides
 from lazyckpt._storage.base import Source
 from lazyckpt._storage.pages import PAGE
+
+T = TypeVar("T")
 
 
 def crosses_as_stored(copies: DeviceCopies) -> bool:
@@ -111,24 +114,29 @@ class RangePlan:
     def _add_reads(self, ranges: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> None:
         source, offset, position, length = ranges
         which, skipped, buffer, start, length = _cut(position, length, self._size)
-        by_end = np.argsort(ends)
-        named = rows[by_end.take(np.searchsorted(ends[by_end], position[which] + skipped, "right"), mode="clip")]
-        self.buffers = [BufferPlan(self._copier) for _ in range(buffer[-1] + 1)]
-        columns = np.stack([buffer, source[which], offset[which] + skipped, start, length, named], axis=1)
-        for number, holder, at, first, size, row in columns.tolist():
-            plan = self.buffers[number]
-            plan.reads.append(BufferRead(self._sources[holder], at, first, size, self._views[row].name))
-            plan.size = first + size
+        by_end = ends.argsort()
+        named = rows[by_end.take(ends[by_end].searchsorted(position[which] + skipped, "right"), mode="clip")]
+        sources, names = _picked(self._sources, source[which]), map(attrgetter("name"), _picked(self._views, named))
+        offsets = (offset[which] + skipped).tolist()
+        reads = list(map(BufferRead, sources, offsets, start.tolist(), length.tolist(), names))
+        bounds = buffer.searchsorted(np.arange(buffer[-1] + 2)).tolist()
+        sizes = (start + length).tolist()
+        self.buffers = [
+            BufferPlan(self._copier, sizes[stop - 1], [], reads[first:stop]) for first, stop in pairwise(bounds)
+        ]
 
     def _add_slots(self, rows: np.ndarray, position: np.ndarray, length: np.ndarray) -> None:
-        is_whole = (position % self._size + length <= self._size) & ~self._as_bytes[rows]
+        buffer, start = np.divmod(position, self._size)
+        is_crowded = np.bincount(buffer) > FEW
+        self._stage(np.flatnonzero(is_crowded))
+        is_whole = is_crowded[buffer] & (start + length <= self._size) & ~self._as_bytes[rows]
         if is_whole.any():
             self._add_whole(rows[is_whole], position[is_whole])
         if not is_whole.all():
             self._add_parts(rows[~is_whole], position[~is_whole], length[~is_whole])
 
     def _add_whole(self, rows: np.ndarray, position: np.ndarray) -> None:
-        """Tensors of one kind that lie in a buffer at even steps share a slot."""
+        """For buffers that hold many tensors. Those of one kind that lie at even steps share a slot."""
         buffer, start = np.divmod(position, self._size)
         kind = self._kind[rows]
         order = np.lexsort((start, kind, buffer))
@@ -137,7 +145,7 @@ class RangePlan:
         follows = (buffer[1:] == buffer[:-1]) & (kind[1:] == kind[:-1])
         follows[1:] &= ~follows[:-1] | (steps[1:-1] == steps[:-2])
         firsts = np.flatnonzero(np.concatenate([[True], ~follows]))
-        targets = list(map(self._targets.__getitem__, rows.tolist()))
+        targets = list(_picked(self._targets, rows))
         shapes = [each.views[0].shape for each in self._kinds]
         strides = [c_strides(shape, 1) for shape in shapes]
         columns = np.stack([buffer, kind, start, steps], axis=1)[firsts].tolist()
@@ -147,29 +155,39 @@ class RangePlan:
             if stop - first > 1:
                 slot.shape, slot.strides = (stop - first, *slot.shape), (step // dtype.itemsize, *slot.strides)
             self.buffers[number].slots.append(slot)
-            self.buffers[number].rearranges |= self._casts[k]
 
     def _add_parts(self, rows: np.ndarray, position: np.ndarray, length: np.ndarray) -> None:
-        """A tensor that spans several buffers is flattened, and split where they end."""
+        """These tensors are flattened, and split where buffers end."""
         which, _, buffer, start, length = _cut(position, length, self._size)
         kind, as_bytes = self._kind[rows], self._as_bytes[rows]
-        itemsize = np.where(as_bytes, 1, np.array([dtype.itemsize for dtype in self._dtypes])[kind])[which]
-        numbers, starts, lengths = buffer.tolist(), (start // itemsize).tolist(), (length // itemsize).tolist()
-        bounds = pairwise(np.searchsorted(which, np.arange(len(rows) + 1)).tolist())
-        for row, k, is_bytes, (first, stop) in zip(rows.tolist(), kind.tolist(), as_bytes.tolist(), bounds):
-            flat, dtype = self._targets[row].view(-1), self._dtypes[k]
-            if is_bytes:
-                flat, dtype = flat.as_strided(flat.shape, (1,)).view(torch.uint8), torch.uint8
-            for n, part in enumerate(flat.split_with_sizes(lengths[first:stop]), first):
-                plan = self.buffers[numbers[n]]
-                plan.slots.append(BufferSlot((part,), dtype, (lengths[n],), (1,), starts[n]))
-                plan.rearranges |= self._casts[k]
+        flats = list(map(torch.Tensor.flatten, _picked(self._targets, rows)))
+        for n in np.flatnonzero(as_bytes).tolist():
+            flats[n] = flats[n].as_strided(flats[n].shape, (1,)).view(torch.uint8)
+        types = [*self._dtypes, torch.uint8]
+        type_of = np.where(as_bytes, -1, kind)[which]
+        itemsize = np.array([dtype.itemsize for dtype in types])[type_of]
+        lengths, parts = (length // itemsize).tolist(), list[torch.Tensor]()
+        for flat, many in zip(flats, np.bincount(which).tolist()):
+            parts += flat.split_with_sizes(lengths[len(parts) : len(parts) + many]) if many > 1 else (flat,)
+        starts = (start // itemsize).tolist()
+        slots = map(BufferSlot, zip(parts), _picked(types, type_of), zip(lengths), repeat((1,)), starts)
+        for plan, slot in zip(_picked(self.buffers, buffer), slots):
+            plan.slots.append(slot)
+        self._stage(buffer[np.array(self._casts)[kind[which]]])
+
+    def _stage(self, buffers: np.ndarray) -> None:
+        for plan in _picked(self.buffers, buffers):
+            plan.is_staged = True
 
     def _add_proofs(self, guessed: list[int], position: np.ndarray, length: np.ndarray) -> None:
         proofs = [memoryview(bytearray(size)) for size in length.tolist()]
         self._proofs = dict(zip(guessed, proofs))
         for which, skipped, number, start, size in zip(*map(np.ndarray.tolist, _cut(position, length, self._size))):
             self.buffers[number].proofs.append((start, proofs[which][skipped : skipped + size]))
+
+
+def _picked(items: Sequence[T], numbers: np.ndarray) -> Iterator[T]:
+    return map(items.__getitem__, numbers.tolist())
 
 
 def _lay_out(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

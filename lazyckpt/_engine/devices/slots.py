@@ -12,6 +12,9 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 from lazyckpt._storage.base import Source
 
+#: More tensors than this in a buffer cross in one copy, and are dealt out on the device.
+FEW = 16
+
 
 class DeviceCopies(msgspec.Struct, gc=False):
     """Views that differ only in where their records lie, and for each a tensor of its shape to put it in.
@@ -64,5 +67,7 @@ class BufferPlan(msgspec.Struct, gc=False):
     gathers: list[tuple[View, Any, int, Convert | None]] = []
     #: Bytes that settle a guessed offset: where they start in the buffer, and the memory to keep them in.
     proofs: list[tuple[int, memoryview]] = []
-    #: Whether some slot needs a cast or a permutation, which the device does in its own memory.
-    rearranges: bool = False
+    #: Whether it crosses in one copy, to be dealt out, cast or permuted on a device that copies behind the host's back.
+    is_staged: bool = False
+    #: The views of the buffer that were copied from. They go when the load ends, since freeing one lets go of the GIL.
+    spent: list[torch.Tensor] = []
