@@ -53,7 +53,7 @@ class _Progress(ABC):
 
     def _conclude(self, found: str) -> None:
         if fault := mismatch(self.checksum.algorithm, found, self.checksum.digest.lower()):
-            with blame(self.checksum.covers.file, self.name):
+            with blame(self.checksum.covers.file, self.name or None):
                 raise IntegrityError(f"it is damaged: {fault}; to write it as it is, pass check=False or --no-check")
 
 
@@ -208,6 +208,12 @@ class Checker:
         self._count(view, offset, len(data), len(data))
         for each, start, part in self._overlaps(view, offset, len(data)):
             each.take(start, data[part])
+
+
+def watch_whole(view: View, data: memoryview) -> None:
+    """Show any checker all the bytes of a view's blob at once. It keeps nothing, so a blob in memory can be let go."""
+    if _CHECKER.get():
+        Checker()._take(view, 0, data)
 
 
 @contextmanager

@@ -32,16 +32,15 @@ class Expansion:
         #: Of records that must be decoded. They are in box order.
         self.encoded: list[Copy] = []
         self._afterwards: list[Callable[[], None]] = []
-        self._waiting: list[tuple[Copy, Tiled, dict[int, Share]]] = []  # for their tiles to be found
+        self._waiting: list[tuple[Copy, Tiled, int, Share, View | None]] = []  # until all their tiles are found
         for copy in copies:
             self._add(copy)
         while self._waiting:
             waiting, self._waiting = self._waiting, []
-            _find([(copy.view, tiling, shares) for copy, tiling, shares in waiting], workers)
-            for copy, tiling, shares in waiting:
-                for number, (place, box) in shares.items():
-                    view = tiling.tile(number).narrowed(box, copy.view.name)
-                    self._add(Copy(view, part_of(copy.target, place), copy.convert))
+            _find([(copy.view, tiling, n) for copy, tiling, n, _, tile in waiting if tile is None], workers)
+            for copy, tiling, number, (place, box), tile in waiting:
+                view = (tile or tiling.tile(number)).narrowed(box, copy.view.name)
+                self._add(Copy(view, part_of(copy.target, place), copy.convert))
 
     def finish(self) -> None:
         """Move what went to temporaries on to its targets, the innermost first."""
@@ -61,7 +60,8 @@ class Expansion:
         elif isinstance(encoding, Tiled):
             copy = _forward(self._ascending(copy))
             with blame(copy.view.record.file, copy.view.name):
-                self._waiting.append((copy, encoding, encoding.shares(copy.view.box)))
+                for number, share in encoding.shares(copy.view.box).items():
+                    self._waiting.append((copy, encoding, number, share, encoding.at_hand(number, share[1])))
         elif isinstance(encoding, Reshaped):
             self._add_reshaped(_forward(self._ascending(copy)), encoding)
         else:
@@ -122,11 +122,11 @@ def _cast_then(encoding: Cast, convert: Convert | None, values: np.ndarray, out:
 
 
 def find_tiles(views: Iterable[View]) -> None:
-    """Find the tiles of all these views side by side, for a reader that will go on to take them a few at a time."""
-    _find([touched for view in views for touched in _touched(view)], None)
+    """Find side by side the tiles that reads of these views will need, for a reader that takes a few at a time."""
+    _find([tile for view in views for tile in _unfound(view)], None)
 
 
-def _touched(view: View) -> Iterator[tuple[View, Tiled, Iterable[int]]]:
+def _unfound(view: View) -> Iterator[tuple[View, Tiled, int]]:
     encoding, rank = view.record.encoding, len(view.record.shape)
     if encoding is None or not encoding.is_transparent or not view.size:
         return
@@ -134,19 +134,20 @@ def _touched(view: View) -> Iterator[tuple[View, Tiled, Iterable[int]]]:
     if isinstance(encoding, Tiled):
         with blame(view.record.file, view.name):
             shares = encoding.shares(box[:rank])
-        yield view, encoding, shares
         for number, (_, part) in shares.items():
-            if encoding.is_found(number):
-                yield from _touched(encoding.tile(number).narrowed(part, view.name))
+            if tile := encoding.at_hand(number, part):
+                yield from _unfound(tile.narrowed(part, view.name))
+            else:
+                yield view, encoding, number
     elif isinstance(encoding, Reshaped):
         for _, part in encoding.shares(box[:rank]) or ():
-            yield from _touched(View.of_box(encoding.parts[0], view.name, part))
+            yield from _unfound(View.of_box(encoding.parts[0], view.name, part))
     else:
-        yield from _touched(View.of_box(encoding.parts[0], view.name, box))
+        yield from _unfound(View.of_box(encoding.parts[0], view.name, box))
 
 
-def _find(touched: Sequence[tuple[View, Tiled, Iterable[int]]], workers: int | None) -> None:
-    views = {(tiling, n): view for view, tiling, numbers in touched for n in numbers if not tiling.is_found(n)}
+def _find(tiles: Sequence[tuple[View, Tiled, int]], workers: int | None) -> None:
+    views = {(tiling, number): view for view, tiling, number in tiles}
 
     def find(tile: tuple[Tiled, int]) -> None:
         with blame(views[tile].record.file, views[tile].name):

@@ -35,9 +35,9 @@ class Tiled(Transparent):
     def tile(self, number: int) -> View:
         """Its values. This may read, the first time."""
 
-    def is_found(self, number: int) -> bool:
-        """Whether `tile` answers without reading."""
-        return True
+    def at_hand(self, number: int, box: Box) -> View | None:
+        """Its values for a read of this box of it, or `None` if `tile` would first have to read."""
+        return self.tile(number)
 
     def workers(self) -> int:
         """How many tiles are worth finding at once."""

@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -137,23 +138,61 @@ def test_a_row_reads_only_its_part_of_the_pieces_it_touches(tmp_path, s3):
             checkpoint["big"][0].numpy()
 
 
-def test_a_piece_costs_three_requests_even_if_it_is_columns(tmp_path, s3):
+def test_a_small_piece_that_is_wanted_whole_costs_one_request_even_if_it_is_columns(tmp_path, s3):
     tensor = torch.rand(4096, 256)
     folder = save_in_pieces(tmp_path / "step", {"w": tensor}, grid([0, 4096], range(0, 257, 16)))
-    checkpoint = lazyckpt.open(s3.put(folder))
-    before = checkpoint.stats.requests
-    assert_same(checkpoint["w"].torch(), tensor)
-    assert checkpoint.stats.requests - before <= 3 * 16
+    for read in (lambda lazy: lazy.torch(), lambda lazy: saved_again(lazy, tmp_path)):
+        checkpoint = lazyckpt.open(s3.put(folder))
+        before = checkpoint.stats.requests
+        assert_same(read(checkpoint["w"]), tensor)
+        assert checkpoint.stats.requests - before == 16
 
 
-@pytest.mark.parametrize("rows", [2, 100, 300, 10_000])
+def saved_again(lazy, tmp_path):
+    (path := tmp_path / "again.pt").unlink(missing_ok=True)
+    lazyckpt.save({"w": lazy}, path)
+    return torch.load(path)["w"]
+
+
+@pytest.mark.parametrize("rows", [4, 100, 300, 10_000])
 def test_neighbours_in_a_file_share_a_request_for_their_headers(tmp_path, s3, rows):
     tensors = {f"w{n}": torch.rand(rows, 4) for n in range(20)}
     folder = save_in_pieces(tmp_path / "step", tensors, grid([0, rows // 2, rows], [0, 4]))
     checkpoint = lazyckpt.open(s3.put(folder))
     before = checkpoint.stats.requests
-    assert_all_same(checkpoint.load("torch"), tensors)
+    found = lazyckpt.materialize({name: lazy[1:-1] for name, lazy in checkpoint.items()}, "torch")
+    assert_all_same(found, {name: tensor[1:-1] for name, tensor in tensors.items()})
     assert checkpoint.stats.requests - before <= 2 * (2 * 20 + 1)
+
+
+@pytest.mark.parametrize("extensions", [None, [ZStandard()]])
+def test_remote_pieces_of_any_layout(tmp_path, s3, extensions):
+    base = torch.rand(6, 5, 4)
+    tensors = {
+        "permuted": base.permute(2, 0, 1),
+        "scalar": torch.tensor(7),
+        "half": base.bfloat16(),
+        "mask": base > 0.5,
+    }
+    dcp.save(tensors, storage_writer=dcp.FileSystemWriter(tmp_path / "step", _extensions=extensions), no_dist=True)
+    url = s3.put(tmp_path / "step")
+    assert_all_same(lazyckpt.open(url).load("torch"), {name: each.contiguous() for name, each in tensors.items()})
+    assert_same(lazyckpt.open(url)["permuted"][::-1].T.numpy(), tensors["permuted"].numpy()[::-1].T)
+    assert_same(lazyckpt.open(url)["permuted"][[3, 1], 2:].numpy(), tensors["permuted"].numpy()[[3, 1], 2:])
+    assert_same(lazyckpt.open(url)["half"].astype("float32").torch(), base.bfloat16().float())
+
+
+def test_converting_compressed_pieces_lets_each_one_go(tmp_path):
+    tensors = {f"w{n}": torch.rand(1024, 256) for n in range(96)}
+    dcp.save(tensors, storage_writer=dcp.FileSystemWriter(tmp_path / "step", _extensions=[ZStandard()]), no_dist=True)
+    tracemalloc.start()
+    try:
+        lazyckpt.convert(tmp_path / "step", tmp_path / "whole.pt")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_all_same(torch.load(tmp_path / "whole.pt"), tensors)
+    assert peak < 48 << 20
 
 
 def share_chunks(described):
@@ -222,7 +261,14 @@ def test_metadata_that_lies(tmp_path, change, cause):
         lazyckpt.open(tmp_path).load()
 
 
-def test_a_damaged_piece_fails_verify(tmp_path):
-    file = save_in_pieces(tmp_path, {"w": torch.full((6,), 7.0)}, grid([0, 3, 6])) / "__1_0.distcp"
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_damaged_piece_fails_verify_and_convert(tmp_path, s3, is_remote):
+    folder = save_in_pieces(tmp_path / "step", {"w": torch.full((6,), 7.0)}, grid([0, 3, 6]))
+    file = folder / "__1_0.distcp"
     file.write_bytes(file.read_bytes().replace(np.float32(7).tobytes(), bytes(4), 1))
-    assert not lazyckpt.verify(lazyckpt.open(tmp_path))
+    source = s3.put(folder) if is_remote else folder
+    assert not lazyckpt.verify(lazyckpt.open(source))
+    with pytest.raises(lazyckpt.IntegrityError, match=r"__1_0\.distcp.*'w'.*crc32"):
+        lazyckpt.convert(source, tmp_path / "out.pt")
+    lazyckpt.convert(source, tmp_path / "out.pt", check=False)
+    assert torch.load(tmp_path / "out.pt")["w"].tolist() == [7, 7, 7, 0, 7, 7]

@@ -25,7 +25,6 @@ from lazyckpt._threads import check_cancelled, run_parallel
 
 def fill_devices(kinds: Sequence[DeviceCopies], advance: Advance | None = None) -> None:
     """Fill the targets. When this returns or raises, no copy is under way."""
-    find_tiles(view for kind in kinds if kind.views[0].record.encoding for view in kind.views)
     by_copier: dict[DeviceCopier, list[DeviceCopies]] = defaultdict(list)
     for kind in kinds:
         by_copier[kind.copier].append(kind)
@@ -80,8 +79,10 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
     if not plans:
         return
     pool = plans[0].copier.pool
+    gathered = [view for plan in plans for view, *_ in plan.gathers]
+    find_tiles(gathered)
     sources = {read.source for plan in plans for read in plan.reads}
-    sources.update(source for plan in plans for view, *_ in plan.gathers for source in view.record.sources())
+    sources.update(source for view in gathered for source in view.record.sources())
     advised = max((source.costs.workers for source in sources), default=1)
     # A fifth of the pool is left for the copies under way.
     room = pool.count * pool.size * 4 // 5 // max(pool.size, *(plan.size for plan in plans))

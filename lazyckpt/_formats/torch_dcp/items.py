@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from lazyckpt._engine import geometry
+from lazyckpt._engine.checksums import watch_whole
 from lazyckpt._errors import FormatError, blame
 from lazyckpt._formats import torch_zip
 from lazyckpt._formats.containers.pickle import indexing, prices
@@ -35,6 +37,7 @@ from lazyckpt._tree.values import Opaque
 
 _ZSTD = "stream.zstd/1"
 _PIECE_UNITS = 20_000  # a piece's pickle is one tensor, which takes a few hundred
+_ONE_REQUEST = 3 * MIB  # a remote piece up to this size is sooner read with its header and copied than found first
 _SMALL = 64 * KIB  # values up to this size are fetched whole, together with their neighbours
 
 
@@ -64,26 +67,34 @@ class SavedTiles(Tiled):
         self._items, self._seams = items, seams
         self._found: dict[int, Record] = {}
         self._finding: dict[int, Lock] = {}
+        self._is_remote = any(source.costs.remote for source in index.sources())
         self.divisible = not any(item.transforms for item in items)
 
-    def is_found(self, number: int) -> bool:
-        return number in self._found
+    def at_hand(self, number: int, box: Box) -> View | None:
+        if number in self._found:
+            return self.tile(number)
+        item = self._items[number]
+        if self._is_remote and item.length <= _ONE_REQUEST and not item.within:
+            piece = self._piece(number)
+            if tuple(map(len, box)) == piece.shape:
+                return View.whole(self._whole(piece), "")
+        return None
 
     def tile(self, number: int) -> View:
         if number not in self._found:
             with self._finding.setdefault(number, Lock()):  # several threads may want it, and one reads its header
                 if number not in self._found:
-                    self._found[number] = self._find(number)
+                    piece = self._piece(number)
+                    self._found[number] = self._whole(piece) if piece.item.transforms else piece.find(self._seams)
             self._finding.pop(number, None)
         return View.whole(self._found[number], "")
 
-    def _find(self, number: int) -> Record:
-        item, start = self._items[number], self.starts[number]
-        shape = tuple((self.stops[number] - start).tolist())
-        piece = _Piece(item, self._seams, self.dtype, tuple(start.tolist()), shape)
-        if item.transforms:
-            return Record(self.dtype, piece.shape, encoding=_Compressed(piece, self.parts))
-        return piece.load()
+    def _piece(self, number: int) -> "_Piece":
+        start, shape = self.starts[number], self.stops[number] - self.starts[number]
+        return _Piece(self._items[number], self.dtype, tuple(start.tolist()), tuple(shape.tolist()))
+
+    def _whole(self, piece: "_Piece") -> Record:
+        return Record(self.dtype, piece.shape, encoding=_InMemory(piece, self.parts))
 
     def checksums(self) -> tuple[Checksum, ...]:
         found = run_parallel(lambda n: self.tile(n).record.checksums(), range(len(self._items)), self.workers())
@@ -92,38 +103,49 @@ class SavedTiles(Tiled):
 
 class _Piece(msgspec.Struct):
     item: Item
-    seams: Seams
     dtype: DType
     start: Shape
     shape: Shape
 
-    def load(self) -> Record:
-        """Read its header. One that is compressed is decoded into memory."""
+    def find(self, seams: Seams) -> Record:
+        """Read its header."""
         item = self.item
         with blame(item.file.location.name):
             if item.within:
                 embedded, name = item.within
-                record = embedded.piece(name, self.start)
-            else:
-                record = self._from_zip()
-            described = self.dtype.native, self.shape
-            if not isinstance(record, Record) or (record.dtype.native, record.shape) != described:
-                raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
-        return record
+                return self._checked(embedded.piece(name, self.start))
+            source = item.open()
+            ends = seams.ends(item.file.open(), item.offset, item.offset + item.length)
+            return self._parsed(Probe(source, item.file.limits, ends=ends))
 
-    def _from_zip(self) -> Any:
-        item, limits = self.item, self.item.file.limits
-        source = _decoded(item, item.open(), math.prod(self.shape) * self.dtype.itemsize + MIB)
-        ends = None if item.transforms else self.seams.ends(item.file.open(), item.offset, item.offset + item.length)
-        probe = Probe(source, limits, ends=ends)
-        record = _load(probe, indexing.new_vocabulary(source, Budget(limits, item.length, _PIECE_UNITS)))
-        if isinstance(record, Record) and record.blob and (guess := record.blob.guess()):
+    def read(self) -> tuple[Record, np.ndarray]:
+        """Read all of it, and decode it if it is compressed. Gives its record, and the bytes of that one's source."""
+        item = self.item
+        with blame(item.file.location.name):
+            stored = item.open()
+            if item.transforms:
+                most = math.prod(self.shape) * self.dtype.itemsize + MIB
+                data = np.frombuffer(_decoded(item, stored, most), np.uint8)
+            else:
+                stored.read_into(0, [(data := np.empty(stored.size, np.uint8)).data])
+            ends = data[:REACH].tobytes(), data[-REACH:].tobytes()
+            return self._parsed(Probe(_in_memory(data, stored), item.file.limits, ends=ends)), data
+
+    def _parsed(self, probe: Probe) -> Record:
+        budget = Budget(probe.limits, self.item.length, _PIECE_UNITS)
+        record = self._checked(_load(probe, indexing.new_vocabulary(probe.source, budget)))
+        if record.blob and (guess := record.blob.guess()):
             record.blob.settle(probe.read(guess.proof_offset, guess.proof_size))  # which is in the head, as a rule
         return record
 
+    def _checked(self, record: Any) -> Record:
+        if not isinstance(record, Record) or (record.dtype.native, record.shape) != (self.dtype.native, self.shape):
+            raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
+        return record
 
-class _Compressed(Encoding):
-    """A piece that is decoded whole for each read, and then let go."""
+
+class _InMemory(Encoding):
+    """A piece that each read takes whole, with its header, and then lets go."""
 
     divisible = False
 
@@ -132,15 +154,24 @@ class _Compressed(Encoding):
         self._piece = piece
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        return fetch([(self._piece.load(), box)])[0]
+        record, data = self._piece.read()
+        if record.blob is None or not isinstance(record.blob.source, BufferSource):  # it needs decoding in its turn
+            return fetch([(record, box)])[0]
+        record.blob.source.release()  # parsing left cycles, which would keep the bytes until the collector runs
+        stored = data[record.blob.offset :][: record.blob.size]
+        watch_whole(View.whole(record, ""), stored.data)
+        values = geometry.gather(stored, *geometry.lay_out(record, box), record.dtype.stored)
+        return values.astype(record.dtype.carrier, copy=False)
 
     def checksums(self) -> tuple[Checksum, ...]:
-        return self._piece.load().checksums()
+        return self._piece.read()[0].checksums()
 
 
-def _decoded(item: Item, stored: Source, most: float) -> Source:
-    if not item.transforms:
-        return stored
+def _in_memory(data: Any, origin: Source) -> Source:
+    return BufferSource(data, OpenState(), origin.name)  # the origin has counted the bytes
+
+
+def _decoded(item: Item, stored: Source, most: float) -> bytearray:
     if item.transforms != (_ZSTD,):
         raise FormatError(f"it is stored through {', '.join(item.transforms)[:200]!r}, and only {_ZSTD} is known")
     allowed = math.inf if (bound := item.file.limits.max_index_bytes) is None else bound // 4 + 64 * stored.size
@@ -153,7 +184,7 @@ def _decoded(item: Item, stored: Source, most: float) -> Source:
             raise FormatError("a compressed piece is larger than the metadata describes")
         if len(data) > allowed:
             raise Budget(item.file.limits, 0).refusal("an item is compressed too tightly to be decoded safely")
-    return BufferSource(data, OpenState(), stored.name)
+    return data
 
 
 def _load(probe: Probe, vocabulary: Vocabulary) -> Any:
@@ -188,7 +219,9 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
             values[name] = Opaque("missing", (item.file.location.name,))
             continue
         with blame(item.file.location.name, name):
-            source = _decoded(item, sources[item], math.inf)
+            source = sources[item]
+            if item.transforms:
+                source = _in_memory(_decoded(item, source, math.inf), source)
             budget.parse(min(source.size, _SMALL) if source is sources[item] else source.size)
             budget.spend(prices.ARCHIVE)
             if source.read(0, min(source.size, 4)) == b"PK\x03\x04":
@@ -208,5 +241,4 @@ def _fetch(items: list[Item]) -> dict[Item, Source]:
         return {}
     sources = {item: item.open() for item in items if item.length > _SMALL}
     small = {item: (item.offset, item.offset + item.length) for item in items if item not in sources}
-    uncounted = OpenState()  # the file has counted these bytes already
-    return sources | read_ranges(file.read, small, lambda _, data: BufferSource(data, uncounted, file.name))
+    return sources | read_ranges(file.read, small, lambda _, data: _in_memory(data, file))

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from lazyckpt._errors import blame
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
-from lazyckpt._index.view import blocks
+from lazyckpt._index.view import View, blocks
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._threads import Background, check_cancelled
@@ -165,7 +165,7 @@ class TensorStream:
 
         # This only saves the reads a wait. They find any tile that it has not, and so meet its errors themselves.
         views = [tensor.view for tensor in tensors if tensor.view is not None and tensor.view.record.encoding]
-        finding = Background(partial(find_tiles, views))
+        finding = Background(lambda: find_tiles(chain.from_iterable(map(_transparent_parts, tensors))))
         try:
             if any(source.costs.sequential for view in views for source in view.record.sources()):
                 finding.result()  # two readers would send a compressed stream back and forth
@@ -192,8 +192,7 @@ class TensorStream:
         for tensor in tensors:
             if not tensor.nbytes:
                 continue
-            width = max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
-            most, in_turn = _pace(tensor, max(1, _BATCH // width))
+            width, (most, in_turn) = _width(tensor), _pace(tensor)
             view, spill = tensor.view, None
             if view is not None and runs_across(view, most):
                 most, in_turn = view.size, True
@@ -245,9 +244,21 @@ def _written_type(tensor: TensorToWrite) -> np.dtype:
     return tensor.dtype.carrier.newbyteorder("<")
 
 
-def _pace(tensor: TensorToWrite, usual: int) -> tuple[int, bool]:
-    """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
+def _width(tensor: TensorToWrite) -> int:
+    return max(tensor.dtype.itemsize, tensor.source_dtype.itemsize)
+
+
+def _transparent_parts(tensor: TensorToWrite) -> Iterable[View]:
+    """The chunks of a tensor that may have tiles. A tile that one chunk takes whole may need no finding."""
     view = tensor.view
+    if view is None or not view.size or not view.record.encoding or not view.record.encoding.is_transparent:
+        return ()
+    return map(view.index, blocks(view.shape, _pace(tensor)[0]))
+
+
+def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
+    """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
+    view, usual = tensor.view, max(1, _BATCH // _width(tensor))
     if view is None:
         return usual, False
     encoding = view.record.encoding
