@@ -8,6 +8,7 @@ import mmap
 import multiprocessing
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -46,9 +47,9 @@ def race(
     """
     present = [entrant for entrant in entrants if not entrant.needs or importlib.util.find_spec(entrant.needs)]
     times: dict[str, list[float]] = {entrant.name: [] for entrant in present}
+    order = random.Random(0)  # so that no entrant always inherits the machine from the same other one
     for turn in range(turns + 1):
-        shift = turn % len(present)
-        for entrant in present[shift:] + present[:shift]:
+        for entrant in order.sample(present, len(present)):
             if entrant.before:
                 entrant.before()
             _start_afresh(room)

@@ -174,5 +174,5 @@ def _unload(plan: BufferPlan, buffer: Buffer) -> None:
         else:
             # Unlike torch's other ways to a view, this keeps the GIL, which the readers would fight over.
             run = torch.frombuffer(buffer.bytes, dtype=dtype, count=slot.shape[0], offset=slot.offset * dtype.itemsize)
-            targets[0].copy_(run, is_async)
             plan.spent.append(run)
+            targets[0].copy_(run, is_async)

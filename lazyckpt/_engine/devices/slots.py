@@ -69,5 +69,6 @@ class BufferPlan(msgspec.Struct, gc=False):
     proofs: list[tuple[int, memoryview]] = []
     #: Whether it crosses in one copy, to be dealt out, cast or permuted on a device that copies behind the host's back.
     is_staged: bool = False
-    #: The views of the buffer that were copied from. They go when the load ends, since freeing one lets go of the GIL.
+    #: The views of the buffer that were copied from. They stay until the load ends: freeing one lets go of the GIL,
+    #: and torch does not know that they are of pinned memory which a copy may still be reading.
     spent: list[torch.Tensor] = []
