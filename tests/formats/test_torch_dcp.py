@@ -182,6 +182,14 @@ def test_remote_pieces_of_any_layout(tmp_path, s3, extensions):
     assert_same(lazyckpt.open(url)["half"].astype("float32").torch(), base.bfloat16().float())
 
 
+def test_a_remote_piece_whose_values_are_in_its_pickle(tmp_path, s3):
+    array = np.arange(6, dtype=np.float32)
+    folder = save_in_pieces(tmp_path / "step", {"w": torch.zeros(6)}, grid([0, 6]))
+    torch.save(array, file := folder / "__0_0.distcp")
+    edit(folder, lambda described: setattr(*described.storage_data.values(), "length", file.stat().st_size))
+    assert_same(lazyckpt.open(s3.put(folder))["w"].numpy(), array)
+
+
 def test_converting_compressed_pieces_lets_each_one_go(tmp_path):
     tensors = {f"w{n}": torch.rand(1024, 256) for n in range(96)}
     dcp.save(tensors, storage_writer=dcp.FileSystemWriter(tmp_path / "step", _extensions=[ZStandard()]), no_dist=True)

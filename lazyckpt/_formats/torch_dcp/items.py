@@ -118,8 +118,8 @@ class _Piece(msgspec.Struct):
             ends = seams.ends(item.file.open(), item.offset, item.offset + item.length)
             return self._parsed(Probe(source, item.file.limits, ends=ends))
 
-    def read(self) -> tuple[Record, np.ndarray]:
-        """Read all of it, and decode it if it is compressed. Gives its record, and the bytes of that one's source."""
+    def read(self) -> tuple[Record, Source, np.ndarray]:
+        """Read all of it, and decode it if it is compressed. Gives its record, and its zip as a source and as bytes."""
         item = self.item
         with blame(item.file.location.name):
             stored = item.open()
@@ -128,8 +128,8 @@ class _Piece(msgspec.Struct):
                 data = np.frombuffer(_decoded(item, stored, most), np.uint8)
             else:
                 stored.read_into(0, [(data := np.empty(stored.size, np.uint8)).data])
-            ends = data[:REACH].tobytes(), data[-REACH:].tobytes()
-            return self._parsed(Probe(_in_memory(data, stored), item.file.limits, ends=ends)), data
+            source, ends = _in_memory(data, stored), (data[:REACH].tobytes(), data[-REACH:].tobytes())
+            return self._parsed(Probe(source, item.file.limits, ends=ends)), source, data
 
     def _parsed(self, probe: Probe) -> Record:
         budget = Budget(probe.limits, self.item.length, _PIECE_UNITS)
@@ -154,10 +154,10 @@ class _InMemory(Encoding):
         self._piece = piece
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        record, data = self._piece.read()
-        if record.blob is None or not isinstance(record.blob.source, BufferSource):  # it needs decoding in its turn
+        record, source, data = self._piece.read()
+        if record.blob is None or record.blob.source is not source:  # its values are not a plain member of the zip
             return fetch([(record, box)])[0]
-        record.blob.source.release()  # parsing left cycles, which would keep the bytes until the collector runs
+        source.release()  # parsing left cycles, which would keep the bytes until the collector runs
         stored = data[record.blob.offset :][: record.blob.size]
         watch_whole(View.whole(record, ""), stored.data)
         values = geometry.gather(stored, *geometry.lay_out(record, box), record.dtype.stored)
