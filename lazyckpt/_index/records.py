@@ -63,9 +63,10 @@ class Blob(msgspec.Struct, eq=False, gc=False):
     def checksums(self) -> tuple[Checksum, ...]:
         return ()
 
-    def locate(self) -> int:
+    def locate(self, read: Callable[[int, int], bytes | bytearray] | None = None) -> int:
+        """Its certain offset. `read` stands in for the source's, where the proof may be at hand already."""
         if guess := self.guess():
-            self.settle(bytes(self.source.read(guess.proof_offset, guess.proof_size)))
+            self.settle(bytes((read or self.source.read)(guess.proof_offset, guess.proof_size)))
         return self.offset
 
 

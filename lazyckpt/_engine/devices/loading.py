@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain, zip_longest
 
@@ -94,9 +94,8 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
         return plan.copier.submit(partial(_unload, plan, buffer))
 
     def work(queue: Queue) -> None:
-        # In inference mode any thread may write to any tensor. It is slow to enter, so that is done once, unless a
-        # gather may run a function of the user's.
-        with nullcontext() if any(plan.gathers for plan in queue) else torch.inference_mode():
+        # The mode is slow to enter, so that is done once, unless a gather may run a function of the user's.
+        with nullcontext() if any(plan.gathers for plan in queue) else _writing():
             for plan in queue:
                 check_cancelled()
                 if pooled:
@@ -111,6 +110,11 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
     if lanes and not any(source.costs.remote for source in sources):
         by_device = [in_lanes(each, lanes) for each in by_device if each]
     run_parallel(work, [queue for turn in zip_longest(*by_device) for queue in turn if queue], readers)
+
+
+def _writing() -> AbstractContextManager[None]:
+    """Inference mode is the one in which any thread may write to any tensor."""
+    return nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()
 
 
 def _own_buffer(plan: BufferPlan) -> Buffer:
@@ -157,22 +161,23 @@ def _read(memory: memoryview, read: BufferRead) -> None:
 
 def _unload(plan: BufferPlan, buffer: Buffer) -> None:
     """Copy a filled buffer to its targets."""
-    if not torch.is_inference_mode_enabled():
-        with torch.inference_mode():
-            return _unload(plan, buffer)
     is_async, memory = plan.copier.is_async, buffer.typed
-    if is_staged := is_async and plan.is_staged:
-        staged = torch.empty(plan.size, dtype=torch.uint8, device=plan.copier.device)
-        memory = TypedViews(staged.copy_(buffer.memory[: plan.size], non_blocking=True))
-    for slot in plan.slots:
-        dtype, targets = slot.dtype, slot.targets
-        if len(targets) > 1:
-            for target, part in zip(targets, memory[dtype].as_strided(slot.shape, slot.strides, slot.offset).unbind()):
-                target.copy_(part, is_async)
-        elif is_staged or plan.gathers or slot.strides != (1,):  # a gather's buffer may be its own, and must go now
-            targets[0].copy_(memory[dtype].as_strided(slot.shape, slot.strides, slot.offset), is_async)
-        else:
-            # Unlike torch's other ways to a view, this keeps the GIL, which the readers would fight over.
-            run = torch.frombuffer(buffer.bytes, dtype=dtype, count=slot.shape[0], offset=slot.offset * dtype.itemsize)
-            plan.spent.append(run)
-            targets[0].copy_(run, is_async)
+    is_staged = is_async and plan.is_staged
+    may_keep_views = not is_staged and not plan.gathers  # a gather's buffer may be its own, and must go once copied
+    with _writing():
+        if is_staged:
+            staged = torch.empty(plan.size, dtype=torch.uint8, device=plan.copier.device)
+            memory = TypedViews(staged.copy_(buffer.memory[: plan.size], non_blocking=True))
+        for slot in plan.slots:
+            if may_keep_views and slot.strides == (1,) and len(slot.targets) == 1:
+                # Unlike torch's other ways to a view, this keeps the GIL, which the readers would fight over.
+                offset = slot.offset * slot.dtype.itemsize
+                values = torch.frombuffer(buffer.bytes, dtype=slot.dtype, count=slot.shape[0], offset=offset)
+                plan.spent.append(values)
+            else:
+                values = memory[slot.dtype].as_strided(slot.shape, slot.strides, slot.offset)
+            if len(slot.targets) == 1:
+                slot.targets[0].copy_(values, is_async)
+            else:
+                for target, part in zip(slot.targets, values.unbind()):
+                    target.copy_(part, is_async)

@@ -75,7 +75,7 @@ class Pool:
         """An idle buffer, or `None` if the pool has room and the caller should allocate one."""
         while True:
             with self._lock.plain:
-                may_grow = len(self._idle) + len(self._lent) < self.count
+                may_grow = len(self) < self.count
                 if self._idle or may_grow:
                     self._lent.add(loan)
                     if self._idle and (not may_grow or (copy := self._idle[0].copy) is None or copy.query()):

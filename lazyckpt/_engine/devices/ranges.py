@@ -114,16 +114,14 @@ class RangePlan:
     def _add_reads(self, ranges: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> None:
         source, offset, position, length = ranges
         which, skipped, buffer, start, length = _cut(position, length, self._size)
-        by_end = ends.argsort()
-        named = rows[by_end.take(ends[by_end].searchsorted(position[which] + skipped, "right"), mode="clip")]
-        sources, names = _picked(self._sources, source[which]), map(attrgetter("name"), _picked(self._views, named))
-        offsets = (offset[which] + skipped).tolist()
-        reads = list(map(BufferRead, sources, offsets, start.tolist(), length.tolist(), names))
-        bounds = buffer.searchsorted(np.arange(buffer[-1] + 2)).tolist()
-        sizes = (start + length).tolist()
-        self.buffers = [
-            BufferPlan(self._copier, sizes[stop - 1], [], reads[first:stop]) for first, stop in pairwise(bounds)
-        ]
+        by_end = np.argsort(ends)
+        named = rows[by_end.take(np.searchsorted(ends[by_end], position[which] + skipped, "right"), mode="clip")]
+        self.buffers = [BufferPlan(self._copier) for _ in range(buffer[-1] + 1)]
+        columns = np.stack([buffer, source[which], offset[which] + skipped, start, length, named], axis=1)
+        for number, holder, at, first, size, row in columns.tolist():
+            plan = self.buffers[number]
+            plan.reads.append(BufferRead(self._sources[holder], at, first, size, self._views[row].name))
+            plan.size = first + size
 
     def _add_slots(self, rows: np.ndarray, position: np.ndarray, length: np.ndarray) -> None:
         buffer, start = np.divmod(position, self._size)

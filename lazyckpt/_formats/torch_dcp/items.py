@@ -134,8 +134,8 @@ class _Piece(msgspec.Struct):
     def _parsed(self, probe: Probe) -> Record:
         budget = Budget(probe.limits, self.item.length, _PIECE_UNITS)
         record = self._checked(_load(probe, indexing.new_vocabulary(probe.source, budget)))
-        if record.blob and (guess := record.blob.guess()):
-            record.blob.settle(probe.read(guess.proof_offset, guess.proof_size))  # which is in the head, as a rule
+        if record.blob:
+            record.blob.locate(probe.read)  # the proof is in the head, as a rule
         return record
 
     def _checked(self, record: Any) -> Record:
