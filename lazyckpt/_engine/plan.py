@@ -60,8 +60,8 @@ class Plan:
         starts = np.array([blob.offset for blob in blobs])
         guessed, guesses = list(self.guesses), self.guesses.values()
         starts[guessed] = [guess.offset for guess in guesses]
-        source, usual_gap = source_of_blob[segments.holder], self._cost("gap")
-        gap = np.where(segments.gap == USUAL_GAP, usual_gap[source], segments.gap)
+        source = source_of_blob[segments.holder]
+        gap = np.where(segments.gap == USUAL_GAP, self._cost("gap")[source], segments.gap)
         rows = segments._replace(holder=source, offset=segments.offset + starts[segments.holder], gap=gap)
         if not guessed:
             return rows
@@ -71,8 +71,7 @@ class Plan:
             offset=np.array([guess.proof_offset for guess in guesses]),
             length=lengths,
             address=self.proofs.ctypes.data + np.cumsum(lengths) - lengths,
-            # A slice must not cost the bytes between it and the header that confirms its offset.
-            gap=np.minimum(usual_gap, self._cost("peek"))[source],
+            gap=self._cost("header_gap")[source],
             owner=np.full(len(guessed), PROOF),
         )
         return Segments(*map(np.concatenate, zip(proofs, rows)))
@@ -97,14 +96,9 @@ class Plan:
     def _requests(self) -> Iterator[Request]:
         rows = self.rows
         ends = rows.offset + rows.length
-        is_new_source = rows.holder[1:] != rows.holder[:-1]
-        reach = ends.copy()  # how far each row and those before it in its source go
-        for first, stop in pairwise(_bounds(is_new_source)):
-            np.maximum.accumulate(reach[first:stop], out=reach[first:stop])
-        gaps = rows.offset[1:] - reach[:-1]
-
+        bounds, reach = join_rows(rows.holder, rows.offset, rows.length, rows.gap)
         firsts = []
-        for first, stop in pairwise(_bounds(is_new_source | (gaps > rows.gap[:-1]))):
+        for first, stop in pairwise(bounds):
             # With some slack, a full segment still takes its small neighbours along.
             largest = self._sources[rows.holder[first]].costs.piece * 5 // 4
             while first < stop - 1:
@@ -113,7 +107,7 @@ class Plan:
                 first += int(np.searchsorted(reach[first:stop], limit, "right"))
             firsts += range(first, stop)
 
-        overlaps = np.concatenate([[False], gaps < 0])
+        overlaps = np.concatenate([[False], rows.offset[1:] < reach[:-1]])
         overlaps[firsts] = False
         columns = (
             rows.holder[firsts],
@@ -133,6 +127,19 @@ class Plan:
         for number, guess in self.guesses.items():
             yield number, guess, data[start : start + guess.proof_size]
             start += guess.proof_size
+
+
+def join_rows(
+    source: np.ndarray, offset: np.ndarray, length: np.ndarray, gap: np.ndarray
+) -> tuple[list[int], np.ndarray]:
+    """Join sorted rows into ranges of their sources. `gap` is what is worth reading through after a row.
+
+    Gives the `_bounds` of the ranges, and how far each row and those before it in its source reach.
+    """
+    reach, is_new_source = offset + length, source[1:] != source[:-1]
+    for first, stop in pairwise(_bounds(is_new_source)):
+        np.maximum.accumulate(reach[first:stop], out=reach[first:stop])
+    return _bounds(is_new_source | (offset[1:] - reach[:-1] > gap[:-1])), reach
 
 
 def _bounds(starts_anew: np.ndarray) -> list[int]:
@@ -164,5 +171,4 @@ def _lengthened(requests: list[Request]) -> list[Request]:
 
 
 def _follows(first: Request, second: Request) -> bool:
-    costs = first.source.costs
-    return second.source is first.source and 0 <= second.offset - first.end <= min(costs.gap, costs.peek)
+    return second.source is first.source and 0 <= second.offset - first.end <= first.source.costs.header_gap

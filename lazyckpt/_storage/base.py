@@ -39,6 +39,11 @@ class Costs(msgspec.Struct, frozen=True):
     remote: bool = False  # a request waits for a server
     longest: int = 0  # what requests may grow to in a very large read
 
+    @property
+    def header_gap(self) -> int:
+        """`gap` next to a header. With more, reading headers would turn into reading the data between them."""
+        return min(self.gap, self.peek)
+
 
 class Releasable(Protocol):
     """What holds descriptors, buffers or threads until its checkpoint is closed."""

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from lazyckpt._engine.devices.slots import FEW, BufferPlan, BufferRead, BufferSlot, DeviceCopies
+from lazyckpt._engine.plan import join_rows
 from lazyckpt._errors import blame
 from lazyckpt._index.records import Blob, c_strides
 from lazyckpt._storage.base import Source
@@ -97,14 +98,13 @@ class RangePlan:
         return self._source_of_blob[self._blob], starts[self._blob]
 
     def _plan(self, rows: np.ndarray, source: np.ndarray, offset: np.ndarray, length: np.ndarray) -> None:
-        gaps, peeks = np.array([(each.costs.gap, each.costs.peek) for each in self._sources]).T
+        gaps, header_gaps = np.array([(each.costs.gap, each.costs.header_gap) for each in self._sources]).T
         table = np.stack([source, offset, length, gaps[source]])
         guessed = sorted(self._guesses.keys() & self._blob[rows].tolist()) if self._guesses else []
         if guessed:
             holder = self._source_of_blob[guessed]
             places = np.array([attrgetter("proof_offset", "proof_size")(self._guesses[number]) for number in guessed])
-            # A slice must not cost the bytes between it and the header that confirms its offset.
-            table = np.hstack([table, [holder, *places.T, np.minimum(gaps, peeks)[holder]]])
+            table = np.hstack([table, [holder, *places.T, header_gaps[holder]]])
         position, ranges = _lay_out(table)
         self._add_reads(ranges, rows, position[: len(rows)] + length)
         self._add_slots(rows, position[: len(rows)], length)
@@ -195,17 +195,13 @@ def _lay_out(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     order = np.lexsort((table[1], table[0]))
     source, offset, length, gap = table[:, order]
-    reach = offset + length  # how far each row and those before it in its source go
-    is_new_source = source[1:] != source[:-1]
-    for part in np.split(reach, np.flatnonzero(is_new_source) + 1):
-        np.maximum.accumulate(part, out=part)
-    is_first = np.concatenate([[True], is_new_source | (offset[1:] - reach[:-1] > gap[:-1])])
-    firsts = np.flatnonzero(is_first)
-    starts, ends = offset[firsts], np.maximum.reduceat(reach, firsts)
+    bounds, reach = join_rows(source, offset, length, gap)
+    firsts, stops = np.array([bounds[:-1], bounds[1:]])
+    starts, ends = offset[firsts], reach[stops - 1]
     padding = (starts - np.concatenate([[0], ends[:-1]])) % PAGE
     shifts = np.cumsum(padding + ends - starts) - ends  # from an offset to its position
     position = np.empty_like(offset)
-    position[order] = offset + shifts[np.cumsum(is_first) - 1]
+    position[order] = offset + shifts.repeat(stops - firsts)
     return position, np.stack([source[firsts], starts, starts + shifts, ends - starts])
 
 

@@ -309,7 +309,7 @@ class LocalFile(Source):
         handle = self._open()
         if _machine.is_network_filesystem(handle.device):  # a page that it fails to send again would kill the process
             return None
-        if self._choice.is_needed() and self._choice.is_allowed(handle.device) and not self._refuses_direct:
+        if self._may_go_direct(handle) and self._choice.is_needed():
             return None
         view = pages.map_file(handle.fd, start, length)
         if view is None or not pages.populate(view):
@@ -349,7 +349,7 @@ class LocalFile(Source):
         started = time.perf_counter()
         if self._goes_direct(handle, offset, length) and self._fill_direct(handle, offset, length, buffers):
             self._choice.note_direct(length, time.perf_counter() - started)
-        elif length >= _LARGE and self._choice.is_allowed(handle.device):
+        elif length >= _LARGE and self._may_go_direct(handle):
             with self._choice.timing_ordinary(length):
                 handle.for_this_thread(length).read(offset, buffers)
         else:
@@ -357,8 +357,11 @@ class LocalFile(Source):
         handle.check()
         self.open_state.count(length)
 
+    def _may_go_direct(self, handle: Handle) -> bool:
+        return not self._refuses_direct and self._choice.is_allowed(handle.device)
+
     def _goes_direct(self, handle: Handle, offset: int, length: int) -> bool:
-        if length < _LARGE or self._refuses_direct or not self._choice.is_allowed(handle.device):
+        if length < _LARGE or not self._may_go_direct(handle):
             return False
         return self._choice.pays() and self._is_cold(handle, offset, length)
 

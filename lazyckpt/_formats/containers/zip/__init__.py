@@ -148,7 +148,7 @@ class Archive:
             self._read,
             ranges,
             lambda member, fetched: self._head(member, sizes[member], fetched),
-            gap=min(costs.gap, costs.peek),  # with more, opening would turn into reading the data
+            gap=costs.header_gap,
             longest=min(costs.piece, self._limits.max_index_bytes or costs.piece),
             workers=1 if costs.sequential else costs.workers,
         )
