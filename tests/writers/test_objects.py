@@ -87,6 +87,12 @@ def test_objects_come_back_as_they_were(tmp_path, protocol):
     assert result.left_out == {} and result.warnings == []
 
 
+def test_a_kept_time_stays_in_the_second_of_two_repeated_hours(tmp_path):
+    times = [datetime.datetime(2024, 11, 3, 1, 30, fold=1, tzinfo=datetime.UTC), datetime.time(1, 30, fold=1)]
+    loaded, _ = converted(tmp_path, {"w": torch.ones(2), "times": times}, 4, keep_objects=True)
+    assert [(each, each.fold) for each in loaded["times"]] == [(each, 1) for each in times]
+
+
 def test_kept_objects_keep_tensors_arrays_sharing_and_cycles(tmp_path):
     model, config = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)).eval(), Config(np.arange(3))
     config.itself, config.labels = config, np.array(["cat", "dog"])

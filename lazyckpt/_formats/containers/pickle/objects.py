@@ -47,7 +47,7 @@ class ObjectPickler(Pickler):
                     f"{name!r} is written as a defaultdict with no factory, since only a built-in type is kept as one",
                     stacklevel=1,
                 )
-            self._reduced(value, value.__reduce_ex__(2), name)
+            self._reduced(value, value.__reduce_ex__(4), name)  # an earlier protocol leaves out the fold of a time
         elif type(value) is set:  # its members may be frozen sets
             self._call(Call("builtins.set", (list(value),)), name, value)
         elif isinstance(value, type):
