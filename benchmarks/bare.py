@@ -36,6 +36,18 @@ def read(path: str, direct: bool) -> dict:
         os.close(fd)
 
 
+def read_through_cache(path: str, threads: int = 8) -> dict:
+    """For a cold file. Each thread reads a region in order on a descriptor of its own, which suits read-ahead best."""
+
+    def fill(region: memoryview, at: int) -> None:
+        with open(path, "rb", buffering=0) as file:
+            for start in range(0, len(region), 8 << 20):
+                os.preadv(file.fileno(), [region[start : start + (8 << 20)]], at + start)
+
+    size = os.path.getsize(path)
+    return _filled(size, fill, -(-size // (threads * HUGE_PAGE)) * HUGE_PAGE, threads)
+
+
 def download(signed_url: str, size: int, bundle: str, connections: int = 4) -> dict:
     """One long request on each of a few connections, which is the least work for a server that is near."""
     url, tls = urlsplit(signed_url), ssl.create_default_context(cafile=bundle)

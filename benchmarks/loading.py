@@ -47,6 +47,13 @@ READERS: list[tuple[str, str, Callable[[str], dict], str | None]] = [
     ("ztensor, `.pt`, cloned", "pt", with_ztensor, "ztensor"),
     ("Run:ai, safetensors", "safetensors", with_runai, "runai_model_streamer"),
 ]
+LIMITS = {
+    "cold": {
+        "a bare read, by direct I/O": partial(bare.read, direct=True),
+        "a bare read that fills the page cache": bare.read_through_cache,
+    },
+    "warm": {"a bare read": partial(bare.read, direct=False)},
+}
 
 
 def load_digest(path: str) -> int:
@@ -84,8 +91,8 @@ def run(turns: int) -> None:
             path = inputs.path("dense", extension)
             entrants.append(Entrant(name, partial(read, str(path)), needs, partial(prepare, path)))
         path = inputs.path("dense", "safetensors")
-        limit = partial(bare.read, str(path), direct=state == "cold")
-        entrants.append(Entrant("a bare read", limit, before=partial(prepare, path)))
+        for name, read in LIMITS[state].items():
+            entrants.append(Entrant(name, partial(read, str(path)), before=partial(prepare, path)))
         room = inputs.DENSE_ROOM * (2 if state == "cold" else 1)  # the page cache needs as much again
         race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, room)
     race_restarts(turns)
