@@ -25,7 +25,7 @@ def load(source: _Any, *, keys: _Mapping[str, _Any] | None = None, **options: _A
     with _open(source, format="metatensor", **options) as checkpoint, _blame(_provenance_of(checkpoint).name):
         tree = checkpoint.tree
         if isinstance(tree, dict) and "keys" in tree:
-            labels = tree["keys"].numpy(copy=True)
+            labels = tree["keys"].numpy()
             rows = _matching(labels, keys or {})
             tree = {**tree, "keys": labels[rows], "blocks": [tree["blocks"][row] for row in rows]}
         elif keys:

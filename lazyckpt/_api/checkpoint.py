@@ -147,7 +147,19 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Its own and those of its shards, which are read side by side the first time."""
         return [self._index, *run_parallel(lambda shard: shard.prepare(), shards_in(self._entries), SIDE_BY_SIDE)]
 
-    __eq__ = object.__eq__
+    def __eq__(self, other: object) -> bool:
+        """Whether a mapping of lazy tensors has the same names, shapes and values, in any order."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        if self.keys() != other.keys():
+            return False
+        theirs = dict(other.items())
+        if not all(isinstance(tensor, LazyTensor) for tensor in theirs.values()):
+            raise TypeError("== compares lazy tensors; for a checkpoint and arrays in memory, use lazyckpt.diff")
+        from lazyckpt._engine.comparison import are_equal
+
+        return are_equal([(view_of(tensor), view_of(theirs[name])) for name, tensor in self.items()])
+
     __hash__ = object.__hash__
 
     @property

@@ -5,7 +5,6 @@ import importlib.util
 import math
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
@@ -228,24 +227,20 @@ class LazyTensor(TensorLeaf):
         return bool(self.numpy())
 
     def __eq__(self, other: object) -> bool:
+        """Whether two lazy tensors have the same shape and values. NaN equals NaN. It reads in bounded memory."""
         if isinstance(other, int | builtins.float | complex):
             raise TypeError("a LazyTensor has no operators; compare its numpy() or torch()")
         if not isinstance(other, LazyTensor):
             return NotImplemented
-        if self._view.identity() == other._view.identity():
-            return True
-        warnings.warn(
-            "== and != on lazy tensors only tell whether they are the same slice of one tensor; "
-            "to compare their values, use torch.equal(a, b) or lazyckpt.diff",
-            stacklevel=2,
-        )
-        return False
+        from lazyckpt._engine.comparison import are_equal
+
+        return are_equal([(self._view, other._view)])
 
     # As in torch, each object is a key of its own. So a dict or a set never calls `__eq__`.
     __hash__ = object.__hash__
 
-    def numpy(self, *, copy: bool = False) -> np.ndarray:
-        """The values: a read-only view of the mapped file where the bytes allow, else an array of their own."""
+    def numpy(self, *, copy: bool = True) -> np.ndarray:
+        """The values as a numpy array. With `copy=False` it is a read-only map of the file, if it can be."""
         array = None if copy else single.mapped(self._view)
         if array is None:
             return read_one(self, get_framework("numpy"))
@@ -301,7 +296,7 @@ class LazyTensor(TensorLeaf):
         element = self._record.dtype
         if element.is_packed:  # numpy holds their bits, not their numbers
             return self.torch().tolist()
-        values = self.numpy(copy=True)
+        values = self.numpy()
         return (values.astype(np.float32) if element.in_ml_dtypes else values).tolist()
 
     def raw(self) -> memoryview:
@@ -309,7 +304,7 @@ class LazyTensor(TensorLeaf):
         return single.raw(self._view)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        array = self.numpy(copy=bool(copy))
+        array = self.numpy(copy=copy is not False)
         return array if dtype is None else array.astype(dtype, copy=False)
 
     @_OnClassOnly
@@ -331,7 +326,7 @@ class LazyTensor(TensorLeaf):
         element = self._record.dtype
         if element.in_ml_dtypes and importlib.util.find_spec("torch"):  # numpy cannot export these
             return self.torch(dtype=element.name).__dlpack__(**options)
-        return self.numpy(copy=True).__dlpack__(**options)
+        return self.numpy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU

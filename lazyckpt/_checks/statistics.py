@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyckpt._api import internals
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._checks.scan import numbers, read_parts
+from lazyckpt._engine.scan import numbers, read_parts
 from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.dtypes import from_numpy
 from lazyckpt._progress import progress_bar

@@ -23,7 +23,7 @@ def check_memory(nbytes: int) -> None:
     if nbytes > 64 * MIB and nbytes > (capacity := _machine.memory() + _machine.swap()):
         raise LimitError(
             f"this needs {format_size(nbytes)} of memory, and this process can have {format_size(capacity)}; "
-            "select fewer tensors, take slices, or use stream()"
+            "select fewer tensors, take slices, use stream(), or map a local file with copy=False"
         )
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import TypeVar
@@ -16,7 +15,7 @@ from lazyckpt._engine.segments import GATHERED, Gather, Segments, SegmentTable
 from lazyckpt._errors import blame
 from lazyckpt._index.view import View
 from lazyckpt._storage.base import Source
-from lazyckpt._storage.pages import ADDRESS_SPACE, Scratch
+from lazyckpt._storage.pages import Scratch, memory_at
 from lazyckpt._threads import check_cancelled, run_parallel
 
 Owners = Sequence[View | Gather]
@@ -97,10 +96,7 @@ def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) ->
     """One read. Bytes land in their final place where they can, and the rest in scratch memory."""
     source, offset, size = request.source, request.offset, request.size
     if not request.gathers and len(rows.offset) == 1:
-        address = int(rows.address[0])
-        source.read_into(offset, [ADDRESS_SPACE[address : address + size]])
-        return
-    if _is_mostly_gaps(request, rows, owners) and source.lend(offset, size, partial(_deal, offset, rows, owners)):
+        source.read_into(offset, [memory_at(int(rows.address[0]), size)])
         return
     if request.overlapping:
         spare = scratch.take(size)
@@ -131,15 +127,6 @@ def _spans(request: Request, rows: Segments, spare: np.ndarray) -> np.ndarray:
     return np.stack([starts, stops - starts], axis=1)
 
 
-def _is_mostly_gaps(request: Request, rows: Segments, owners: Owners) -> bool:
-    """As for a few columns of a matrix."""
-    wanted = request.wanted
-    if request.gathers:
-        wanted -= int(rows.length[rows.address == GATHERED].sum())
-        wanted += sum(gather.target.size * gather.view.record.dtype.itemsize for _, gather in _gathers(rows, owners))
-    return 2 * wanted <= request.size
-
-
 def _gathers(rows: Segments, owners: Owners) -> list[tuple[int, Gather]]:
     """Each with its offset in the source."""
     is_gathered = rows.address == GATHERED
@@ -154,7 +141,7 @@ def _deal(base: int, rows: Segments, owners: Owners, data: np.ndarray) -> None:
     ):
         start = offset - base
         if address != GATHERED:
-            np.frombuffer(ADDRESS_SPACE[address : address + length], np.uint8)[:] = data[start : start + length]
+            np.frombuffer(memory_at(address, length), np.uint8)[:] = data[start : start + length]
         elif isinstance(gather := owners[owner], Gather):
             values = geometry.gather(data, start, gather.axes, gather.view.record.dtype.stored)
             store(values, gather.target, gather.convert)

@@ -63,6 +63,8 @@ class SegmentTable:
         return Segments(*np.array(self._columns, np.int64))
 
     def add_runs(self, runs: RunCopies) -> None:
+        if 0 in runs.addresses:
+            raise ValueError(f"the target for {runs.views[runs.addresses.index(0)].name!r} has no memory")
         holder, offset, length, address, gap, owner = self._columns
         views, size = runs.views, len(runs.views)
         holder += map(self._numbers.__getitem__, map(attrgetter("record.blob"), views))

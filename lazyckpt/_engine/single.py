@@ -11,7 +11,7 @@ from lazyckpt._errors import blame
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
 from lazyckpt._sizes import MIB
-from lazyckpt._storage.pages import ADDRESS_SPACE
+from lazyckpt._storage.pages import memory_at
 
 _MOST_TAKEN = 16 * MIB  # a longer list of rows is worth a plan and its threads
 
@@ -37,7 +37,7 @@ def read_run(view: View, run: tuple[int, int], address: int) -> None:
     blob = view.record.blob
     assert blob is not None
     try:
-        blob.source.read_small(run[0], ADDRESS_SPACE[address : address + run[1]])
+        blob.source.read_small(run[0], memory_at(address, run[1]))
     except Exception:
         with blame(blob.source.name, view.name):
             raise

@@ -1,7 +1,7 @@
 """Results as torch tensors. This module imports torch, so it is itself imported on demand."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import filterfalse, repeat
 from operator import attrgetter, mul, sub
 from typing import Any
@@ -29,6 +29,8 @@ _SERIAL = 32_768  # torch casts more elements than this on OpenMP's threads, whi
 
 _TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 
+_CPU = torch.device("cpu")
+
 Copiers = dict[torch.device, DeviceCopier | None]
 
 
@@ -53,6 +55,8 @@ class Torch(Framework):
             return dense_order(view, dtype)
         else:
             tensor = self.empty(view, dtype)
+            if not is_ordinary(tensor):
+                return order_into(view, tensor, {})
             return _filling(view, tensor, dtype or view.record.dtype, copier, lambda: tensor)
         return order if copier is None else Order(order.copies, lambda: order.finish().to(copier.device))
 
@@ -62,12 +66,15 @@ class Torch(Framework):
             target = dtype or own
             _check_supported(views[0], target)
             tensors = copier.empty(views[0].shape, _TORCH_DTYPES[target.name], len(views))
+            if not is_ordinary(tensors[0]):
+                return super().order_all(views, dtype)
             return Order([], lambda: tensors, [_to_device(views, tensors, target, copier)])
         if copier is not None or not (run := run_as_stored(views[0], dtype)):
             return super().order_all(views, dtype)
         _check_supported(views[0], own)
         if self._resizable:
-            first = self.empty(views[0], None)
+            if not is_ordinary(first := self.empty(views[0], None)):
+                return super().order_all(views, dtype)
             tensors = [first, *map(torch.empty_like, repeat(first, len(views) - 1))]
             if run[1] >= SMALL:
                 tensors = list(map(about_to_be_filled, tensors))
@@ -81,7 +88,9 @@ class Torch(Framework):
         if self._copier is not None or dtype is None:
             return None
         if run := small_run(view):
-            tensor = torch.empty_like(_template(view.shape, dtype))
+            tensor = torch.empty(size=view.shape, dtype=dtype, device=_CPU)  # by keyword, it takes half the time
+            if type(tensor) is not torch.Tensor:  # as under FakeTensorMode
+                return None
             read_run(view, run, tensor.data_ptr())
             return tensor
         rows = None if self._resizable else take_rows(view)
@@ -106,12 +115,6 @@ class Torch(Framework):
         if isinstance(value, TorchValue):
             return getattr(torch, value)
         return torch.Size(value) if isinstance(value, TorchSize) else value
-
-
-@lru_cache(maxsize=32)
-def _template(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """`empty_like` takes half the time of `empty`. These are small, and their memory is never touched."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def has_own_form(record: Record) -> bool:
@@ -245,6 +248,8 @@ class _Memory:
     """A CPU tensor's elements, for numpy. `Tensor.numpy()` would forbid resizing its storage ever after."""
 
     def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
+        if not tensor.data_ptr():
+            raise ValueError("the target of a read has no memory")
         self._owner = tensor
         self.__array_interface__ = {
             "version": 3,

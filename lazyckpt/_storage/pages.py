@@ -42,6 +42,8 @@ def _libc() -> ctypes.CDLL | None:
     if sys.platform == "linux":
         libc.preadv.restype = ctypes.c_ssize_t
         libc.preadv.argtypes = [integer, pointer, integer, ctypes.c_int64]
+        libc.process_vm_readv.restype = ctypes.c_ssize_t
+        libc.process_vm_readv.argtypes = [integer, pointer, size, pointer, size, size]
     libc.mincore.argtypes = [pointer, size, pointer]
     return libc
 
@@ -114,6 +116,31 @@ def read_to_addresses(fd: int, offset: int, spans: np.ndarray) -> bool:
         if libc.preadv(fd, vector.ctypes.data, len(vector), offset) != length:
             return False
         offset += length
+    return True
+
+
+def memory_at(start: int, length: int) -> memoryview:
+    """The bytes at an address, which the caller keeps alive. That is how a row of a plan becomes a buffer."""
+    if not start:
+        raise ValueError("the target of a read has no memory")
+    return ADDRESS_SPACE[start : start + length]
+
+
+def copy_rows(mapped: np.ndarray, rows: np.ndarray, target: np.ndarray) -> bool:
+    """Copy rows of a file's map to those of a matrix of bytes. False if the system does not copy them all.
+
+    The kernel does the copying, so a page that the file has lost is a failure here, and not a SIGBUS.
+    """
+    if sys.platform != "linux" or (libc := _libc()) is None:
+        return False
+    size, start = target.shape[1], address(target)
+    vector = np.full((len(rows), 2), size, np.int64)
+    vector[:, 0] = rows.astype(np.int64) * size + address(mapped)
+    for first in range(0, len(rows), MAX_BUFFERS):
+        count = min(MAX_BUFFERS, len(rows) - first)
+        into = (ctypes.c_int64 * 2)(start + first * size, count * size)
+        if libc.process_vm_readv(os.getpid(), into, 1, address(vector[first:]), count, 0) != count * size:
+            return False
     return True
 
 

@@ -83,9 +83,9 @@ def test_views_do_no_io_and_only_the_root_closes(checkpoint):
             read()
 
 
-def test_it_compares_by_identity(checkpoint):
+def test_it_compares_by_names_and_values(checkpoint):
     assert checkpoint == checkpoint
-    assert checkpoint != checkpoint.select("*")
+    assert checkpoint == checkpoint.select("*") != checkpoint.rename(str.upper)
     assert len({checkpoint, checkpoint.select("*")}) == 2
 
 

@@ -241,7 +241,7 @@ def test_other_methods_say_to_read_first(pair):
         lazy.view(torch.int32)
 
 
-def test_equality_is_of_slices_and_warns_otherwise(pair, tmp_path):
+def test_equality_is_of_values_and_keys_are_by_identity(pair, tmp_path):
     a, b = pair[0], lazyckpt.open(tmp_path / "a.pt")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -251,9 +251,27 @@ def test_equality_is_of_slices_and_warns_otherwise(pair, tmp_path):
         assert len({first, second, b["cube"]}) == 3
         results = lazyckpt.materialize([first, second, b["cube"]], "torch", into=[target, None, None])
         assert results[0] is target and results[1] is not target and same(results[1], target)
-    for other in (b["cube"], a["cube"][1:], a["cube"].astype("float16")):
-        with pytest.warns(UserWarning, match=r"torch\.equal.*diff"):
-            assert (a["cube"] == other) is False
+    assert a == b and dict(a) == dict(b) and a == dict(reversed(list(b.items()))) and a.tree == b.tree
+    assert a != b.select(exclude="cube") and a != {**b, "scalar": b["cube"][0, 0, 0]}
+    for other in (a["cube"][1:], a["cube"][::-1], a["cube"].astype("float16"), a["cube"].flatten()):
+        assert (a["cube"] == other) is False and (a["cube"] != other) is True
+    assert a["narrow"] == b["narrow"].astype("float32")
+    with pytest.raises(TypeError, match="lazyckpt.diff"):
+        _ = a == pair[1]
+
+
+def test_equality_reads_in_parts_and_stops_at_a_difference(saved):
+    values = torch.zeros(24, 2**19)
+    values[3, 3] = torch.nan
+    first, same_values = (lazyckpt.open(saved(values)) for _ in range(2))
+    values[-1, -1] = 1
+    late = lazyckpt.open(saved(values))
+    values[0, 0] = 1
+    early = lazyckpt.open(saved(values))
+    assert first == same_values and first != late and first != early
+    assert early.stats.bytes_read < values.nbytes / 4
+    before = late.stats
+    assert first[""] != late[""][1:] and late.stats == before
 
 
 def test_accelerate_offloads_from_a_checkpoint(tmp_path):

@@ -81,8 +81,8 @@ def test_opening_and_slicing_read_little(tmp_path):
     checkpoint = lazyckpt.open(path)
     assert_equal(checkpoint["chunked"][15:18].numpy(), values[15:18])
     assert checkpoint.stats.bytes_read < 100_000
-    assert_equal(mapped := checkpoint["plain"].numpy(), values)
-    assert np.shares_memory(mapped, checkpoint["plain"].numpy())
+    assert_equal(mapped := checkpoint["plain"].numpy(copy=False), values)
+    assert np.shares_memory(mapped, checkpoint["plain"].numpy(copy=False))
 
 
 def test_in_a_tar(tmp_path):

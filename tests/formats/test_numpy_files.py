@@ -60,7 +60,7 @@ def test_npz(tmp_path, compressed):
     assert_all_same(ck.load(), expected)
     assert_all_same({name: tensor.numpy() for name, tensor in pickle.loads(pickle.dumps(ck)).items()}, expected)
     assert_same(ck["both"][::-1, [2, 0], 1:].numpy(), expected["both"][::-1, [2, 0], 1:])
-    assert ck["uint8"].numpy().flags.writeable == compressed  # a map is read-only
+    assert ck["uint8"].numpy(copy=False).flags.writeable == compressed  # a map is read-only
 
 
 def test_fields_with_padding():

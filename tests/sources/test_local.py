@@ -15,7 +15,6 @@ from safetensors.numpy import save_file
 
 import lazyckpt
 from lazyckpt._storage import pages
-from lazyckpt._storage.local import files as local
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
 
@@ -49,10 +48,19 @@ def test_what_cannot_be_a_source(tmp_path):
         lazyckpt.open(3)
 
 
-def test_a_single_tensor_is_a_view_of_the_map(saved, tensors):
+def test_results_own_their_memory_and_can_be_saved_over_their_source(saved, tensors):
+    path = saved(tensors)
+    lazy = lazyckpt.open(path)
+    arrays = {"a": lazy["a"].numpy(), "odd": np.asarray(lazy["odd"]), "b": np.ravel(lazy["b"])}
+    assert all(array.flags.writeable for array in arrays.values())
+    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
+    assert_all_same(torch.load(path), tensors)
+
+
+def test_without_a_copy_a_tensor_is_a_view_of_the_map(saved, tensors):
     checkpoint = lazyckpt.open(saved(tensors))
-    view = checkpoint["a"].numpy()
-    assert np.shares_memory(view, checkpoint["a"][3:, ::2].numpy())
+    view = checkpoint["a"].numpy(copy=False)
+    assert np.shares_memory(view, np.asarray(checkpoint["a"][3:, ::2], copy=False))
     assert not view.flags.writeable
     assert checkpoint.stats.bytes_read > 1.9 * view.nbytes
     checkpoint.close()
@@ -66,11 +74,11 @@ def test_writing_to_a_result_changes_nothing_else(saved, tensors, as_bytes):
     path = saved(tensors)
     source = path.read_bytes() if as_bytes else path
     before, lazy = path.read_bytes(), lazyckpt.open(source)["a"]
-    for result in (lazy.torch(), lazy.torch(copy=False), lazy.numpy(copy=True), torch.from_dlpack(lazy)):
+    for result in (lazy.torch(), lazy.torch(copy=False), lazy.numpy(), torch.from_dlpack(lazy)):
         result[:] = 0
         assert_same(lazy.numpy(), tensors["a"])
         assert_same(lazy.torch(copy=False), tensors["a"])
-    torch.from_numpy(lazy.numpy()).zero_()
+    torch.from_numpy(lazy.numpy(copy=False)).zero_()
     assert_same(lazy.torch(), tensors["a"])
     assert (source if as_bytes else path.read_bytes()) == before
 
@@ -84,7 +92,11 @@ def test_a_file_larger_than_memory(tmp_path):
         file.write(b"\1\2\3")
     try:
         checkpoint = lazyckpt.open(path)
-        assert checkpoint["w"][-1, -3:].numpy().tolist() == checkpoint["w"].numpy()[-1, -3:].tolist() == [1, 2, 3]
+        assert checkpoint["w"][-1, -3:].numpy().tolist() == [1, 2, 3]
+        assert checkpoint["w"].numpy(copy=False)[-1, -3:].tolist() == [1, 2, 3]
+        for read in (checkpoint["w"].numpy, checkpoint["w"].torch, checkpoint["w"].__array__):
+            with pytest.raises(lazyckpt.LimitError, match="tensor 'w'.*copy=False"):
+                read()
         assert checkpoint["w"][:: rows - 1, -1].torch().tolist() == [0, 3]
         with pytest.raises(lazyckpt.LimitError, match="huge.safetensors: tensor 'w'.*1.1 TB"):
             checkpoint.load()
@@ -98,7 +110,7 @@ def test_where_mapping_is_refused_it_reads(saved, tensors, monkeypatch):
     checkpoint = lazyckpt.open(saved(tensors))
     with pytest.warns(UserWarning, match="model0.pt: .* no more maps .* copied"):
         assert_reads_as(checkpoint, tensors)
-        assert not np.shares_memory(checkpoint["a"].numpy(), checkpoint["a"].numpy())
+        assert not np.shares_memory(checkpoint["a"].numpy(copy=False), checkpoint["a"].numpy(copy=False))
 
 
 def test_results_share_maps_and_still_see_only_their_own_writes(saved, monkeypatch):
@@ -123,7 +135,7 @@ def test_a_shard_that_is_opened_again_keeps_its_map(tmp_path):
     weight_map = {f"{shard}.{n}": f"{shard}.safetensors" for n in range(5) for shard in range(60)}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     checkpoint, before = lazyckpt.open(tmp_path), len(pages._mappings)
-    arrays = {name: checkpoint[name].numpy() for name in weight_map}
+    arrays = {name: checkpoint[name].numpy(copy=False) for name in weight_map}
     assert len(pages._mappings) - before <= 60
     assert all(arrays[f"{shard}.{n}"][0] == shard * n for shard in range(60) for n in range(5))
 
@@ -131,7 +143,48 @@ def test_a_shard_that_is_opened_again_keeps_its_map(tmp_path):
 def test_mmap_false_never_maps(saved, tensors, monkeypatch):
     monkeypatch.setattr(pages, "map_file", lambda *args: pytest.fail("mapped"))
     monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
-    assert_reads_as(lazyckpt.open(saved(tensors), mmap=False), tensors)
+    assert_reads_as(checkpoint := lazyckpt.open(saved(tensors), mmap=False), tensors)
+    assert_same(checkpoint["a"].numpy(copy=False), tensors["a"])
+
+
+TRUNCATED_MEANWHILE = """
+import os, sys, threading, numpy as np, lazyckpt
+path, key = sys.argv[1], eval(sys.argv[2])
+for turn in range(20):
+    lazyckpt.save({"w": np.ones((4096, 1024), np.float32)}, path)
+    lazy = lazyckpt.open(path)["w"]
+    threading.Timer(0.003 + turn / 2000, os.truncate, (path, 0)).start()
+    try:
+        while True:
+            assert lazy[key].numpy().all()
+    except lazyckpt.SourceChangedError:
+        pass
+"""
+
+
+@pytest.mark.parametrize("key", ["np.s_[:, :128]"])
+def test_a_file_that_is_truncated_during_a_read_raises_and_sends_no_signal(tmp_path, key):
+    subprocess.run([sys.executable, "-c", TRUNCATED_MEANWHILE, tmp_path / "w.safetensors", key], check=True)
+
+
+def test_a_read_under_fake_tensor_mode_spoils_no_other(saved):
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    tensors = {"small": torch.randn(7, 13), "twin": torch.randn(7, 13), "large": torch.randn(600, 600)}
+    path = saved(tensors)
+    readers = [
+        lambda: {name: tensor.torch() for name, tensor in lazyckpt.open(path).items()},
+        lambda: {name: lazyckpt.safe_open(path, "pt").get_tensor(name) for name in tensors},
+        lambda: lazyckpt.open(path).load("torch"),
+        lambda: lazyckpt.torch.load_file(path),
+    ]
+    for read in readers:
+        with FakeTensorMode():
+            assert {name: (type(fake), fake.shape) for name, fake in read().items()} == {
+                name: (FakeTensor, tensor.shape) for name, tensor in tensors.items()
+            }
+        real = read()
+        assert_all_same({name: real[name] for name in tensors}, tensors)
 
 
 @pytest.mark.parametrize("missing", [["preadv"], ["preadv", "pread"], ["O_DIRECT"], ["RWF_NOWAIT"]])
@@ -167,18 +220,6 @@ def test_large_buffers_are_apart_and_each_is_given_back_alone():
             address = pages.address(held.pop(rng.choice(list(held))))
             assert not is_mapped(address + 2**19)
     assert all((buffer == n).all() for n, buffer in held.items())
-
-
-def test_a_few_columns_of_a_warm_file_are_copied_from_a_map_that_is_checked(saved, monkeypatch):
-    weight = torch.randn(3000, 2000)
-    lazy = lazyckpt.open(path := saved(weight))[""]
-    lazy[0].torch()
-    monkeypatch.setattr(local.Handle, "read", lambda *args: pytest.fail("read"))
-    assert_same(lazy[:, 100:300].torch(dtype="bfloat16"), weight[:, 100:300].bfloat16())
-    copy = np.copyto
-    monkeypatch.setattr(np, "copyto", lambda *args: (copy(*args), os.utime(path, (0, 0))))
-    with pytest.raises(lazyckpt.SourceChangedError, match="model0.pt"):
-        lazy[:500, 100:300].torch()
 
 
 def test_a_replaced_file_keeps_its_old_bytes(saved, tensors, monkeypatch):

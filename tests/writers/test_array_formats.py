@@ -25,7 +25,7 @@ def test_npz_opens_with_numpy_and_maps(tmp_path):
         assert_all_same(dict(loaded), expected)
         assert archive.testzip() is None
     for name, tensor in lazyckpt.open(tmp_path / "w.npz").items():
-        array = tensor.numpy()
+        array = tensor.numpy(copy=False)
         assert_same(array, expected[name])
         assert not array.size or (not array.flags.writeable and array.ctypes.data % 64 == 0)
 
