@@ -166,6 +166,11 @@ class Background(Generic[R]):
         except RuntimeError:  # the system has no more threads to give
             _running.discard(self)
             return False
+        except BaseException:  # Ctrl-C. The thread may have begun, and nobody else will be able to stop it
+            self._stop.set()
+            self.done.wait(_WAIT_AT_EXIT)
+            _running.discard(self)
+            raise
         return True
 
     def _run(self, stops_above: tuple[threading.Event, ...]) -> None:

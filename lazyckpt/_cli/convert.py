@@ -12,12 +12,12 @@ import argparse
 import dataclasses
 import re
 import sys
-import warnings
 
 from lazyckpt._cli.options import SOURCE_HELP, add_repeated, key_and_value, nested, source_options, storage_option
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import plural, printable
+from lazyckpt._warnings import collected
 
 _MOST_SHOWN = 10  # lines of each kind on stderr
 _MOST_UNGROUPED = 3
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     from lazyckpt._saving.convert import DryRun, convert
 
     try:
-        with warnings.catch_warnings(record=True, action="ignore", category=UserWarning):  # the result lists them
+        with collected():  # the result lists them
             result = convert(
                 arguments.source,
                 arguments.dest,

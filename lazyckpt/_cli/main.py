@@ -4,8 +4,11 @@ import argparse
 import importlib
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from lazyckpt._cli.options import add_source_options
 from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, print_error
@@ -14,6 +17,7 @@ from lazyckpt._version import __version__
 
 COMMANDS = ("ls", "show", "convert", "verify", "diff")
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
+_TERMINATED = 143  # and SIGTERM
 _EXAMPLES = """examples:
   lazyckpt ls hf://openai-community/gpt2
   lazyckpt convert last.ckpt model.safetensors --under state_dict
@@ -48,18 +52,43 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM has arrived."""
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Have SIGTERM stop the command as Ctrl-C does, so that a save removes its temporary files."""
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends two, and the second would stop the cleaning up
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         arguments = _parser(argv).parse_args(argv)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
-        status = arguments.run(arguments)
+        with _unwinding_on_sigterm():
+            status = arguments.run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except _Terminated:
+        return _TERMINATED
     except KeyboardInterrupt:
         return _INTERRUPTED
     except EXPECTED_ERRORS as error:

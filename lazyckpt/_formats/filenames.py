@@ -13,6 +13,12 @@ _WEIGHTS = re.compile(
     r".+\.(safetensors|sft|bin|pt|pth|ckpt|pkl|gguf|npz|mega|torsh|h5|keras|msgpack|onnx|onnx_data|ot|tflite|nemo)",
     re.IGNORECASE,
 )
+# Files of other formats, archives and compressed files, beyond those of `_WEIGHTS`.
+_OTHER_FILE = re.compile(
+    r".+\.(npy|mts|hdf5|hdf|pickle|joblib|dill|distcp|pt2|ptl|pte|jit|torchscript|ggml|llamafile|pb|ort|engine|plan"
+    r"|mlmodel|mlpackage|pdparams|flax|ya?ml|zip|tar|tgz|gz|bz2|xz|zst|lz4|7z|rar)",
+    re.IGNORECASE,
+)
 # What the trainers of transformers, accelerate and DeepSpeed save beside a model, to resume from.
 _TRAINING_STATE = re.compile(
     r"(optimizer|optim|(lr_)?scheduler|(grad_)?scaler|sampler|rng_state|random_states|dl_state_dict|training_args"
@@ -93,6 +99,14 @@ def standard_names(names: Collection[str] | None) -> list[str]:
     return found or [name for name in names_by_rank(adapter=True) if name in names]
 
 
+def weights_in(names: Collection[str]) -> WeightsName | None:
+    """The standard name of the weights in a folder of these files. Of several variants, it is the plain name."""
+    if found := standard_names(names):
+        return WeightsName.parse(found[0])
+    parsed = [name for name in map(WeightsName.parse, sorted(names)) if name.is_standard]
+    return WeightsName(parsed[0].stem, "", parsed[0].extension) if parsed else None
+
+
 def preferred_to(entry: str, names: Collection[str], is_default: bool) -> list[str]:
     """Those of a folder's names that a reader would open in place of `entry`.
 
@@ -104,11 +118,20 @@ def preferred_to(entry: str, names: Collection[str], is_default: bool) -> list[s
     if is_default:
         ranked = [*standard_names({*names, entry}), *ranked]
     preferred = dict.fromkeys(ranked[: ranked.index(entry)] if entry in ranked else ranked)
+    if is_default and not own.is_adapter:
+        # transformers and diffusers each look for their own stem alone, and a pipeline's weights are in sub-folders.
+        preferred |= dict.fromkeys(name for name in names_by_rank() if WeightsName.parse(name).family != own.family)
+        preferred["model_index.json"] = None
     return [name for name in preferred if name in names]
 
 
 def is_training_state(name: str) -> bool:
     return _TRAINING_STATE.fullmatch(name) is not None
+
+
+def looks_like_a_file(name: str) -> bool:
+    """Whether the extension is that of weights or an archive, as against the end of a folder's `Qwen2.5-0.5B`."""
+    return bool(_WEIGHTS.fullmatch(name) or _OTHER_FILE.fullmatch(name))
 
 
 def looks_like_weights(name: str) -> bool:

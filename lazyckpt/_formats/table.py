@@ -55,7 +55,12 @@ def _written(name: str, writer_class: str, *extensions: str, is_folder: bool = F
 
 
 _TORCH_ZIP = Flavour(
-    "torch-zip", "torch-zip", "TorchZip", (".pt", ".pth", ".bin", ".ckpt"), "pytorch_model.bin", ("torch", "pt")
+    "torch-zip",
+    "torch-zip",
+    "TorchZip",
+    (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar"),
+    "pytorch_model.bin",
+    ("torch", "pt"),
 )
 _TORSH = (
     Flavour("torsh-json", "torsh", "TorshJson", (".json",), "model.json"),
@@ -108,8 +113,8 @@ def format_named(name: str) -> str:
 
 
 def flavour_by_extension(file: str) -> Flavour | None:
-    extension = posixpath.splitext(file)[1].lower()
-    return next((flavour for flavour in FLAVOURS if extension in flavour.extensions), None)
+    name = posixpath.basename(file).lstrip(".").lower()
+    return next((flavour for flavour in FLAVOURS if name.endswith(flavour.extensions)), None)
 
 
 def choose_flavour(format: str | None, file: str) -> Flavour:
@@ -118,7 +123,10 @@ def choose_flavour(format: str | None, file: str) -> Flavour:
     if format is None:
         if implied is None:
             extensions = ", ".join(flavour.extensions[0] for flavour in FLAVOURS if flavour.extensions)
-            raise ValueError(f"{file}: the name does not tell the format; end it with one of {extensions}, or give one")
+            raise ValueError(
+                f"{file}: the name does not tell the format, or not one that can be written; end it with one of "
+                f"{extensions}, or with / for a folder, or give a format"
+            )
         return implied
     # A format's name leaves the flavour to the extension, as for "torsh" and model.safetensors.
     if implied and (flavour := _FLAVOUR_NAMED.get(f"{format}-{implied.name.rpartition('-')[2]}")):

@@ -1,7 +1,6 @@
 """Casts between element types that give torch's values, without torch."""
 
 import functools
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from lazyckpt._index.dtypes import DType, parse_dtype
 from lazyckpt._index.sparing import Described, is_step, is_wide_float, quantization_parts
+from lazyckpt._warnings import warn
 
 
 class CastRule:
@@ -34,10 +34,9 @@ class CastRule:
             return None
         if self._is_to_warn:
             self._is_to_warn = False
-            warnings.warn(
+            warn(
                 f"{self.single.name} as the dtype is a plain cast and not quantization: no scale is computed, "
-                "and each weight loses its fraction",
-                stacklevel=1,
+                "and each weight loses its fraction"
             )
         return self.single
 

@@ -1,7 +1,6 @@
 """What of one checkpoint goes into its conversion, and what is left out."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from lazyckpt._api.patterns import Pattern
 from lazyckpt._formats.table import Flavour
 from lazyckpt._saving import dropping, pruning
 from lazyckpt._saving.planning import Options, TreeOf
+from lazyckpt._warnings import warn
 
 #: A function as for `Checkpoint.rename`, or regular expressions with their replacements.
 Rename = Callable[[str], str | None] | Mapping[Any, str] | Iterable[tuple[Pattern, str]]
@@ -41,7 +41,7 @@ def choose(
         if options.keep_objects:
             raise ValueError("objects are kept only in one torch file, with no select, exclude or rename; use drop")
         if (select or exclude) and _keeps_tree(root, flavour) and dropping.is_nested(scope.tree):
-            warnings.warn(dropping.FLATTENED, stacklevel=1)
+            warn(dropping.FLATTENED)
         flat = _renamed(scope.select(*select, exclude=exclude), rename)
         if not flat:
             raise ValueError(f"{provenance.name}: there is no tensor to write")
@@ -75,5 +75,5 @@ def _renamed(checkpoint: Checkpoint, rename: Rename) -> Checkpoint:
 
     renamed = checkpoint.rename(new_name)
     for pattern in unused:
-        warnings.warn(f"--rename {pattern.pattern} matches no name", stacklevel=1)
+        warn(f"--rename {pattern.pattern} matches no name")
     return renamed

@@ -3,28 +3,25 @@
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 
-import msgspec
-
-from lazyckpt._errors import CheckpointError, FormatError
-from lazyckpt._formats import text
+from lazyckpt._errors import CheckpointError
 from lazyckpt._formats.filenames import indexed_file
 from lazyckpt._formats.pt_loader import weight_files
 from lazyckpt._formats.writing import FolderWriter
 from lazyckpt._limits import Limits
 from lazyckpt._saving.destination import Destination
-from lazyckpt._sizes import MIB
+from lazyckpt._saving.leftovers import LARGEST_INDEX, remove_leftovers, shards_of
 from lazyckpt._storage.base import Location
 from lazyckpt._storage.local import writing as local
+from lazyckpt._storage.local.access import access_of, grant
 from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.locks import SaveLock, busy
-from lazyckpt._storage.output import TEMPORARY_PREFIX, temporary_name
+from lazyckpt._storage.output import TEMPORARY_PREFIX
 from lazyckpt._threads import run_parallel
 
 _SIDE_BY_SIDE = 8
-_LARGEST_INDEX = 256 * MIB  # of a shard index, a manifest or a zarr document; as `Limits` has it by default
 
 
 class DestinationExists(FileExistsError):
@@ -34,15 +31,11 @@ class DestinationExists(FileExistsError):
         return f"{self.args[0]} exists; pass overwrite=True to replace it"
 
 
-class _WeightMap(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
 class Replacement:
     """The files of one save. Made before any write, and refuses what cannot be done safely.
 
-    Each file is written as `staged[name]`. Then either `commit` or `abandon` is called. Only the holder of the
-    destination's lock gives a shard its final name, so two saves never mix theirs.
+    After `begin`, each file is written at `place_of` its name. Then either `commit` or `abandon` is called. Only the
+    holder of the destination's lock gives a shard its final name, so two saves never mix theirs.
     """
 
     def __init__(self, destination: Destination, files: list[str], manifest: bool, overwrite: bool) -> None:
@@ -57,10 +50,16 @@ class Replacement:
         self._is_sharded = files != [name]
         self.entry = self._index if self._is_sharded else name
         self._look()
-        # One file takes its name in one step, and needs the lock only to clear shards away.
-        self._lock = folder.lock(name) if self._is_sharded or self._index in self._existing else None
+        self._holds_back = False
+        # A manifest must never describe other weights, so then even one file waits. A new one is not worth a copy.
+        self._waits_for_manifest = self._has_old_manifest or (manifest and folder.moves_freely)
+        # Otherwise one file takes its name in one step, and needs the lock only to clear shards away.
+        needs_lock = self._is_sharded or self._index in self._existing or self._waits_for_manifest
+        self._lock = folder.lock(name) if needs_lock else None
         self._is_locked = False
-        self._stage()
+        self._claim = folder.claim()
+        self._drafts: dict[bytes, str] = {}  # the temporary names of indexes and manifests, by their content
+        self._ours: set[str] = set()  # what a failure is to remove
 
     def _look(self, written: Collection[str] = ()) -> None:
         """Learn what the destination holds, apart from the files that this save has `written`."""
@@ -74,6 +73,8 @@ class Replacement:
         #: The names in the folder that this save does not replace.
         self.others = existing.keys() - touched
         self._old_shards = self._shards_of(self._index) if self._index in existing else set()
+        old_weights = {self._name, *self._files, *self._old_shards}.intersection(existing).difference(written)
+        self._old_weights = [self._folder.child(file) for file in sorted(old_weights) if not existing[file]]
         self._has_old_manifest = self._is_own_manifest()
         if self._wants_manifest and self._manifest in existing and not self._has_old_manifest:
             url = self._folder.child(self._manifest).name
@@ -82,28 +83,39 @@ class Replacement:
         for file in self._stale:
             _check_not_open(self._folder.child(file))
 
-    def _stage(self) -> None:
-        self.staged = {file: temporary_name(file) if self._must_wait(file) else file for file in self._files}
-        self._ours = set(self.staged.values()) - {self._name, *self._existing}  # what a failure is to remove
+    def begin(self, may_lock: bool, holds_back: bool = False) -> SaveLock | None:
+        """Choose the names to write under. With `holds_back`, nothing that a reader sees changes before `commit`.
+
+        Where a move is a copy, `may_lock` spares it: the lock is taken now, and new shards go straight to their names.
+        The lock is then returned, to be checked just before each file is complete.
+        """
+        self._holds_back = holds_back
+        remove_leftovers(self._folder, self._existing)
+        has_new_shards = self._is_sharded and not self._old_shards >= {*self._files}
+        if may_lock and not holds_back and has_new_shards and not self._folder.moves_freely:
+            self._take_lock()
+        self.staged = {file: self._claim.name(file) if self._must_wait(file) else file for file in self._files}
+        if any(staged != file for file, staged in self.staged.items()):
+            self._claim.acquire()
+        self._ours = set(self.staged.values()) - {self._name, *self._existing}
+        return self._lock if self._is_locked else None
 
     def _must_wait(self, file: str) -> bool:
         """Whether a file may not take its name as soon as it is complete."""
-        if file in self._old_shards:
+        if self._holds_back or file in self._old_shards:
             return True
-        lacks_lock = self._lock is not None and not self._is_locked
-        return self._is_sharded and (lacks_lock or file in self._existing)
+        if not self._is_sharded:
+            return self._waits_for_manifest
+        return (self._lock is not None and not self._is_locked) or file in self._existing
 
-    def lock_early(self) -> SaveLock | None:
-        """Optional, before any write. Where a move is a copy, this spares it: new shards go straight to their names.
+    def place_of(self, file: str) -> Location:
+        """Where to write one of the files. A tensor may move between shards, so all get the strictest old mode."""
+        return self._folder.child(self.staged[file]).replacing(self._old_weights)
 
-        It changes `staged`. If it gives a lock, check that just before each file is complete.
-        """
-        if not self._lock or not self._is_sharded or self._folder.moves_freely or self._old_shards >= {*self._files}:
-            return None
-        self._ours = set()
-        self._take_lock()
-        self._stage()
-        return self._lock
+    def own_new_file(self) -> None:
+        """Have `abandon` also remove a single file that was written straight to a name which was free."""
+        if self.staged.get(self._name) == self._name and self._name not in self._existing:
+            self._ours.add(self._name)
 
     def _take_lock(self, written: Collection[str] = ()) -> None:
         """Another save may have changed the destination until now, so it is looked at again."""
@@ -116,43 +128,84 @@ class Replacement:
         if self._lock:
             self._lock.check()
 
-    def _release_lock(self) -> None:
+    def _release(self) -> None:
         self._is_locked = False
-        if self._lock:
-            self._lock.release()
-
-    def _read(self, name: str) -> bytes:
-        return self._folder.child(name).read_start(_LARGEST_INDEX)
+        try:
+            self._claim.release()
+        finally:
+            if self._lock:
+                self._lock.release()
 
     def _shards_of(self, index: str) -> set[str]:
-        try:
-            files = text.decode_json(self._read(index), _WeightMap, "shard index").weight_map.values()
-        except (FormatError, FileNotFoundError):
-            return set()  # nothing opens through it
-        return {posixpath.normpath(file) for file in set(files)}
+        return shards_of(self._folder.child(index))
 
     def _is_own_manifest(self) -> bool:
         """A file of that name may as well be a training configuration."""
         if self._existing.get(self._manifest, True):
             return False
         try:
-            named = weight_files(self._read(self._manifest), Limits())
+            named = weight_files(self._folder.child(self._manifest).read_start(LARGEST_INDEX), Limits())
         except (OSError, CheckpointError, ModuleNotFoundError):  # what cannot be parsed is not proved to be ours
             return False
         return bool(named) and named <= {self._name, self._index, *self._old_shards}
 
+    def prepare(self, index: Callable[[dict[str, str]], bytes], manifest: bytes | None) -> None:
+        """Do ahead of `commit` all that can fail without changing what a reader sees. The arguments are the same."""
+        self._take_lock(written=self.staged.values())
+        self._check_staged()
+        if not self._holds_back:
+            return
+        documents = [] if manifest is None else [(self._manifest, manifest)]
+        if self._is_sharded:
+            documents.append((self._index, index({file: file for file in self._files})))
+        if not self._old_shards.isdisjoint(self._files):
+            documents.append((self._index, index(self.staged)))
+        for name, content in documents:
+            self._draft(name, content)
+
+    def _draft(self, name: str, content: bytes) -> None:
+        self._drafts[content] = draft = self._claim.name(name)
+        self._write(draft, name, content)
+
+    def _check_staged(self) -> None:
+        """Raise if another save has removed what this one wrote before it had the lock."""
+        for file, staged in self.staged.items() if self._is_locked else ():
+            if staged not in self._existing and (staged != file or not self._is_sharded):
+                try:
+                    self._folder.child(staged).open()  # a listing can lag behind what another machine has written
+                except FileNotFoundError:
+                    raise busy(self._folder.name, "Another save has replaced this one") from None
+
+    def _write(self, name: str, final: str, content: bytes) -> None:
+        # The old weights may have gone by now, and then the new ones have their mode.
+        weights = self._old_weights and [*self._old_weights, self._folder.child(self._files[0])]
+        old = [self._folder.child(final)] if final in self._existing else weights
+        with self._folder.child(name).replacing(old).create(len(content)) as output:
+            output.write(content)
+
+    def _put(self, name: str, content: bytes) -> None:
+        """Make or replace the index or the manifest, in one step."""
+        if content in self._drafts:
+            self._folder.child(self._drafts[content]).move_to(self._folder.child(name))
+            del self._drafts[content]
+        else:
+            self._write(name, name, content)
+
     def commit(self, index: Callable[[dict[str, str]], bytes], manifest: bytes | None) -> list[str]:
         """`index` gives the shard index, from the name that each file has for now. Returns the names written."""
         self._take_lock(written=self.staged.values())
+        self._check_staged()
         waiting = {file: staged for file, staged in self.staged.items() if staged != file}
-        if self._is_locked and not self._is_sharded and self.staged[self._name] not in self._existing:
-            raise busy(self._folder.name, "Another save has replaced this one")
+        if self._has_old_manifest:
+            if manifest is not None and manifest not in self._drafts and waiting:
+                self._draft(self._manifest, manifest)  # now, while the old one can give it its mode
+            self._remove([self._manifest])
         needs_detour = not self._old_shards.isdisjoint(waiting)
         if needs_detour:
             # The old shards are in the way. They are free once the index names the new ones where they wait.
             self._publish(index(self.staged))
         else:
-            self._ours |= waiting.keys() - self._existing.keys()
+            self._ours |= waiting.keys() - {self._name, *self._existing}
 
         def give_name(file: str) -> None:
             self._check_lock()
@@ -169,14 +222,12 @@ class Replacement:
         written = [*self._files, self._index] if self._is_sharded else [self._name]
         if manifest is not None:
             self._check_lock()
-            self._folder.put(self._manifest, manifest)
+            self._put(self._manifest, manifest)
             written.append(self._manifest)
-        elif self._has_old_manifest:
-            self._remove([self._manifest])
         if needs_detour:
             self._remove(waiting.values())
         self._remove(self._stale)
-        self._release_lock()
+        self._release()
         return written
 
     def _publish(self, index: bytes) -> None:
@@ -184,7 +235,7 @@ class Replacement:
         self._check_lock()
         ours, self._ours = self._ours, set()
         try:
-            self._folder.put(self._index, index)
+            self._put(self._index, index)
         except BaseException:
             with suppress(Exception):
                 if self._index not in self._folder.scan() or self._shards_of(self._index).isdisjoint(ours):
@@ -213,12 +264,12 @@ class Replacement:
     def abandon(self) -> None:
         """Also after a `commit` that failed, which leaves the lock held."""
         ours, self._ours = self._ours, set()
-        temporary = [name for name in ours if name.startswith(TEMPORARY_PREFIX)]
+        temporary = [name for name in (*ours, *self._drafts.values()) if name.startswith(TEMPORARY_PREFIX)]
         try:
             run_parallel(lambda name: self._folder.child(name).remove(), temporary, _SIDE_BY_SIDE)
             self._remove(ours.difference(temporary))  # without the lock, these may be another save's by now
         finally:
-            self._release_lock()
+            self._release()
 
 
 class FolderReplacement:
@@ -230,9 +281,11 @@ class FolderReplacement:
 
     def __init__(self, parent: Location, name: str, writer: FolderWriter, overwrite: bool) -> None:
         self._target = target = parent.child(name)
-        self.staged = parent.child(temporary_name()) if parent.moves_freely else target
+        self._parent, self._claim = parent, parent.claim()
+        self.staged = parent.child(self._claim.name()) if parent.moves_freely else target
+        self._old_files: list[str] = []
         self._foreign_files: list[str] = []  # in the old folder, but no part of its checkpoint
-        existing = parent.scan()
+        self._existing = existing = parent.scan()
         is_empty_folder = isinstance(target, LocalLocation) and existing.get(name) and not target.scan()
         self._swaps = name in existing and not is_empty_folder  # a rename replaces an empty folder
         if not self._swaps:
@@ -242,40 +295,52 @@ class FolderReplacement:
         if self.staged is target or not isinstance(parent, LocalLocation) or not local.can_exchange(parent.path):
             raise _cannot_replace(target.name)
         files = local.files_within(parent.child(name).path)
-        owned = writer.own_files(files, lambda file: target.child(file).read_start(_LARGEST_INDEX))
+        owned = writer.own_files(files, lambda file: target.child(file).read_start(LARGEST_INDEX))
         if not owned:
             raise FileExistsError(f"{target.name} exists and is not a checkpoint of this format; choose another name")
+        self._old_files = sorted(owned)
         self._foreign_files = [file for file in files if file not in owned]
+
+    def begin(self) -> None:
+        remove_leftovers(self._parent, self._existing)
+        if self.staged is not self._target and isinstance(self.staged, LocalLocation):
+            self._claim.acquire()
+            # A folder that replaces another is private until it gets that one's modes.
+            os.mkdir(self.staged.path, 0o700 if self._target.basename in self._existing else 0o777)
 
     def commit(self) -> None:
         staged, target = self.staged, self._target
         if staged is target or not isinstance(staged, LocalLocation) or not isinstance(target, LocalLocation):
             return
+        if access := access_of(target.child(file).path for file in self._old_files):
+            for file in local.files_within(staged.path):
+                grant(staged.child(file).path, access)
         for file in self._foreign_files:
             _carry_over(target.child(file).path, staged.child(file).path)
+        if target.basename in self._existing:
+            _keep_folder_modes(target.path, staged.path, self._old_files)
         local.sync_folders(staged.path)
         if self._swaps:
             local.exchange(staged.path, target.path)
             staged.remove_folder()
         else:
             staged.move_to(target)
+        self._claim.release()
 
     def abandon(self) -> None:
-        self.staged.remove_folder()
+        try:
+            self.staged.remove_folder()
+        finally:
+            self._claim.release()
 
 
-@contextmanager
-def converting(folder: Location) -> Iterator[None]:
-    """Keeps out other conversions while the several checkpoints and files of one are written."""
-    lock = folder.lock("") or SaveLock()
-    lock.acquire()
-    try:
-        yield
-    except BaseException:
-        with suppress(Exception):  # the first error is the one to report
-            lock.release()
-        raise
-    lock.release()
+def _keep_folder_modes(old: str, new: str, old_files: list[str]) -> None:
+    """Give each folder the mode of the old one of its name, or else the strictest of the old checkpoint's folders."""
+    strictest = access_of(os.path.join(old, folder) for folder in sorted({"", *map(posixpath.dirname, old_files)}))
+    for folder, _, _ in os.walk(new, topdown=False):
+        same = os.path.join(old, os.path.relpath(folder, new))
+        if access := access_of([same]) if os.path.isdir(same) else strictest:
+            grant(folder, access)
 
 
 def _carry_over(source: str, target: str) -> None:

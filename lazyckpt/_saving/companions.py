@@ -2,8 +2,10 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 
 from lazyckpt._saving.commit import check_replaceable
+from lazyckpt._saving.leftovers import remove_leftovers
 from lazyckpt._sizes import MIB
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._threads import run_parallel
@@ -14,7 +16,7 @@ _SIDE_BY_SIDE = 8
 
 def plan(files: Mapping[str, Source], folder: Location, overwrite: bool) -> dict[str, Source]:
     """Those that the destination lacks, or has with other content."""
-    scans = {path: (folder.child(path) if path else folder).scan() for path in set(map(posixpath.dirname, files))}
+    scans = {path: _within(folder, path).scan() for path in set(map(posixpath.dirname, files))}
     wanted = {}
     for path, source in files.items():
         parent, name = posixpath.split(path)
@@ -26,15 +28,54 @@ def plan(files: Mapping[str, Source], folder: Location, overwrite: bool) -> dict
     return wanted
 
 
-def copy(files: Mapping[str, Source], folder: Location) -> list[str]:
-    def copy_one(path: str) -> str:
-        target = folder.child(path)
-        with target.create(files[path].size) as output:
-            for part in _parts(files[path]):
-                output.write(part)
-        return target.name
+class Copies:
+    """Files to copy into a folder, in the same steps as a `FilesPlan`."""
 
-    return run_parallel(copy_one, list(files), _SIDE_BY_SIDE)
+    def __init__(self, files: Mapping[str, Source], folder: Location) -> None:
+        self._files, self._folder = files, folder
+        self._staged: dict[str, Location] = {}  # by path; what a failure is to remove
+        self._claims = ExitStack()
+
+    def write(self, holds_back: bool) -> None:
+        """With `holds_back` the files get temporary names. Without it, their own must be free."""
+        places = {path: self._folder.child(path) for path in self._files}
+        for parent in set(map(posixpath.dirname, self._files)) if holds_back else ():
+            folder = _within(self._folder, parent)
+            remove_leftovers(folder, folder.scan())
+            claim = self._claims.enter_context(folder.claim())
+            for path in self._files:
+                if posixpath.dirname(path) == parent:
+                    places[path] = folder.child(claim.name(path)).replacing([places[path]])
+
+        def copy(path: str) -> None:
+            with places[path].create(self._files[path].size) as output:
+                self._staged[path] = places[path]
+                for part in _parts(self._files[path]):
+                    output.write(part)
+
+        run_parallel(copy, list(self._files), _SIDE_BY_SIDE)
+
+    def commit(self) -> list[str]:
+        """Give the files their names, and return those."""
+
+        def give_name(path: str) -> str:
+            staged, target = self._staged[path], self._folder.child(path)
+            if staged.name != target.name:
+                staged.move_to(target)
+            del self._staged[path]
+            return target.name
+
+        written = run_parallel(give_name, list(self._files), _SIDE_BY_SIDE)
+        self._claims.close()
+        return written
+
+    def abandon(self) -> None:
+        with self._claims:
+            run_parallel(lambda path: self._staged.pop(path).remove(), list(self._staged), _SIDE_BY_SIDE)
+
+
+def _within(folder: Location, path: str) -> Location:
+    return folder.child(path) if path else folder
 
 
 def _is_same(one: Source, other: Source) -> bool:

@@ -1,7 +1,6 @@
 """A conversion's `dequantize` and `lora`: the weights that it then writes, and the files that must change with them."""
 
 import posixpath
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from lazyckpt._saving import configs, dropping, pruning
 from lazyckpt._saving.choosing import Choice
 from lazyckpt._saving.survey import Weights
 from lazyckpt._storage.base import Source
+from lazyckpt._warnings import warn
 from lazyckpt._weights.config import QUANTIZER_FILES, without_quantization
 from lazyckpt._weights.lora.merging import ADAPTER_CONFIG, EMBEDDING, HEAD
 
@@ -81,7 +81,7 @@ class Computing:
                 message = (
                     f"the adapter brings a new {name!r}; the model's class and labels in config.json may not fit it"
                 )
-                warnings.warn(message, stacklevel=1)
+                warn(message)
 
 
 def _records(checkpoint: Checkpoint) -> dict[str, Record]:

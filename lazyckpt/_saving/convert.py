@@ -1,37 +1,34 @@
 """`lazyckpt.convert`: what goes into a converted checkpoint, and what is left out of it."""
 
 import os
-import warnings
+import posixpath
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import CACHE_SIZE, new_open_state, open, open_target
 from lazyckpt._api.patterns import Pattern
-from lazyckpt._formats.filenames import WeightsName
+from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
 from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
 from lazyckpt._saving import companions, configs
 from lazyckpt._saving.choosing import Choice, Rename, as_tuple, choose
-from lazyckpt._saving.commit import converting
 from lazyckpt._saving.computing import Computing
 from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.metadata import carried_metadata, lost_metadata
-from lazyckpt._saving.planning import Options, SavePlan, TreeOf, plan_save
+from lazyckpt._saving.planning import FilesPlan, Options, SavePlan, TreeOf
 from lazyckpt._saving.save import plan_save_to
-from lazyckpt._saving.shares import warn_of_share
+from lazyckpt._saving.shares import refuse_share
+from lazyckpt._saving.staging import write_folder
 from lazyckpt._saving.survey import Survey, Weights, models_beside
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._storage.urls import location_of
-from lazyckpt._threads import Lock
-
-#: Python has one hook for warnings in a process. Two threads that swapped it at once could leave it swapped for good.
-_RECORDING = Lock()
+from lazyckpt._warnings import collected, warn
 
 
 @dataclass(frozen=True)
@@ -114,8 +111,7 @@ def convert(
         executor=executor,
         progress=progress,
     )
-    with _RECORDING, warnings.catch_warnings(record=True) as caught, ExitStack() as opened:
-        warnings.simplefilter("always", UserWarning)
+    with collected() as messages, ExitStack() as opened:
         found: Checkpoint | Location  # a folder is not opened yet, since it may hold several checkpoints
         if isinstance(source, Checkpoint):
             if limits is not None or cache is not None:
@@ -129,23 +125,24 @@ def convert(
         else:
             found = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
             opened.enter_context(found)
-        if _means_a_new_folder(dest, format, from_folder=isinstance(found, Location)):
+        from_folder = isinstance(found, Location)
+        if _means_a_new_folder(dest, format, from_folder):
             dest += "/"
-        destination = locate(dest, format, dest_options)
+        destination = locate(dest, format, dest_options, keeps_format=not from_folder)
         weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype, lora is not None)
         computing = Computing(dequantize, lora, dtype)
         weights = computing.chosen(weights, left_out)
 
         # Everything is planned, and so checked, before anything is written.
         plans: list[SavePlan] = []
-        for each in weights:
+        for each, place in zip(weights, _places(weights, files, destination, from_folder)):
             contents, own_options, lost = _prepare(each, choice, computing, destination.flavour, options)
             left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
             if destination.is_in_folder:
-                plans.append(plan_save(contents, _place_of(each, destination), own_options))
+                plans.append(FilesPlan(contents, place, own_options))
             else:
                 plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
-            _warn(plans[-1].warnings)
+            messages += plans[-1].warnings
         files = configs.edited(computing.files(files, weights, left_out), weights, configs.edits_for(dtype))
         if files or len(plans) > 1:
             _refuse_clashes(plans, files, destination)
@@ -153,11 +150,14 @@ def convert(
         if dry_run:
             sizes = dict(_sizes(plans, wanted, destination))
         else:
-            written = _write(plans, files, destination, overwrite)
-    for warning in caught:
-        warnings.warn(warning.message, stacklevel=2)
-    name, texts = destination.flavour.name, [str(each.message) for each in caught]
-    return DryRun(name, list(sizes), left_out, texts, sizes) if dry_run else Conversion(name, written, left_out, texts)
+            written, later = _write(plans, files, destination, overwrite)
+            messages += later
+    for message in messages:
+        warn(message, stacklevel=2)
+    name = destination.flavour.name
+    if dry_run:
+        return DryRun(name, list(sizes), left_out, messages, sizes)
+    return Conversion(name, written, left_out, messages)
 
 
 def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | Location:
@@ -199,7 +199,8 @@ def _prepare(
     weights: Weights, choice: Choice, computing: Computing, flavour: Flavour, options: Options
 ) -> tuple[Checkpoint | TreeOf, Options, dict[str, str]]:
     """What to save of one checkpoint, the options with its metadata, and what is left out."""
-    warn_of_share(weights.checkpoint)
+    if not options.keep_objects:  # with which it stays recognisable as a share
+        refuse_share(weights.checkpoint)
     root, choice, left_out = computing.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
     contents, not_chosen = choose(root, choice, flavour, options)
     chosen = contents.checkpoint if isinstance(contents, TreeOf) else contents
@@ -208,10 +209,22 @@ def _prepare(
     return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out
 
 
-def _place_of(weights: Weights, folder: Destination) -> Destination:
-    """A stem that libraries look for is kept. Any other gives way to the standard name."""
+def _places(weights: list[Weights], files: Iterable[str], folder: Destination, from_folder: bool) -> list[Destination]:
+    """The destination of each checkpoint, if `folder` is one."""
+    places = [_place_of(each, folder, from_folder) for each in weights]
+    written = [(each.folder, name) for each, place in zip(weights, places) for name in (place.name, place.index)]
+    written += map(posixpath.split, files)
+    return [
+        replace(place, alongside=frozenset(name for parent, name in written if parent == each.folder))
+        for each, place in zip(weights, places)
+    ]
+
+
+def _place_of(weights: Weights, folder: Destination, from_folder: bool) -> Destination:
+    """A stem that libraries look for is kept. Any other gives way to the name of the folder's weights, and so does
+    the `model` of a single file, which says nothing of its library."""
     name = WeightsName.parse(weights.entry)
-    if name.is_standard:
+    if name.is_standard and (from_folder or name.family != "model" or name.variant):
         return folder.for_weights(name, weights.folder, weights.is_default)
     return folder
 
@@ -227,25 +240,19 @@ def _refuse_clashes(plans: list[SavePlan], files: dict[str, Source], destination
         raise ValueError(f"two different files would be written as {path}; convert the weights' file by itself")
 
 
-def _write(plans: list[SavePlan], files: dict[str, Source], destination: Destination, overwrite: bool) -> list[str]:
-    written = []
-    with converting(destination.folder) if len(plans) + len(files) > 1 else nullcontext():
-        files = companions.plan(files, destination.folder, overwrite)  # again: another may have written since
-        for plan in plans:
-            paths, later = plan.run()
-            written += paths
-            _warn(later)
-        return written + companions.copy(files, destination.folder)
-
-
-def _warn(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, stacklevel=1)
+def _write(
+    plans: list[SavePlan], files: dict[str, Source], destination: Destination, overwrite: bool
+) -> tuple[list[str], list[str]]:
+    if len(plans) == 1 and not files:
+        return plans[0].run()
+    return write_folder(cast(list[FilesPlan], plans), files, destination.folder, overwrite)
 
 
 def _means_a_new_folder(dest: str, format: str | None, from_folder: bool) -> bool:
     """Whether `dest` is meant as a folder, though it does not exist and does not end in a slash."""
     if not dest or dest.endswith("/") or os.path.exists(dest) or flavour_by_extension(dest):
+        return False
+    if looks_like_a_file(dest):
         return False
     has_extension = bool(os.path.splitext(dest)[1])
     return from_folder or not (format or has_extension)

@@ -1,11 +1,11 @@
 """From what the caller passed to a folder, a name within it, and a format."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lazyckpt._formats import table
+from lazyckpt._formats import filenames, table
 from lazyckpt._formats.filenames import WeightsName, indexed_file
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
@@ -19,6 +19,7 @@ class Destination:
     flavour: table.Flavour
     is_in_folder: bool  # whether the caller named a folder, and not the checkpoint
     named_index: str = ""  # the shard index's name, where that does not follow from `name`
+    alongside: frozenset[str] = frozenset()  # the other names in the folder that the same conversion writes
 
     @property
     def index(self) -> str:
@@ -31,9 +32,31 @@ class Destination:
         folder = self.folder.child(subfolder) if subfolder else self.folder
         return Destination(folder, new.file, self.flavour, is_default, new.index)
 
+    def check_not_hidden(self, entry: str, others: Collection[str]) -> None:
+        """Refuse to write `entry` if readers of the folder would open one of its `others` instead."""
+        if older := filenames.preferred_to(entry, set(others) - self.alongside, is_default=self.is_in_folder):
+            raise FileExistsError(
+                f"readers of the folder would open {', '.join(self.folder.child(name).name for name in older)} in "
+                f"place of the new {entry}; remove the older weights first, or save under another name or elsewhere"
+            )
 
-def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[str, Any] | None) -> Destination:
-    """A folder stands for the format's standard name within it, and a shard index for its checkpoint."""
+    def _over_old_weights(self, keeps_format: bool) -> "Destination":
+        """The place of the weights that this folder has, since their library looks for no other name."""
+        old = filenames.weights_in(self.folder.scan())
+        if old is None:
+            return self
+        if keeps_format and old.extension == "bin" and old.family != "model":
+            return replace(self, flavour=table.choose_flavour("pt", "")).for_weights(old)
+        return self.for_weights(old)
+
+
+def locate(
+    dest: str | os.PathLike[str], format: str | None, options: Mapping[str, Any] | None, keeps_format: bool = True
+) -> Destination:
+    """A folder stands for its weights, or else the format's standard name. A shard index stands for its checkpoint.
+
+    Without a `format`, `keeps_format` lets the weights in a folder choose it.
+    """
     path = os.fsdecode(dest)
     if not path:
         raise ValueError("the destination is empty")
@@ -47,7 +70,8 @@ def locate(dest: str | os.PathLike[str], format: str | None, options: Mapping[st
             raise ValueError(f"{location.name}: {flavour.name} needs a folder of its own; add a name for it")
     elif path.endswith(("/", os.sep)) or _is_folder(location):
         flavour = table.choose_flavour(format or "safetensors", "")
-        return Destination(location, flavour.standard_name, flavour, is_in_folder=True)
+        folder = Destination(location, flavour.standard_name, flavour, is_in_folder=True)
+        return folder._over_old_weights(keeps_format and not format)
     return Destination(location.parent(), name, flavour or table.choose_flavour(None, location.name), False, index)
 
 

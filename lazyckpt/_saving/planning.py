@@ -12,7 +12,6 @@ import msgspec
 
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.internals import index_of
-from lazyckpt._formats import filenames
 from lazyckpt._formats.pt_loader.writer import Manifest
 from lazyckpt._formats.table import Flavour
 from lazyckpt._formats.writing import Contents, FolderWriter
@@ -84,7 +83,7 @@ def _contents_of(obj: Any, flavour: Flavour, options: Options) -> Contents:
 
 def plan_save(obj: Any, destination: Destination, options: Options) -> "SavePlan":
     """Raises whatever the save would raise before its first byte, and writes nothing."""
-    kind = _FolderPlan if issubclass(destination.flavour.writer, FolderWriter) else _FilesPlan
+    kind = _FolderPlan if issubclass(destination.flavour.writer, FolderWriter) else FilesPlan
     return kind(obj, destination, options)
 
 
@@ -131,12 +130,16 @@ class _FolderPlan(_ReplacingPlan):
 
     def run(self) -> tuple[list[str], list[str]]:
         with _abandoned_on_error(self._replacement, self._destination):
+            self._replacement.begin()
             outcomes = self._run_tasks([Task(self._writer, self._replacement.staged, hashing=False)])
             self._replacement.commit()
         return self._result([self._destination.name], outcomes)
 
 
-class _FilesPlan(_ReplacingPlan):
+class FilesPlan(_ReplacingPlan):
+    """A checkpoint in one file or in shards. To save several as one, call `write` of each, then `prepare` of each,
+    then `commit` of each, and after an error `abandon` of all."""
+
     def __init__(self, obj: Any, destination: Destination, options: Options) -> None:
         super().__init__(obj, destination, options)
         whole, name = self._whole, destination.name
@@ -152,12 +155,9 @@ class _FilesPlan(_ReplacingPlan):
         if self._manifest and destination.flavour.name == "safetensors":
             whole.metadata.update(self._manifest.metadata() | whole.metadata)  # the shards share this dict
         self._writers = {file: destination.flavour.writer(shard) for file, shard in files.items()}
-        entry = self._replacement.entry
-        if older := filenames.preferred_to(entry, self._replacement.others, is_default=destination.is_in_folder):
-            self.warnings.append(
-                f"the folder also holds {', '.join(older)}, which readers of the folder will open in place of "
-                f"{self._path(entry)}; remove the older weights if they are no longer wanted"
-            )
+        destination.check_not_hidden(self._replacement.entry, self._replacement.others)
+        self._outcomes: list[Outcome] = []
+        self._rendered: bytes | None = None  # the manifest
 
     def sizes(self) -> dict[str, int]:
         sizes = {file: writer.expected_size() for file, writer in self._writers.items()}
@@ -174,18 +174,38 @@ class _FilesPlan(_ReplacingPlan):
         return msgspec.json.format(msgspec.json.encode(content), indent=2) + b"\n"
 
     def run(self) -> tuple[list[str], list[str]]:
-        replacement, manifest, child = self._replacement, self._manifest, self._destination.folder.child
-        with _abandoned_on_error(replacement, self._destination):
-            # An executor's workers can outlive this process and its lock, so they keep to temporary names.
-            lock = None if self._options.executor else replacement.lock_early()
-            tasks = [
-                Task(writer, child(replacement.staged[file]), bool(manifest), lock)
-                for file, writer in self._writers.items()
-            ]
-            outcomes = self._run_tasks(tasks)
-            digests = {tensor: digest for outcome in outcomes for tensor, digest in outcome.digests.items()}
-            rendered = manifest.render(replacement.entry, digests) if manifest else None
-            return self._result(replacement.commit(self._index, rendered), outcomes)
+        with _abandoned_on_error(self._replacement, self._destination):
+            self._write(holds_back=False)
+            return self.commit()
+
+    def write(self, holds_back: bool) -> None:
+        """Write the tensors. With `holds_back` they get temporary names, and otherwise their own if those are free."""
+        with _abandoned_on_error(self._replacement, self._destination):
+            self._write(holds_back)
+            self._replacement.own_new_file()
+
+    def _write(self, holds_back: bool) -> None:
+        replacement, manifest = self._replacement, self._manifest
+        # An executor's workers can outlive this process and its lock, so they keep to temporary names.
+        lock = replacement.begin(may_lock=not self._options.executor, holds_back=holds_back)
+        tasks = [
+            Task(writer, replacement.place_of(file), bool(manifest), lock) for file, writer in self._writers.items()
+        ]
+        self._outcomes = self._run_tasks(tasks)
+        digests = {tensor: digest for outcome in self._outcomes for tensor, digest in outcome.digests.items()}
+        self._rendered = manifest.render(replacement.entry, digests) if manifest else None
+
+    def prepare(self) -> None:
+        """Take the lock, check the destination again, and write the index and the manifest under temporary names."""
+        with _abandoned_on_error(self._replacement, self._destination):
+            self._replacement.prepare(self._index, self._rendered)
+
+    def commit(self) -> tuple[list[str], list[str]]:
+        """Give the files their names. Returns what `run` does."""
+        return self._result(self._replacement.commit(self._index, self._rendered), self._outcomes)
+
+    def abandon(self) -> None:
+        self._replacement.abandon()
 
 
 @contextmanager

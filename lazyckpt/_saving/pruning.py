@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import os
-import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -25,6 +24,7 @@ from lazyckpt._tree.nodes import (
 )
 from lazyckpt._tree.values import CONFIGS, Opaque, TorchSize, unwrapped
 from lazyckpt._tree.walk import find_all, other_leaves, path_below, walk
+from lazyckpt._warnings import warn
 
 _GONE = object()
 _MOST_LISTED = 10_000
@@ -67,10 +67,9 @@ class _LeftOut(dict[str, str]):
         for kind, (paths, first) in self._wrappers.items():
             others = f" (as are {len(paths) - 1:,} more)" if len(paths) > 1 else ""
             parts = ", ".join(path_below(paths[0], part) for part in _parts(first)[:_MOST_PARTS_NAMED])
-            warnings.warn(
+            warn(
                 f"{paths[0] or 'the tensor'} is a {kind}{others}, whose values only that class can compute; its parts "
-                f"are written as they are stored ({parts}), without the class and its settings",
-                stacklevel=1,
+                f"are written as they are stored ({parts}), without the class and its settings"
             )
         return {**self, "…": f"{self.more:,} more"} if self.more else dict(self)
 
@@ -130,7 +129,7 @@ def prune(tree: Any, limits: Limits) -> tuple[Any, dict[str, str]]:
     except RecursionError:
         raise LimitError("the structure is nested too deeply for Python's recursion limit") from None
     for kind, path in pruner.made_plain.items():
-        warnings.warn(f"{path or 'the checkpoint'} is a {kind}, and is written as plain data", stacklevel=1)
+        warn(f"{path or 'the checkpoint'} is a {kind}, and is written as plain data")
     return {} if pruned is _GONE else pruned, pruner.left_out.listed()
 
 
@@ -155,7 +154,7 @@ class _Pruner:
             self.left_out.add(path, node)
             return self._held.get(id(node), _GONE)
         if isinstance(node, _AS_TEXT):
-            warnings.warn(f"{path} is a {_kind(node)}, and is written as text", stacklevel=1)
+            warn(f"{path} is a {_kind(node)}, and is written as text")
             return self._done.setdefault(id(node), str(node))
         if isinstance(node, TorchSize) or children(node) is None:
             return node

@@ -1,17 +1,18 @@
-"""Noticing that a source is one rank's share of a model, which converts without an error and is of no use alone."""
+"""Refusing a source that is one rank's share of a model, whose conversion would pass for the whole."""
 
 import posixpath
-import warnings
 
 from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
 
 
-def warn_of_share(checkpoint: Checkpoint) -> None:
+def refuse_share(checkpoint: Checkpoint) -> None:
     name = internals.provenance_of(checkpoint).name
     if kind := _kind_of_share(checkpoint, name):
-        message = f"{name} holds only one rank's share of {kind}; convert its folder to get the whole tensors"
-        warnings.warn(message, stacklevel=1)
+        raise ValueError(
+            f"{name} holds only one rank's share of {kind}; convert its folder to get the whole tensors, "
+            "or open it and pass it to lazyckpt.save to write the share alone"
+        )
 
 
 def _kind_of_share(checkpoint: Checkpoint, name: str) -> str | None:

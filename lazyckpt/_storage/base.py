@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
+from lazyckpt._storage.claims import Claim, TimedClaim
 from lazyckpt._storage.locks import SaveLock
 from lazyckpt._storage.output import Bytes, OutputFile
 from lazyckpt._storage.pages import ADDRESS_SPACE
@@ -143,6 +144,14 @@ class Location(ABC):
     def lock(self, subject: str) -> SaveLock | None:
         """The lock, not yet held, on what is called `subject` in this folder. `None` if this storage has no locks."""
         return None
+
+    def claim(self) -> Claim:
+        """A new claim, not yet held, on temporary names in this folder."""
+        return TimedClaim(self)
+
+    def replacing(self, old: "Iterable[Location]") -> "Location":
+        """This location, such that the file which `create` makes is open to nobody whom the `old` files keep out."""
+        return self
 
     def as_shard(self) -> "Location":
         """This location as one of many files, which may be closed and reopened to save descriptors."""

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import re
 
 from lazyckpt._storage.output import TEMPORARY_PREFIX
 
@@ -22,6 +23,10 @@ class SaveLock:
 def lock_name(subject: str) -> str:
     """A digest stands for the subject, whose own name may already be as long as a name can be."""
     return f"{TEMPORARY_PREFIX}{hashlib.sha256(subject.encode(errors='replace')).hexdigest()[:16]}.lock"
+
+
+def is_lock_name(name: str) -> bool:
+    return re.fullmatch(re.escape(TEMPORARY_PREFIX) + r"[0-9a-f]{16}\.lock", name) is not None
 
 
 def busy(folder: str, cause: str = "Another save is writing here") -> OSError:

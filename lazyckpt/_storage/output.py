@@ -4,16 +4,27 @@ import errno
 import io
 import os
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 
 Bytes = bytes | bytearray | memoryview
 TEMPORARY_PREFIX = ".lazyckpt-"
+_OWNED = re.compile(re.escape(TEMPORARY_PREFIX) + "([0-9a-f]{16})-")
 
 
-def temporary_name(final: str = "") -> str:
-    """A hidden name. It keeps the extension, by which some readers of a shard index tell a shard's format."""
-    return f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}{posixpath.splitext(final)[1][:16]}"
+def temporary_name(final: str = "", owner: str = "") -> str:
+    """A hidden name. It keeps the extension, by which some readers of a shard index tell a shard's format.
+
+    A later save removes a file that has an `owner` once that owner has ended; see `claims.py`.
+    """
+    return f"{TEMPORARY_PREFIX}{owner and owner + '-'}{os.urandom(8).hex()}{posixpath.splitext(final)[1][:16]}"
+
+
+def owner_of(name: str) -> str | None:
+    """The owner that a temporary name contains."""
+    match = _OWNED.match(name)
+    return match[1] if match else None
 
 
 class OutputFile(ABC):

@@ -209,20 +209,21 @@ def test_a_destination_within_the_source_is_not_converted_again():
         ("unet/diffusion_pytorch_model.fp16.safetensors", "unet/diffusion_pytorch_model.fp16.bin", "pt"),
     ],
 )
-def test_older_weights_that_hide_the_new_are_named_and_kept(old, new, format):
+def test_older_weights_that_would_hide_the_new_are_named_and_nothing_is_written(old, new, format):
     make("out", old)
     make("in", new)
-    with pytest.warns(UserWarning, match=f"also holds {os.path.basename(old)}, which readers"):
-        lazyckpt.convert("in", "out", format=format)
+    with pytest.raises(FileExistsError, match=f"would open out/{old} in place"):
+        lazyckpt.convert("in", "out", format=format, overwrite=True)
+    assert files("out") == [old]
     assert_all_same(load_file(f"out/{old}"), tensors(old))
 
 
-def test_save_warns_only_of_weights_that_hide_the_new():
+def test_save_is_refused_only_by_weights_that_would_hide_the_new():
     make("out", "pytorch_model.bin")
     with warnings.catch_warnings(action="error"):
         for dest in ("out/", "out/model.fp16.safetensors", "out/adapter_model.bin", "out/last.pt"):
             lazyckpt.save(tensors("new"), dest)
-    with pytest.warns(UserWarning, match="also holds model.safetensors,"):
+    with pytest.raises(FileExistsError, match="would open out/model.safetensors in place"):
         lazyckpt.save(tensors("new"), "out/", format="pt")
 
 

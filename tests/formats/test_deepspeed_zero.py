@@ -121,8 +121,8 @@ def test_a_parameter_that_was_not_saved_gives_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("name", [OPTIMIZER.format(0), MODEL.format(0)])
-def test_converting_one_rank_warns(root, name):
-    with pytest.warns(UserWarning, match="one rank's share of a ZeRO checkpoint"):
+def test_converting_one_rank_is_refused(root, name):
+    with pytest.raises(ValueError, match="one rank's share of a ZeRO checkpoint"):
         lazyckpt.convert(root / "stage3/global_step2" / name, root / "out.safetensors")
 
 

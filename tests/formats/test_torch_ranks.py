@@ -138,9 +138,9 @@ def test_plain_tensors_that_differ_give_a_warning(tmp_path):
         assert lazyckpt.open(tmp_path)["mean"].numpy().tolist() == [5]
 
 
-def test_converting_one_rank_warns(tmp_path):
+def test_converting_one_rank_is_refused(tmp_path):
     save_ranks(tmp_path / "run", one_weight)
-    with pytest.warns(UserWarning, match="one rank's share"):
+    with pytest.raises(ValueError, match="one rank's share"):
         lazyckpt.convert(tmp_path / "run/model_rank_0.pt", tmp_path / "share.safetensors")
     assert not lazyckpt.convert(tmp_path / "run", tmp_path / "whole.safetensors").warnings
 

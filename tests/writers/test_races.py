@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -169,7 +169,7 @@ def test_a_first_save_to_a_store_holds_the_lock_and_copies_nothing(place, monkey
 
 
 def test_overwrite_is_decided_under_the_lock(place, monkeypatch):
-    paths = before(monkeypatch, Replacement, "lock_early", lambda: place.save(200))
+    paths = before(monkeypatch, Replacement, "begin", lambda: place.save(200))
     with pytest.raises(FileExistsError):
         place.save(100, overwrite=False)
     place.assert_holds(200, paths[0])
@@ -222,7 +222,9 @@ def test_of_two_saves_that_find_an_expired_lock_one_gets_it(place, monkeypatch):
 
 
 def test_a_store_that_refuses_conditional_writes_is_saved_to_without_a_lock(gcs):
-    gcs.server.intercept = lambda asked: asked.command == "POST" and ".lock" in asked.path and asked.refuse(501, "")
+    gcs.server.intercept = lambda asked: (
+        "ifGenerationMatch" in asked.path and asked.command == "POST" and asked.refuse(501, "")
+    )
     place = Place(f"{gcs.url}/out/", gcs.options)
     for value in (0, 100):
         place.assert_holds(value, place.save(value))
@@ -241,9 +243,7 @@ def test_the_lock_of_a_killed_process_is_free(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def models(tmp_path, monkeypatch):
-    # In one process conversions take turns. These stand for two processes.
-    monkeypatch.setattr(sys.modules[lazyckpt.convert.__module__], "_RECORDING", nullcontext())
+def models(tmp_path):
     for value in (100, 200):
         for part in ("unet", "vae"):
             lazyckpt.save(weights(value), f"{tmp_path}/{value}/{part}/")

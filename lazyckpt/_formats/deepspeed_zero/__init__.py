@@ -4,7 +4,6 @@ The model file has their names and shapes, and all that is not trained.
 """
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from lazyckpt._index.view import View
 from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location
 from lazyckpt._threads import run_parallel
+from lazyckpt._warnings import warn
 
 Listing = Mapping[str, Location]
 
@@ -155,5 +155,5 @@ def _add_the_rest(records: dict[str, Record], model: ModelState, stage: int) -> 
     if not lost:
         return ()
     remark = f"{model.file.source.name}: DeepSpeed saved no values for {ranks.listed(lost)}, which are left out"
-    warnings.warn(remark, stacklevel=1)
+    warn(remark)
     return (remark,)

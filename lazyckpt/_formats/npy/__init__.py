@@ -3,7 +3,6 @@
 import ast
 import math
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -122,8 +121,9 @@ def _atom(token: str) -> Any:
     if len(token) > 1 and token[-1] in "'\"":
         if "\\" not in token:
             return token.removeprefix("u")[1:-1]
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(token)
+        if not set(re.findall(r"(?s)\\(.)", token)) <= set("\\'\"abfnrtvxuUN0123"):
+            raise ValueError  # `repr` writes no other escape, and Python would warn of it
+        return ast.literal_eval(token)
     return _WORDS[token] if token in _WORDS else int(token.removesuffix("L"))  # Python 2 wrote longs so
 
 

@@ -1,6 +1,5 @@
 """The members of an npz that are arrays of Python objects, as `numpy.savez` makes of a dict."""
 
-import warnings
 from typing import Any
 
 from lazyckpt._errors import FormatError, IntegrityError, LimitError
@@ -12,6 +11,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Checksum, Record
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.values import Opaque
+from lazyckpt._warnings import warn
 
 
 class Pickles:
@@ -34,6 +34,6 @@ class Pickles:
             budget.spend(sum(map(len, records)) // prices.COPIED_BYTES_PER_UNIT)  # or each member could name as much
         except (FormatError, IntegrityError, LimitError) as error:
             self.remarks.append(f"the Python objects in {name!r} are not read, nor any arrays among them: {error}")
-            warnings.warn(self.remarks[-1], stacklevel=1)
+            warn(self.remarks[-1])
             return unread, {}
         return value if records or not header.shape else unread, records

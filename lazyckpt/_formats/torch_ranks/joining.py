@@ -1,7 +1,6 @@
 """From the ranks' files to whole tensors."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.nodes import TensorLeaf
 from lazyckpt._tree.values import Opaque
+from lazyckpt._warnings import warn
 
 #: Entries beside the tensors that tell which step a file is of.
 _COUNTERS = ("step", "global_step", "global_steps", "iteration", "epoch")
@@ -81,7 +81,7 @@ def join_files(locations: Sequence[Location], limits: Limits) -> Index:
     if joiner.unequal:
         names = ranks.listed(list(joiner.unequal))
         remarks = (f"the ranks hold different values of {names}; those of the lowest rank are given",)
-        warnings.warn(f"{locations[0].parent().name}: {remarks[0]}", stacklevel=1)
+        warn(f"{locations[0].parent().name}: {remarks[0]}")
 
     first = ordered[0]
     tree = msgspec.UNSET  # the stages of a pipeline each have their own names, and so no one structure

@@ -1,7 +1,6 @@
 """The zip that `torch.save` writes, without torch. Each tensor has a storage of its own, which ties share."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +28,7 @@ from lazyckpt._storage.output import OutputFile
 from lazyckpt._tree.nodes import is_tensor, is_torch_tensor
 from lazyckpt._tree.printing import brief
 from lazyckpt._tree.values import TorchSize, TorchValue
+from lazyckpt._warnings import warn
 
 _STORAGE_OF = {element: name for name, element in STORAGE_TYPES.items() if "Untyped" not in name}
 _NO_HOOKS = Call("collections.OrderedDict", ())
@@ -73,7 +73,7 @@ class TorchZip(FileWriter):
 def _warn_of_subclasses(tensors: Iterable[TensorToWrite]) -> None:
     names = {each.record.subclass: each.name for each in tensors if each.record and each.record.subclass}
     for subclass, name in names.items():
-        warnings.warn(f"tensors of the class {subclass}, such as {name!r}, are written as plain tensors", stacklevel=1)
+        warn(f"tensors of the class {subclass}, such as {name!r}, are written as plain tensors")
 
 
 def _check_indices(tensor: TensorToWrite) -> None:
@@ -192,5 +192,5 @@ class _Attributes:
                 else:
                     kind = "tensor" if is_tensor(item) else type(item).__name__
                     where = f"the attribute {brief(key)} of tensor {tensor.name!r}"
-                    warnings.warn(f"{where} is a {kind}, and is left out", stacklevel=2)
+                    warn(f"{where} is a {kind}, and is left out", stacklevel=2)
         return self._kept[id(found)]

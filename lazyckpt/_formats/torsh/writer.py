@@ -3,7 +3,6 @@
 import datetime
 import json
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._version import __version__
+from lazyckpt._warnings import warn
 
 _AT_ONCE = 1 << 16  # numbers turned into text
 _LONGEST_NUMBER = 26  # with its separator
@@ -64,7 +64,7 @@ def _is_config_value(value: Any) -> bool:
 def _leave_out(keys: Any, form: str) -> None:
     if keys:
         names = ", ".join(map(repr, keys))
-        warnings.warn(f"ToRSh's {form} form has no place for the metadata {names}, which is left out", stacklevel=4)
+        warn(f"ToRSh's {form} form has no place for the metadata {names}, which is left out", stacklevel=4)
 
 
 class _Torsh(FileWriter):

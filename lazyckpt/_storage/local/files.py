@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from operator import attrgetter
 from typing import Any
@@ -22,6 +22,8 @@ from lazyckpt._sizes import KIB, MIB
 from lazyckpt._storage import pages
 from lazyckpt._storage.base import Costs, Location, OpenState, Source
 from lazyckpt._storage.local import direct, writing
+from lazyckpt._storage.local.access import Access, access_of
+from lazyckpt._storage.local.claims import FileClaim
 from lazyckpt._storage.local.locks import FileLock
 from lazyckpt._storage.local.maps import FileMaps
 from lazyckpt._storage.locks import SaveLock, lock_name
@@ -51,6 +53,8 @@ class _Removed(SourceChangedError, FileNotFoundError):
 
 
 class LocalLocation(Location):
+    _access: Access | None = None  # for `create`; without it, the umask decides
+
     def __init__(self, name: str, open_state: OpenState, path: str = "", version: Stamp | None = None) -> None:
         self.name = name
         self.open_state = open_state
@@ -100,6 +104,14 @@ class LocalLocation(Location):
     def lock(self, subject: str) -> SaveLock | None:
         return FileLock(self.child(lock_name(subject)).path) if self.moves_freely else None
 
+    def claim(self) -> FileClaim:
+        return FileClaim(self.path)
+
+    def replacing(self, old: Iterable[Location]) -> "LocalLocation":
+        location = LocalLocation(self.name, self.open_state, self.path)
+        location._access = access_of(each.path for each in old if isinstance(each, LocalLocation))
+        return location
+
     def as_shard(self) -> "LocalLocation":
         with suppress(OSError):  # a broken link fails when it is opened
             return LocalLocation(self.name, self.open_state, self.path, _version(os.stat(self.path)))
@@ -120,7 +132,7 @@ class LocalLocation(Location):
             return {}
 
     def create(self, expected_size: int) -> AbstractContextManager[OutputFile]:
-        return writing.create(self.path, expected_size, in_place=not self.replaces_atomically)
+        return writing.create(self.path, expected_size, self._access, in_place=not self.replaces_atomically)
 
     def copy_to(self, target: "LocalLocation") -> None:
         writing.copy(self.path, target.path)

@@ -45,6 +45,9 @@ if sys.platform == "win32":
     def _give_up(path: str, fd: int) -> None:
         os.close(fd)
 
+    def remove_if_free(path: str, if_unknown: bool) -> bool:
+        return not os.path.exists(path)  # the system has removed it
+
 else:
     import fcntl
 
@@ -66,6 +69,24 @@ else:
             return fd
         os.close(fd)
         return None
+
+    def remove_if_free(path: str, if_unknown: bool) -> bool:
+        """Remove a lock's file unless it is held, and tell whether it has gone. `if_unknown` is for a filesystem
+        without locks."""
+        fd = os.open(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_free = os.path.samestat(os.fstat(fd), os.stat(path))
+            except (BlockingIOError, FileNotFoundError):
+                is_free = False
+            except OSError:
+                is_free = if_unknown
+            if is_free:
+                os.unlink(path)
+            return is_free
+        finally:
+            os.close(fd)
 
     def _give_up(path: str, fd: int) -> None:
         with suppress(OSError):

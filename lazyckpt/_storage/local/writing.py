@@ -7,14 +7,16 @@ import shutil
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import BinaryIO
 
 from lazyckpt import _machine
 from lazyckpt._sizes import GIB, MIB, format_size
 from lazyckpt._storage.base import OpenState
-from lazyckpt._storage.output import OutputFile, StreamOutput, temporary_name
+from lazyckpt._storage.local.access import Access, access_of, grant
+from lazyckpt._storage.local.claims import FileClaim
+from lazyckpt._storage.output import OutputFile, StreamOutput, owner_of, temporary_name
 from lazyckpt._threads import Background
 
 _WRITE_BACK = 16 * MIB  # bytes written between requests that the disk start on them
@@ -61,7 +63,7 @@ class _LocalOutput(StreamOutput):
 
 
 @contextmanager
-def create(path: str, expected_size: int, in_place: bool = False) -> Iterator[OutputFile]:
+def create(path: str, expected_size: int, access: Access | None = None, in_place: bool = False) -> Iterator[OutputFile]:
     """The file is written under a temporary name, and takes its own once it is on the disk.
 
     `in_place` is for a mount that cannot rename. The file must then be new, and is written strictly in order.
@@ -71,24 +73,43 @@ def create(path: str, expected_size: int, in_place: bool = False) -> Iterator[Ou
     # A small checkpoint can claim any size. The free space is no guide, since a filesystem may compress.
     if expected_size > GIB and 0 < shutil.disk_usage(folder).total < expected_size:
         raise OSError(errno.ENOSPC, f"it would take {format_size(expected_size)}, more than the whole disk")
-    written = path if in_place else os.path.join(folder, temporary_name())
-    file = open(written, "xb", buffering=MIB)  # noqa: SIM115  if this fails, what has the name is not ours to remove
-    try:
-        with file:
-            output = _LocalOutput(file, in_place)
-            try:
-                yield output
-                file.flush()
-                output.wait()
-                os.fsync(file.fileno())
-            finally:
-                output.abandon()
-        if not in_place:
-            rename(written, path)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(written)
-        raise
+    opener = partial(os.open, mode=0o600 if access else 0o666)
+    with nullcontext(path) if in_place else _temporary_beside(path) as written:
+        file = open(written, "xb", MIB, opener=opener)  # noqa: SIM115  if this fails, what has the name is not ours
+        try:
+            with file:
+                if access:
+                    grant(file.fileno(), access)
+                output = _LocalOutput(file, in_place)
+                try:
+                    yield output
+                    file.flush()
+                    output.wait()
+                    _sync(file.fileno(), folder)
+                finally:
+                    output.abandon()
+            if not in_place:
+                rename(written, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(written)
+            raise
+
+
+@contextmanager
+def _temporary_beside(path: str) -> Iterator[str]:
+    """Give a temporary path that no other save removes during the block."""
+    folder = os.path.dirname(path)
+    if owner := _owner_above(path):  # the save that chose this path holds the claim, perhaps on another machine
+        yield os.path.join(folder, temporary_name(owner=owner))
+    else:
+        with FileClaim(folder) as claim:
+            yield os.path.join(folder, claim.name())
+
+
+def _owner_above(path: str) -> str | None:
+    """The owner of a temporary file, or of the temporary folder that holds it."""
+    return next(filter(None, map(owner_of, reversed(path.split(os.sep)))), None)
 
 
 def can_rename(path: str, save: OpenState) -> bool:
@@ -103,7 +124,8 @@ def can_rename(path: str, save: OpenState) -> bool:
 
 def _try_renaming(folder: str) -> bool:
     """True also if nothing can be written there: the save itself then meets that error, and reports it."""
-    first, second = (os.path.join(folder, temporary_name()) for _ in range(2))
+    owner = os.urandom(8).hex()  # with no claim: another save removes these only where files can be renamed
+    first, second = (os.path.join(folder, temporary_name(owner=owner)) for _ in range(2))
     is_made = False
     try:
         open(first, "xb").close()
@@ -129,18 +151,18 @@ def check_not_open(path: str) -> None:
 
 
 def copy(source: str, target: str) -> None:
-    link = os.path.join(os.path.dirname(target), temporary_name())
-    try:
-        os.link(source, link)
-    except OSError:  # the filesystem has no hard links
-        with open(source, "rb") as file, create(target, 0) as output:
-            shutil.copyfileobj(file, output, _WRITE_BACK)
-        return
-    try:
-        rename(link, target)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(link)
+    with _temporary_beside(source) as link:
+        try:
+            os.link(source, link)
+        except OSError:  # the filesystem has no hard links
+            with open(source, "rb") as file, create(target, 0, access_of([source])) as output:
+                shutil.copyfileobj(file, output, _WRITE_BACK)
+            return
+        try:
+            rename(link, target)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(link)
 
 
 def rename(source: str, target: str) -> None:
@@ -160,8 +182,8 @@ def files_within(root: str) -> list[str]:
 
 def can_exchange(folder: str) -> bool:
     """Whether two folders within this one can swap names in one step. Only trying tells."""
-    with ExitStack() as cleanup:
-        trials = [os.path.join(folder, temporary_name()) for _ in range(2)]
+    with FileClaim(folder) as claim, ExitStack() as cleanup:
+        trials = [os.path.join(folder, claim.name()) for _ in range(2)]
         for trial in trials:
             os.mkdir(trial)
             cleanup.callback(os.rmdir, trial)
@@ -188,6 +210,23 @@ def exchange(first: str, second: str) -> None:
 def sync_folders(root: str) -> None:
     for folder, _, _ in os.walk(root):
         _sync_folder(folder)
+    _sync_folder(os.path.dirname(root))
+
+
+def _sync(fd: int, folder: str) -> None:
+    """Bring a file of `folder` to the disk. On macOS `fsync` leaves it in the drive's cache, and emptying that is
+    slow, so for the many files of a temporary folder `sync_folders` does it once."""
+    if sys.platform != "win32":
+        import fcntl
+
+        if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) and not _owner_above(folder):
+            try:
+                fcntl.fcntl(fd, full_sync)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):  # as from a network filesystem
+                    raise
+    os.fsync(fd)
 
 
 def _sync_folder(path: str) -> None:
@@ -196,7 +235,7 @@ def _sync_folder(path: str) -> None:
     except PermissionError:  # on Windows, always
         return
     try:
-        os.fsync(fd)
+        _sync(fd, path)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise

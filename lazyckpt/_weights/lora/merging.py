@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from lazyckpt._index.records import Record
 from lazyckpt._index.reshaping import reshaped
 from lazyckpt._index.sparing import is_wide_float
 from lazyckpt._storage.base import OpenState
+from lazyckpt._warnings import warn
 from lazyckpt._weights.config import config_beside, folders_of, given_config
 from lazyckpt._weights.dequantizing import quantized_part
 from lazyckpt._weights.floats import transposed
@@ -183,4 +183,4 @@ def _check_ties(base: Records, result: Records, settings: Settings) -> None:
         message = f"the adapter changes {changed[0]!r} and not the model's head, which is tied to it"
         if settings.is_saved_whole(changed[0]):
             raise CheckpointError(f"{message}; give the model an 'lm_head.weight' of its own first")
-        warnings.warn(f"{message}; as in PEFT's own merge, the head changes too", stacklevel=4)
+        warn(f"{message}; as in PEFT's own merge, the head changes too", stacklevel=4)

@@ -6,7 +6,6 @@ import datetime
 import decimal
 import pathlib
 import pickle
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from lazyckpt._formats.containers.pickle.writer import Call, Global, Pickler
 from lazyckpt._tree.values import Opaque, Origin
 from lazyckpt._tree.walk import path_below
+from lazyckpt._warnings import warn
 
 #: What the machine makes real values of, and torch's safe loader refuses or would get as another type.
 _STANDARD = frozenset(
@@ -43,10 +43,7 @@ class ObjectPickler(Pickler):
             self._call(Call(f"pathlib.{type(value).__name__}", (str(value),)), name, value)
         elif type(value) in _STANDARD or isinstance(value, np.generic | np.dtype):
             if type(value) is collections.defaultdict and value.default_factory is None:
-                warnings.warn(
-                    f"{name!r} is written as a defaultdict with no factory, since only a built-in type is kept as one",
-                    stacklevel=1,
-                )
+                warn(f"{name!r} is written as a defaultdict with no factory, since only a built-in type is kept as one")
             self._reduced(value, value.__reduce_ex__(4), name)  # an earlier protocol leaves out the fold of a time
         elif type(value) is set:  # its members may be frozen sets
             self._call(Call("builtins.set", (list(value),)), name, value)
