@@ -1,11 +1,12 @@
 """From what the caller passed to a folder, a name within it, and a format."""
 
+import copy
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lazyckpt._formats import filenames, table
+from lazyckpt._formats import filenames, folders, table
 from lazyckpt._formats.filenames import WeightsName, indexed_file
 from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
@@ -38,6 +39,14 @@ class Destination:
             raise FileExistsError(
                 f"readers of the folder would open {', '.join(self.folder.child(name).name for name in older)} in "
                 f"place of the new {entry}; remove the older weights first, or save under another name or elsewhere"
+            )
+        # Only a standard name comes before a checkpoint that is the folder itself. The copy keeps the listing, which
+        # pins the old files, out of this save.
+        is_lesser = self.is_in_folder and others and not WeightsName.parse(entry).is_standard
+        if is_lesser and folders.folder_format(copy.copy(self.folder)):
+            raise FileExistsError(
+                f"{self.folder.name} is itself a checkpoint, which readers would open in place of the new {entry}; "
+                "name the file, or save elsewhere"
             )
 
     def _over_old_weights(self, keeps_format: bool) -> "Destination":

@@ -24,7 +24,8 @@ def write_folder(
     try:
         copies = companions.Copies(companions.plan(files, folder, overwrite), folder)  # another may have written since
         holds_back = _holds_back(folder)
-        for part in [*plans, copies]:
+        parts: list[FilesPlan | companions.Copies] = [*plans, copies]
+        for part in parts:
             begun.append(part)
             part.write(holds_back)
         for plan in plans:

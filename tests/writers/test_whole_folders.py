@@ -106,6 +106,12 @@ def test_what_diffusers_would_open_instead_is_named(tmp_path, other):
     assert files_below(tmp_path) == old
 
 
+def test_a_folder_that_is_itself_a_checkpoint_would_hide_a_file_of_a_lesser_name(tmp_path):
+    lazyckpt.save(weights(0), tmp_path / "run", format="zarr")
+    with pytest.raises(FileExistsError, match="run is itself a checkpoint"):
+        lazyckpt.save(weights(1), tmp_path / "run", format="npz")
+
+
 def test_a_conversion_is_not_hidden_by_its_own_files(tmp_path):
     for name in ("diffusion_pytorch_model", "model", "adapter_model"):
         lazyckpt.save(weights(0), tmp_path / "in" / f"{name}.safetensors")
