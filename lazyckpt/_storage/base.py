@@ -2,8 +2,8 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
@@ -72,6 +72,7 @@ class OpenState:
         self.cache = cache
         self._requests = self._bytes_read = 0
         self.closed = False
+        self._holds, self._is_closing = 0, False
         #: Whether any of its files is on a server. A `Backend` sets it.
         self.is_remote = False
         self._adopted: weakref.WeakSet[Releasable] = weakref.WeakSet()
@@ -91,8 +92,24 @@ class OpenState:
         with self._lock:
             self._adopted.add(holder)
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A block until whose end `close` is put off."""
+        with self._lock:
+            self._holds += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holds -= 1
+            if self._is_closing:
+                self.close()
+
     def close(self) -> None:
         with self._lock:
+            self._is_closing = True
+            if self._holds:
+                return
             self.closed = True
             adopted = list(self._adopted)
         for holder in adopted:
