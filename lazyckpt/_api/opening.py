@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
+from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.opening import open_index, open_source
 from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
@@ -68,12 +69,12 @@ def new_open_state(
     return open_state
 
 
-def open_target(target: Location | Source, limits: Limits, format: str | None = None) -> Checkpoint:
+def open_target(target: Location | Source | ShardSet, limits: Limits, format: str | None = None) -> Checkpoint:
     """`open`, for a source that has been resolved."""
     index = open_index(target, limits, format)
     return Checkpoint._opened(index, _provenance(target, index, limits))
 
 
-def _provenance(target: Location | Source, index: Index, limits: Limits) -> Provenance:
+def _provenance(target: Location | Source | ShardSet, index: Index, limits: Limits) -> Provenance:
     location = index.folder or (target if isinstance(target, Location) else None)
     return Provenance(target.name, limits, target.open_state, location)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,24 @@ from msgspec.structs import replace
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._api.internals import index_of, is_whole, provenance_of, shards_of, view_of
 from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
-from lazyckpt._engine.checksums import mismatch
+from lazyckpt._engine.checksums import WatchedFile, mismatch
 from lazyckpt._engine.memory import as_bytes
 from lazyckpt._errors import CheckpointError, blame
+from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings import Cast
-from lazyckpt._index.records import Checksum, Record
+from lazyckpt._index.grid import Grid, Touched
+from lazyckpt._index.records import Blob, Checksum, Record, byte_record
 from lazyckpt._index.view import View
 from lazyckpt._limits import enforce
-from lazyckpt._storage.base import Location, OpenState
+from lazyckpt._storage.base import Location, OpenState, Source
 from lazyckpt._storage.resolve import resolve
 from lazyckpt._storage.urls import share_options
-from lazyckpt._streams.derived import Derived, new_hash
+from lazyckpt._streams.derived import Derived, layers, new_hash, underlying
+from lazyckpt._threads import run_parallel
 from lazyckpt._tree.walk import find_all
+
+_GROUPS_AT_ONCE = 1024  # of chunks
 
 
 @dataclass
@@ -38,6 +44,8 @@ class Verification:
     #: How many tensors had a checksum, and how many had none.
     checked: int = 0
     unchecked: int = 0
+    #: How many chunks are absent and read as the fill value. The format cannot tell lost ones from unwritten ones.
+    absent_chunks: int = 0
 
     @property
     def ok(self) -> bool:
@@ -91,6 +99,8 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
     listed = [] if manifest is None else list(_against_manifest(views, manifest, provenance_of(checkpoint), result))
     jobs += [Job((each.view,), each.take_little_endian, each.errors.append, in_c_order=True) for each in listed]
     checksummed = {name for each in (*digests.values(), *listed) for name in each.names}
+    of_hub = _of_hub(views) if is_whole(checkpoint) else []
+    jobs += [Job((each.view,), each.take, each.errors.append) for each in of_hub]
     jobs += [
         job for name, view in views.items() for job in _value_jobs(name, view, finite, name in checksummed, result)
     ]
@@ -101,6 +111,11 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
             result.damaged.update(dict.fromkeys(each.names, fault))
             if each in whole_files and not each.names:
                 result.problems.append(f"{each.view.record.file}: data that has no tensor's name: {fault}")
+    result.problems += [f"{each.view.record.file}: {fault}" for each in of_hub if (fault := each.fault())]
+    result.absent_chunks = sum(_absent_chunks(view) for name, view in views.items() if name not in result.damaged)
+    checksummed.update(name for each in of_hub for name in each.names)
+    if whole_files:
+        checksummed.update(name for name, view in views.items() if _is_in_checked_member(view.record))
     result.checked = len(checksummed)
     result.unchecked = len(views) - len(checksummed)
     order = {name: n for n, name in enumerate(checkpoint)}
@@ -135,6 +150,40 @@ def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator
         yield from index.checksums
     for record in find_all(indexes[0].tree, Record):
         yield from record.checksums()
+
+
+def _is_in_checked_member(record: Record) -> bool:
+    files = (layer for source in record.sources() for layer in layers(source))
+    return any(isinstance(file, WatchedFile) and file.digests for file in files)
+
+
+def _of_hub(views: dict[str, View]) -> list[_Digest]:
+    """The SHA-256 of each file that is on the Hub, or in its cache."""
+    from lazyckpt._storage.hub import sha256_of
+
+    names: dict[Source, list[str]] = {}
+    for name, view in views.items():
+        for file in set(map(underlying, view.record.sources())):
+            names.setdefault(file, []).append(name)
+    digests = []
+    for file, expected in zip(names, run_parallel(lambda file: sha256_of(file.location), list(names), SIDE_BY_SIDE)):
+        if expected:
+            whole = View.whole(byte_record(Blob(file, 0, file.size), 0, file.size), "")
+            digests.append(_Digest("sha256", expected, whole, "the Hub"))
+            digests[-1].names = names[file]
+    return digests
+
+
+def _absent_chunks(view: View) -> int:
+    grid = view.record.encoding
+    if not isinstance(grid, Grid) or grid.is_complete or not view.size or not _has_values(view.record):
+        return 0
+    touched, count = Touched(grid, [view.box]), 0
+    groups = (list(touched.chunks(*group)) for group in touched.groups())
+    workers = SIDE_BY_SIDE if any(source.costs.remote for source in view.record.sources()) else 1
+    while some := list(islice(groups, _GROUPS_AT_ONCE)):
+        count += sum(run_parallel(lambda cells: sum(chunk is None for chunk in grid.find(cells)), some, workers))
+    return count
 
 
 def _against_manifest(

@@ -95,4 +95,6 @@ def _verdict(result: Verification) -> str:
             verdict += f", and {result.unchecked:,} had no checksum"
     elif result.unchecked:
         verdict += ". There was no checksum to check, so changed values would go unnoticed"
+    if result.absent_chunks:
+        verdict += f". {plural(result.absent_chunks, 'chunk')} absent (lost or never written), read as the fill value"
     return verdict + "."

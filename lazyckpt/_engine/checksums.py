@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import chain
 from operator import itemgetter
 
 from lazyckpt._batching import batched
@@ -14,16 +15,18 @@ from lazyckpt._engine.copies import Copy, RunCopies, store
 from lazyckpt._engine.memory import as_bytes, empty
 from lazyckpt._errors import IntegrityError, blame
 from lazyckpt._index.dtypes import BYTE
-from lazyckpt._index.records import Blob, Checksum, Record
+from lazyckpt._index.records import Blob, Checksum, Record, byte_record
 from lazyckpt._index.view import View
 from lazyckpt._sizes import KIB, MIB
-from lazyckpt._storage.pages import ADDRESS_SPACE
-from lazyckpt._streams.derived import new_hash
+from lazyckpt._storage.base import Source
+from lazyckpt._storage.pages import memory_at
+from lazyckpt._streams.derived import SubRange, layers, new_hash
 from lazyckpt._threads import Lock
 
 _MOST_HELD = 64 * MIB  # of bytes that came before their turn, for all hashes together
 _HEADER = 4 * KIB  # what a checksum may cover in front of a tensor, as in a member of an npz file
 _BATCH = 16 * MIB
+_REST_OF_FILE = 64 * MIB  # what a save reads of a zip's member beyond its tensors, however few those are
 
 #: The checker that sees what this thread reads, and the threads that it starts.
 _CHECKER: ContextVar["Checker | None"] = ContextVar("checker", default=None)
@@ -42,6 +45,8 @@ class _Progress(ABC):
         self.seen = 0
         #: Whether a tensor that was read takes all of its bytes but for a header.
         self.has_whole_tensor = False
+        #: How many bytes that were not read are worth reading to complete it.
+        self.slack = self.size // 8
         self._lock = Lock()
 
     @abstractmethod
@@ -111,11 +116,36 @@ class _Hash(_Progress):
         return [(max(start, self._position), stop)] if self._position < stop else []
 
 
+class WatchedFile(SubRange):
+    """A blob as a file of its own. A checker compares all that is read from it with the blob's checksum, if any."""
+
+    def __init__(self, blob: Blob, name: str) -> None:
+        super().__init__(blob.source, blob.locate, blob.size)
+        self.name = name
+        # A stream checks its own bytes.
+        self.digests = [] if blob.source.costs.sequential else [(e.algorithm, e.digest) for e in blob.checksums()]
+
+    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        checker = _CHECKER.get()
+        if checker is None or not self.digests:
+            return super()._fill(offset, length, buffers)
+        # Several buffers may be one piece of scratch memory, for bytes that are not wanted.
+        data = buffers[0] if len(buffers) == 1 else empty((length,), BYTE.carrier).data
+        super()._fill(offset, length, [data])
+        for each in checker.of_file(self):
+            each.seen += length
+            each.take(offset, data)
+        for buffer in buffers if len(buffers) > 1 else ():
+            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+
+
 class Checker:
     """Raises `IntegrityError` from the read that completes the bytes of a checksum, if they do not match it."""
 
     def __init__(self) -> None:
         self._by_blob: dict[Blob, list[_Progress]] = {}
+        self._by_file: dict[WatchedFile, list[_Progress]] = {}
+        self._all: dict[Checksum, _Progress] = {}
         self._held: dict[tuple[_Hash, int], bytes] = {}
 
     @contextmanager
@@ -151,16 +181,24 @@ class Checker:
     def watch_runs(self, runs: RunCopies, afterwards: list[Callable[[], None]]) -> None:
         for view, address in zip(runs.views, runs.addresses):
             if self._checksums(view):
-                data = ADDRESS_SPACE[address : address + runs.length]
+                data = memory_at(address, runs.length)
                 afterwards.append(partial(self._take, view, view.record.offset + runs.start, data))
+
+    def of_file(self, file: WatchedFile) -> list[_Progress]:
+        if file not in self._by_file:
+            whole = byte_record(Blob(file, 0, file.size), 0, file.size)
+            made = [self._new(Checksum(algorithm, digest, whole), "") for algorithm, digest in file.digests]
+            for each in made:
+                each.slack = max(each.slack, _REST_OF_FILE)
+            self._by_file.setdefault(file, made)
+        return self._by_file[file]
 
     def finish(self, fill: Callable[[list[Copy]], None]) -> None:
         """Complete the checksums of what was read all but whole, by reading the rest, such as headers and padding."""
         rest = [
             (each, first, min(_BATCH, stop - first))
-            for group in self._by_blob.values()
-            for each in group
-            if 8 * each.seen >= 7 * each.size or (each.has_whole_tensor and each.seen + _HEADER >= each.size)
+            for each in chain(self._all.values(), *self._by_file.values())
+            if each.seen + each.slack >= each.size or (each.has_whole_tensor and each.seen + _HEADER >= each.size)
             for start, stop in each.missing(0, each.size)
             for first in range(start, stop, _BATCH)
         ]
@@ -178,14 +216,16 @@ class Checker:
         blob = view.record.blob
         assert blob is not None
         if blob not in self._by_blob:
-            # A checksum of another source's bytes, such as compressed ones, is checked by the stream that reads them.
-            own = (each for each in blob.checksums() if each.covers.blob and each.covers.blob.source is blob.source)
-            made: list[_Progress] = [
-                _Crc(each, view.name) if each.algorithm == "crc32" else _Hash(each, view.name, self._held)
-                for each in own
-            ]
-            self._by_blob.setdefault(blob, made)
+            for layer in layers(blob.source):
+                if isinstance(layer, WatchedFile):
+                    self.of_file(layer)  # values that came with the index are not read from it again
+            # A checksum of the bytes that a stream decodes is checked by that stream.
+            wanted = (each for each in blob.checksums() if _is_direct(each, blob) or not blob.source.costs.sequential)
+            self._by_blob[blob] = [self._all.setdefault(each, self._new(each, view.name)) for each in wanted]
         return self._by_blob[blob]
+
+    def _new(self, checksum: Checksum, name: str) -> _Progress:
+        return _Crc(checksum, name) if checksum.algorithm == "crc32" else _Hash(checksum, name, self._held)
 
     def _overlaps(self, view: View, offset: int, length: int) -> Iterator[tuple[_Progress, int, slice]]:
         """Each checksum that covers some of a range of the view's blob: where that lies in it, and in the range."""
@@ -193,12 +233,18 @@ class Checker:
         for each in self._checksums(view):
             covers = each.checksum.covers
             assert record.blob is not None and covers.blob is not None
+            if not _is_direct(each.checksum, record.blob):
+                continue
             start = record.blob.offset + offset - covers.blob.offset - covers.offset
             part = slice(max(0, -start), min(length, each.size - start))
             if part.start < part.stop:
                 yield each, max(0, start), part
 
     def _count(self, view: View, offset: int, span: int, nbytes: int) -> None:
+        assert view.record.blob is not None
+        for each in self._checksums(view):
+            if not _is_direct(each.checksum, view.record.blob):  # the stored bytes are read again at the end
+                each.seen += nbytes
         for each, _, _ in self._overlaps(view, offset, span):
             each.seen += nbytes
             if view.size * view.record.dtype.itemsize == view.record.nbytes:
@@ -208,6 +254,19 @@ class Checker:
         self._count(view, offset, len(data), len(data))
         for each, start, part in self._overlaps(view, offset, len(data)):
             each.take(start, data[part])
+
+
+def _is_direct(checksum: Checksum, blob: Blob) -> bool:
+    """Whether a blob's bytes are among those that the checksum covers, and not shuffled or decoded from them."""
+    return checksum.covers.blob is not None and checksum.covers.blob.source is blob.source
+
+
+def check_file(source: Source) -> None:
+    """Raise `IntegrityError` if a file that is to be copied out of a zip does not match its CRC."""
+    if isinstance(source, WatchedFile) and source.digests:
+        with Checker().watching():
+            for start in range(0, source.size, _BATCH):
+                source.read(start, min(_BATCH, source.size - start))
 
 
 def watch_whole(view: View, data: memoryview) -> None:

@@ -1,7 +1,7 @@
 """From one file to its format, and so to its index."""
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats import unsupported
+from lazyckpt._formats import downloads, unsupported
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.table import FORMATS
 from lazyckpt._index.records import Index, Record
@@ -20,7 +20,7 @@ def recognise(probe: Probe) -> str | None:
 
 def read_index(source: Source, limits: Limits, format: str | None = None) -> Index:
     """`format` must be that of the file, or else of the files to which it refers for its tensors."""
-    enforce_file_size(source, limits)
+    admit_file(source, limits)
     with blame(source.name):
         probe = Probe(source, limits, format)
         found = recognise(probe)
@@ -35,7 +35,9 @@ def read_index(source: Source, limits: Limits, format: str | None = None) -> Ind
         return index
 
 
-def enforce_file_size(source: Source, limits: Limits) -> None:
+def admit_file(source: Source, limits: Limits) -> None:
+    """Raise if a file is too large to be read, or is still being downloaded."""
+    downloads.check_file(source)
     with blame(source.name):
         enforce(limits, "max_file_bytes", source.size, "the size of the file")
 

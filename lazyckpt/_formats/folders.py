@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from lazyckpt._errors import CheckpointError, FormatError
-from lazyckpt._formats import filenames, sharded, unsupported
+from lazyckpt._formats import downloads, filenames, numbered, sharded, unsupported
 from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_index, recognise
+from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.table import FORMATS
 from lazyckpt._index.records import Index
@@ -24,8 +25,8 @@ class NoCheckpoint(FormatError):
     """The folder itself holds none, though its sub-folders may."""
 
 
-def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Source | Index:
-    """The folder's index if it is of a folder format, else the file in it that is the checkpoint.
+def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Source | ShardSet | Index:
+    """The folder's index if it is of a folder format, else the file or the shards in it that are the checkpoint.
 
     A file of another format than the one demanded is chosen only for want of any other, to be refused when read.
     """
@@ -42,6 +43,7 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
                 mismatched.append(file)
         if unknown:  # it may be the one wanted, so no file of a lesser name stands in for it
             return unknown[0]
+    downloads.check_folder(listing or ())
     for name, each in FORMATS.items():
         if each.is_folder and format in (None, name) and each.reader.matches_folder(folder, listing):
             index = each.reader.read_folder(folder, listing, limits)
@@ -51,29 +53,41 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
         if mismatched:
             return mismatched[0]
         raise FormatError("this folder cannot be listed and has no file of a standard name; name the file")
-    names = checkpoints(listing, limits, format)
-    if not names:
+    entries = checkpoints(listing, limits, format)
+    if not entries:
         raise no_checkpoint(folder, listing, limits)
+    names = list(entries)
     if format is not None:
-        wanted = [name for name in names if _format_of(listing[name].open(), limits, format) in (format, None)]
+        wanted = [name for name in names if _may_be(entries[name], limits, format)]
         if mismatched and not wanted:
             return mismatched[0]
         names = wanted or names
+    names = [name for name in filenames.standard_names(names) if isinstance(entries[name], ShardSet)][:1] or names
     if len(names) > 1:
         raise FormatError(
             f"the folder has several checkpoints and none under a standard name: {_listed(names)}; "
             "name one, or pass a list of them if they are shards"
         )
-    return listing[names[0]].open()
+    entry = entries[names[0]]
+    return entry if isinstance(entry, ShardSet) else entry.open()
 
 
 def _standard_files(folder: Location, listing: Mapping[str, Location] | None) -> Iterator[Source]:
-    for name in filenames.standard_names(listing):
+    unfinished = downloads.unfinished(listing or ())
+    for name in filenames.standard_names(None if listing is None else {*listing, *unfinished}):
         if listing is None:
             with suppress(FileNotFoundError):
                 yield folder.child(name).open()
+        elif name in unfinished:
+            raise downloads.refusal(name, unfinished[name])
         else:
             yield listing[name].open()
+
+
+def _may_be(entry: Location | ShardSet, limits: Limits, demanded: str) -> bool:
+    if isinstance(entry, ShardSet):
+        return demanded == "sharded" or _may_be(entry.files[min(entry.files)], limits, demanded)
+    return _format_of(entry.open(), limits, demanded) in (demanded, None)
 
 
 def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
@@ -90,11 +104,14 @@ def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
 
 def checkpoints(
     listing: Mapping[str, Location], limits: Limits, demanded: str | None, with_training_state: bool = False
-) -> list[str]:
-    """Their names. An index and its shards count as one, and so do the parts of a split file."""
+) -> dict[str, Location | ShardSet]:
+    """The checkpoints by name. An index and its shards count as one, and so do numbered shards and a split file."""
 
-    def counts(probe: Probe, format: str) -> bool:
-        if FORMATS[format].is_split:
+    def counts(name: str, probe: Probe, format: str) -> bool:
+        has_all_parts = format == "gguf" and name in sets and not sets[name].missing()
+        if has_all_parts and "split.count" in read_index(probe.source, probe.limits).metadata:
+            del sets[name]  # its own reader joins the parts
+        if FORMATS[format].is_split and name not in sets:
             return not FORMATS[format].reader.is_later_part(probe.source)
         if format == "sharded" and b"weight_map" not in probe.read(0, probe.source.size):
             return False  # some other JSON
@@ -110,23 +127,30 @@ def checkpoints(
     found = [name for name in listing if filenames.indexed_file(name) and not name.startswith(".")]
     indexes = [read_index(listing[name].open(), limits) for name in found]
     shards = {shard.location.name for index in indexes for shard in sharded.shards_in(index.records)}
+    unnamed = {name: location for name, location in listing.items() if location.name not in shards}
+    sets = {name: each for each in numbered.shard_sets(unnamed) for name in each.files}
     secondary: list[tuple[str, Probe, str]] = []
-    for name, location in listing.items():
-        is_state = filenames.is_training_state(name) and not with_training_state
-        if _is_companion(name) or is_state or location.name in shards:
+    for name, location in unnamed.items():
+        is_state = filenames.is_training_state(sets[name].whole.file if name in sets else name)
+        if _is_companion(name) or (is_state and not with_training_state):
+            continue
+        if name in sets and found and sets.get(found[-1]) is sets[name]:
             continue
         try:
             probe = Probe(location.open(), limits)
             format = recognise(probe)
             if format and FORMATS[format].is_secondary and format != demanded:
                 secondary.append((name, probe, format))
-            elif format and counts(probe, format):
+            elif format and counts(name, probe, format):
                 found.append(name)
         except (IsADirectoryError, FileNotFoundError):
             continue
         except CheckpointError:
             found.append(name)  # a damaged checkpoint must not make its neighbour look like the only one
-    return found or [name for name, probe, format in secondary if counts(probe, format)]
+    found = found or [name for name, probe, format in secondary if counts(name, probe, format)]
+    numbered.check_keras(found, listing)
+    files = {name: listing[name] for name in found if name not in sets}
+    return {**numbered.by_entry(sets[name] for name in found if name in sets), **files}
 
 
 def _is_companion(name: str) -> bool:

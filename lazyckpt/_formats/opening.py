@@ -9,6 +9,7 @@ from typing import Any
 from lazyckpt._errors import blame
 from lazyckpt._formats import folders, sharded
 from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_index
+from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.table import FORMATS, format_named
 from lazyckpt._index.records import Index
 from lazyckpt._limits import Limits
@@ -33,11 +34,15 @@ def open_source(
     return shards[0], open_shards(shards, limits, format)
 
 
-def open_index(target: Location | Source, limits: Limits, format: str | None = None, whole: bool = True) -> Index:
+def open_index(
+    target: Location | Source | ShardSet, limits: Limits, format: str | None = None, whole: bool = True
+) -> Index:
     """The index of a file or folder. Unless `whole` is off, one part of a split file brings the others."""
     if format is not None:
         format = format_named(format)
-    found = target if isinstance(target, Source) else _open(target, limits, format)
+    found = _open(target, limits, format) if isinstance(target, Location) else target
+    if isinstance(found, ShardSet):
+        return found.read_index(limits, format)
     if isinstance(found, Index):
         return found
     index = read_index(found, limits, format)
@@ -54,7 +59,7 @@ def open_index(target: Location | Source, limits: Limits, format: str | None = N
     return index
 
 
-def _open(location: Location, limits: Limits, format: str | None) -> Source | Index:
+def _open(location: Location, limits: Limits, format: str | None) -> Source | ShardSet | Index:
     try:
         return location.open()
     except IsADirectoryError:

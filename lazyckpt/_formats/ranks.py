@@ -9,7 +9,7 @@ import msgspec
 
 from lazyckpt._errors import CheckpointError, FormatError, blame
 from lazyckpt._formats.containers.pickle import indexing
-from lazyckpt._formats.files import enforce_file_size
+from lazyckpt._formats.files import admit_file
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.torch_zip import TorchArchive
 from lazyckpt._index.records import Checksum, Index
@@ -32,7 +32,7 @@ class RankFile(msgspec.Struct, eq=False):
 
 def load(location: Location, limits: Limits) -> RankFile:
     source = location.open()
-    enforce_file_size(source, limits)
+    admit_file(source, limits)
     with blame(source.name):
         probe = Probe(source, limits)
         _, vocabulary = indexing.begin(probe)

@@ -25,6 +25,7 @@ def read_index(probe: Probe) -> Index:
     index = text.decode_json(probe.read(0, probe.source.size), _IndexFile, "checkpoint or shard index")
     siblings = Siblings(probe.source, probe.limits, probe.format)
     shards = {file: siblings.find(file) for file in dict.fromkeys(index.weight_map.values())}
+    siblings.pin()
     records = {name: Pending(shards[file], name) for name, file in index.weight_map.items()}
     return Index("sharded", records, text.within_depth(index.metadata or {}, probe.limits))
 

@@ -1,16 +1,18 @@
 """The files that an index names: kept within its folder, pinned to a version, and opened when needed."""
 
+import copy
 import errno
 import posixpath
 import re
 from collections.abc import Mapping
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats.files import enforce_file_size, read_index
+from lazyckpt._formats import downloads
+from lazyckpt._formats.files import SIDE_BY_SIDE, admit_file, read_index
 from lazyckpt._index.records import Index, Record
 from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, Source
-from lazyckpt._threads import Lock
+from lazyckpt._threads import Lock, run_parallel
 
 
 class Sibling:
@@ -20,7 +22,8 @@ class Sibling:
         self.location = location
         self.limits = limits
         self._format = format
-        self._missing_from = missing_from  # the index that names it, if a listing has shown that it is not there
+        self._missing_from = missing_from  # the index that names it, if it was not there when that was opened
+        self._refusal: PermissionError | None = None  # which is how a store that hides its keys says the same
         self._source: Source | None = None
         self._index: Index | None = None
         self._lock = Lock()
@@ -31,10 +34,22 @@ class Sibling:
                 if self._missing_from is not None:
                     message = f"{self._missing_from} names a file that is missing"
                     raise FileNotFoundError(errno.ENOENT, message, self.location.name)
+                if self._refusal is not None:
+                    raise copy.copy(self._refusal)
                 source = self.location.open()
-                enforce_file_size(source, self.limits)
+                admit_file(source, self.limits)
                 self._source = source
             return self._source
+
+    def pin(self, index: str) -> Location | None:
+        """Open it now, and give its pinned location. A file that is not there stays missing, whatever comes later."""
+        try:
+            return self.open().location
+        except (FileNotFoundError, IsADirectoryError):
+            self._missing_from = index
+        except PermissionError as error:
+            self._refusal = copy.copy(error)
+        return None
 
     def prepare(self) -> Index:
         """Its index, for a file that is a checkpoint itself, as a shard is."""
@@ -53,7 +68,10 @@ class Sibling:
 
 
 class Siblings:
-    """One listing of a folder pins all its files. Those that are indexed must be of `format`, if there is one."""
+    """One listing of a folder pins all its files, and `pin` does where there is none.
+
+    Those that are indexed must be of `format`, if there is one.
+    """
 
     def __init__(self, index: Source, limits: Limits, format: str | None = None) -> None:
         if index.location is None:
@@ -63,6 +81,8 @@ class Siblings:
         self._format = format
         self._folder = index.location.parent()
         self._listings: dict[str, Mapping[str, Location] | None] = {}
+        self._unfinished: dict[str, dict[str, str]] = {}
+        self._unlisted: list[Sibling] = []
 
     def find(self, file: str) -> Sibling:
         path = path_within(file)
@@ -78,11 +98,28 @@ class Siblings:
                 self._listings[folder] = {}
             if not folder and (neighbours := self._listings[folder]) is not None:
                 self._index.check_unchanged(neighbours)
+            self._unfinished[folder] = downloads.unfinished(self._listings[folder] or ())
         listing = self._listings[folder]
+        if name in self._unfinished[folder]:
+            raise downloads.refusal(path, self._unfinished[folder][name])
         if listing and name in listing:
             return Sibling(listing[name], self._limits, self._format, None)
-        missing_from = None if listing is None else self._index.name
-        return Sibling(self._folder.child(path), self._limits, self._format, missing_from)
+        if listing is not None:
+            return Sibling(self._folder.child(path), self._limits, self._format, self._index.name)
+        self._unlisted.append(Sibling(self._folder.child(path), self._limits, self._format, None))
+        return self._unlisted[-1]
+
+    def pin(self) -> None:
+        """Once all are found: pin those that no listing has, or raise `SourceChangedError` if a save is replacing them.
+
+        The index alone proves nothing, since a save may end by writing the same bytes there, with the same ETag. If
+        each file is unchanged after the index was seen again, they were all there together with it at that moment.
+        """
+        if not self._unlisted:
+            return
+        pinned = run_parallel(lambda file: file.pin(self._index.name), self._unlisted, SIDE_BY_SIDE)
+        self._index.check_unchanged({})
+        run_parallel(lambda location: location.check_unchanged({}), list(filter(None, pinned)), SIDE_BY_SIDE)
 
 
 def path_within(file: str) -> str:

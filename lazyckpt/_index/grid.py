@@ -42,6 +42,9 @@ class Grid(Encoding):
     A chunk on the edge is stored at full size. `index` is what describes the grid, and stands as the one part.
     """
 
+    #: Whether every chunk is known to have been written, so that `find` raises for an absent one.
+    is_complete = False
+
     def __init__(
         self,
         index: Record,

@@ -112,7 +112,8 @@ class Cache:
                     self._shrink(self._bound - self._allowance, self._bound - size)
                 self._allowance -= size
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-                with open(path, "xb") as file:
+                # The bytes may be of a private bucket.
+                with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                     file.truncate(size)
                 return open(path, "r+b")
             except OSError as error:  # a full or read-only cache does not stop a read

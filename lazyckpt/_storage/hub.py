@@ -14,10 +14,11 @@ from urllib.parse import quote, unquote
 from lazyckpt._errors import blame, require
 from lazyckpt._storage import faults, hub_cache
 from lazyckpt._storage.backend import RangeReply, Version
-from lazyckpt._storage.base import OpenState, Source
+from lazyckpt._storage.base import Location, OpenState, Source
 from lazyckpt._storage.faults import RateLimited, RemoteError, TransientError, log
 from lazyckpt._storage.http.backend import HttpBackend
 from lazyckpt._storage.http.connections import origin
+from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.remote import RemoteLocation
 from lazyckpt._threads import Lock, interruptible
 
@@ -49,6 +50,17 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
     found = HubLocation(backend, path.rstrip("/"))
     found.expect(path)
     return found
+
+
+def sha256_of(file: Location | None) -> str | None:
+    """The SHA-256 that the Hub has for a file of a repository or of its cache. It has none for a small text file."""
+    if isinstance(file, LocalLocation) and (digest := hub_cache.sha256_of(file.path)):
+        return digest
+    if isinstance(file, hub_cache.CachedLocation):  # a cache without links has plain copies
+        file = file.original
+    if isinstance(file, HubLocation) and not hub_cache.is_offline():
+        return file.backend.sha256_of(file.path)
+    return None
 
 
 class HubLocation(RemoteLocation):
@@ -150,6 +162,11 @@ class HubBackend(HttpBackend):
             response.close()
             raise faults.changed()
         return self._reply(path, response, self.commit, _ADVICE)
+
+    def sha256_of(self, path: str) -> str | None:
+        download = self._downloads.setdefault(path, _Download())
+        faults.retried(self.name(path), partial(self._resolved, path, download, ""))
+        return download.digest if re.fullmatch("[0-9a-f]{64}", download.digest or "") else None
 
     def _resolved(self, path: str, download: _Download, refused: str) -> str:
         """Asked without a range, since the Hub may sign a URL for that range alone, and by one thread for all."""

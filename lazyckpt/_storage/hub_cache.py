@@ -1,11 +1,27 @@
 """The files that huggingface_hub has downloaded. They are read where they lie, and nothing is added to them."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 from lazyckpt._errors import require
 from lazyckpt._storage.base import Location
 from lazyckpt._storage.local.files import LocalFile, LocalLocation
+
+_BLOB = re.compile(r"(?:model|dataset|space)s--[^/]+/blobs/([0-9a-f]{64})\Z")
+
+
+def sha256_of(path: str) -> str | None:
+    """The SHA-256 after which the cache names a large file, for a path that is such a blob or leads to one."""
+    while True:
+        folder, name = os.path.split(path)
+        path = os.path.join(os.path.realpath(folder), name)
+        if match := _BLOB.search(Path(path).as_posix()):
+            return match[1]
+        if not (os.path.islink(path) and os.path.exists(path)):
+            return None
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
 
 
 def is_offline() -> bool:

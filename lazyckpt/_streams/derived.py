@@ -40,6 +40,13 @@ def underlying(source: Source) -> Source:
     return source.file if isinstance(source, Derived) else source
 
 
+def layers(source: Source) -> Iterator[Source]:
+    """A source, and each that it is made of in turn, down to its file."""
+    yield source
+    if isinstance(source, Derived):
+        yield from layers(source._outer)
+
+
 class SubRange(Derived):
     """A range of a source. `start` may be a function, for an offset that takes a read to find."""
 

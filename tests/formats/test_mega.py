@@ -272,3 +272,15 @@ def test_limits_here_and_in_torsh(name, field):
     with pytest.raises(lazyckpt.LimitError, match=rf"<bytes>: .*Limits\({field}="):
         lazyckpt.open(samples()[name], limits=lazyckpt.Limits(**{field: 0}))
     assert lazyckpt.open(samples()[name], limits=lazyckpt.Limits(**{field: 1000})).load()
+
+
+@pytest.mark.parametrize("encoding", [{"width": 4, "checksum": 1}, {"chunk": 800, "checksum": 2}, {}], ids=str)
+def test_a_save_checks_shuffled_and_chunked_tensors_and_else_the_payload(tmp_path, encoding):
+    tensors = {"a": steps(600), "b": steps(600)}
+    of_payload = {"mega.hash.payload.sha256": hashlib.sha256(b"".join(tensors.values())).hexdigest()}
+    data = bytearray(mega(tensors, {} if encoding else of_payload, **encoding))
+    lazyckpt.save(lazyckpt.open(bytes(data)), tmp_path / "sound.npz")
+    assert_all_same(dict(np.load(tmp_path / "sound.npz")), tensors)
+    data[-20] ^= 1
+    with pytest.raises(lazyckpt.IntegrityError):
+        lazyckpt.save(lazyckpt.open(data), tmp_path / "damaged.npz")

@@ -76,7 +76,7 @@ def test_a_destination_that_cannot_seek_gets_the_same_bytes(tmp_path):
 )
 def test_metadata_about_the_old_bytes_is_not_copied(tmp_path, data):
     old = lazyckpt.open(data)
-    lazyckpt.save(old, tmp_path / "model.mega", metadata=old.metadata)
+    lazyckpt.save(old, tmp_path / "model.mega", metadata=old.metadata, check=False)  # one CRC is made up
     assert_all_same(lazyckpt.open(tmp_path / "model.mega").load(), old.load())
     assert lazyckpt.verify(tmp_path / "model.mega").ok
 

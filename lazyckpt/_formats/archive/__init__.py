@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from lazyckpt._formats import filenames, folders, opening, sharded, unsupported
+from lazyckpt._formats import downloads, filenames, folders, numbered, opening, sharded, unsupported
 from lazyckpt._formats.archive.members import Contents, MemberFile, MemberLocation, Nesting, inner_path
 from lazyckpt._formats.containers import tar
 from lazyckpt._formats.containers.pickle import indexing
 from lazyckpt._formats.files import recognise
+from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index, Pending, Record
 from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.base import Location, Source
 from lazyckpt._streams.compressed import codec_of, decompressed
 from lazyckpt._tree.names import unique
 
@@ -85,14 +86,16 @@ def _tar_files(probe: Probe) -> dict[str, Blob]:
     return files
 
 
-def _checkpoints(folder: MemberLocation, limits: Limits, format: str | None) -> Iterator[tuple[str, MemberLocation]]:
+def _checkpoints(
+    folder: MemberLocation, limits: Limits, format: str | None
+) -> Iterator[tuple[str, Location | ShardSet]]:
     """Each with its path from here. A model's folder is one, and nothing in it is another."""
     listing = folder.listing()
-    if filenames.standard_names(listing) or folders.folder_format(folder):
+    if filenames.standard_names(listing) or numbered.standard_sets(listing) or folders.folder_format(folder):
         yield "", folder
         return
-    names = folders.checkpoints(listing, limits, format, with_training_state=True)
-    yield from ((name, listing[name]) for name in names)
+    downloads.check_folder(listing)
+    yield from folders.checkpoints(listing, limits, format, with_training_state=True).items()
     for name, is_folder in _visible(folder).items():
         for path, location in _checkpoints(listing[name], limits, format) if is_folder else ():
             yield f"{name}/{path}".removesuffix("/"), location

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._engine.checksums import WatchedFile
 from lazyckpt._errors import LimitError
 from lazyckpt._formats.containers.zip import Archive, Member
 from lazyckpt._index.records import Blob
@@ -16,7 +17,6 @@ from lazyckpt._limits import Limits
 from lazyckpt._storage.base import Location, Source
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._streams.compressed import check_unpacked
-from lazyckpt._streams.derived import SubRange
 
 DEEPEST = 3  # archives within archives, counting the outermost; a compressed tar is one
 _LONGEST_PATH = 64  # in parts, each of which costs a folder
@@ -45,12 +45,12 @@ class Nesting:
             raise LimitError(f"it is an archive within {DEEPEST} others, and no more are opened; unpack it first")
 
 
-class MemberFile(SubRange):
+class MemberFile(WatchedFile):
     """A file within an archive."""
 
     def __init__(self, blob: Blob, name: str, nesting: Nesting, location: Location | None = None) -> None:
-        super().__init__(blob.source, blob.locate, blob.size)
-        self.name, self.nesting, self.location = name, nesting, location
+        super().__init__(blob, name)
+        self.nesting, self.location = nesting, location
         self.may_map = blob.source.may_map
 
     def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:

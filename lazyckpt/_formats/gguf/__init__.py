@@ -111,6 +111,7 @@ def join_parts(source: Source, index: Index, limits: Limits) -> Index:
     siblings = Siblings(source, limits, "gguf")
     names = (f"{found[1]}-{other + 1:05}-of-{count:05}{found[4]}" for other in range(count) if other != number)
     parts = run_parallel(Sibling.prepare, list(map(siblings.find, names)), SIDE_BY_SIDE)
+    siblings.pin()
     parts.insert(int(found[2]) - 1, index)
     records = {name: record for part in parts for name, record in part.records.items()}
     total = sum(len(part.records) for part in parts)

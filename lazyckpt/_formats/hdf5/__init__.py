@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from lazyckpt._engine.checksums import WatchedFile
 from lazyckpt._errors import FormatError, blame, require
 from lazyckpt._formats import sharded, text
 from lazyckpt._formats.containers.tar import is_tar
@@ -61,7 +62,7 @@ def _read_zip(probe: Probe) -> Index:
     archive = probe.archive
     assert archive is not None
     blob = archive.content(archive.members[_KERAS_WEIGHTS])
-    index = _read_file(blob, probe.limits)
+    index = _read_file(Blob(WatchedFile(blob, probe.source.name), 0, blob.size), probe.limits)
     members = [archive.members[name] for name in _KERAS_DOCUMENTS if name in archive.members]
     documents = {
         each.text: text.decode_json(data, Any, each.text) for each, data in zip(members, archive.read(members))
@@ -85,6 +86,7 @@ def _read_shards(probe: Probe) -> Index:
             indexes.append(_read_file(Blob(source, 0, source.size), probe.limits))
             if lacking := set(groups) - {"/" + name.rpartition("/")[0] for name in indexes[-1].records}:
                 raise FormatError(f"the index places {min(lacking)!r} in this shard, which does not hold it")
+    siblings.pin()
     joined = sharded.join(indexes)
     metadata = joined.metadata | text.within_depth(stated.metadata, probe.limits)
     return Index("hdf5", joined.records, metadata, remarks=joined.remarks)

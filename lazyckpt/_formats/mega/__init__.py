@@ -29,14 +29,15 @@ def read_index(probe: Probe) -> Index:
     devices = tensorplay.by_name(metadata, "tensorplay.tensor_devices")
     tensorplay.take_checksums(metadata, entries)
     records: dict[str, Record] = {}
+    of_payload = _payload_checksums(metadata, payload)
     for entry in entries:
         with blame(None, entry.name):
             if entry.name in records:
                 raise FormatError("the directory has it twice")
-            record = records[entry.name] = _record(entry, payload, big_endian)
+            record = records[entry.name] = _record(entry, payload, big_endian, of_payload)
         record.device = devices.get(entry.name, "cpu")
     records, tree = tensorplay.arrange(metadata, records, probe.limits)
-    return Index("mega", records, metadata, tree, checksums=_payload_checksums(metadata, payload))
+    return Index("mega", records, metadata, tree, checksums=of_payload)
 
 
 def _payload_checksums(metadata: dict[str, Any], payload: Blob) -> tuple[Checksum, ...]:
@@ -55,7 +56,8 @@ def _payload_checksums(metadata: dict[str, Any], payload: Blob) -> tuple[Checksu
     return tuple(checksums)
 
 
-def _record(entry: DirectoryEntry, payload: Blob, big_endian: bool) -> Record:
+def _record(entry: DirectoryEntry, payload: Blob, big_endian: bool, of_payload: tuple[Checksum, ...]) -> Record:
+    """A tensor with no checksum of its own depends on those of the whole payload."""
     extent = entry.extent
     if entry.storage == "raw_dense":
         extents = [extent]
@@ -76,7 +78,7 @@ def _record(entry: DirectoryEntry, payload: Blob, big_endian: bool) -> Record:
         source, start = Joined(parts) if len(parts) > 1 else parts[0], 0
     else:
         source, start = payload.source, payload.offset
-    blob = ChecksummedBlob(source, start, extent.size, _checksums(extents, payload))
+    blob = ChecksummedBlob(source, start, extent.size, _checksums(extents, payload) or of_payload)
     record = coded_record(entry.code, entry.shape, blob, 0, extent.size)
     record.attributes = entry.attributes
     if big_endian:

@@ -208,6 +208,8 @@ def _open_files(probe: Probe, names: set[str]) -> dict[str, Source | str]:
         except FormatError as error:
             causes[name] = str(error)
 
+    siblings.pin()
+
     def opened(name: str) -> Source | str:
         try:
             return found[name].open()

@@ -14,7 +14,7 @@ from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
-from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_file_size
+from lazyckpt._formats.files import SIDE_BY_SIDE, admit_file
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.torch_dcp import safetensors_pieces
@@ -71,9 +71,10 @@ def _open(folder: Location, listing: Mapping[str, Location] | None, most: int | 
 def _read(sources: list[Source], limits: Limits) -> Index:
     first = sources[0]
     vocabulary = indexing.new_vocabulary(first, Budget(limits, sum(source.size for source in sources)))
-    catalogue = _Catalogue(Siblings(first, limits), vocabulary.budget)
+    siblings = Siblings(first, limits)
+    catalogue = _Catalogue(siblings, vocabulary.budget)
     for source in sources:
-        enforce_file_size(source, limits)
+        admit_file(source, limits)
         with blame(source.name):
             enforce(limits, "max_index_bytes", source.size, "the size of the index")
             data = bytes(source.read(0, source.size))
@@ -82,6 +83,7 @@ def _read(sources: list[Source], limits: Limits) -> Index:
                     catalogue.add(_unpickled(source, data, vocabulary))
             except (TypeError, LookupError):
                 raise FormatError("it is not the metadata of a distributed checkpoint as torch writes it") from None
+    siblings.pin()
     index, seams = byte_record(Blob(first, 0, first.size), 0, first.size), Seams()
     with collector_paused():
         items = [item for _, pieces in catalogue.tensors.values() for item, _, _ in pieces.values()]

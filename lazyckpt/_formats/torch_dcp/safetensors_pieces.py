@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from lazyckpt._errors import FormatError, blame
-from lazyckpt._formats import safetensors, text
+from lazyckpt._formats import numbered, safetensors, text
 from lazyckpt._formats.files import SIDE_BY_SIDE, read_index
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling
@@ -74,6 +74,8 @@ def join(files: list[Location], limits: Limits) -> Index:
         with blame(file.name):
             return _pieces(read_index(file.open(), limits, "safetensors"))
 
+    # A rank writes only those of the model's files that it has pieces of.
+    numbered.check_sets({file.basename.split("-", 2)[2]: file for file in files})
     tensors: dict[str, list[tuple[Shape, Record]]] = defaultdict(list)
     for pieces in run_parallel(pieces_in, files, SIDE_BY_SIDE):
         for name, piece in pieces.items():

@@ -5,9 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from lazyckpt._errors import FormatError, LimitError, blame, require
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, MEMBERS, lost, without_notes
 from lazyckpt._formats.zarr.lookup import FolderLookup, ZipLookup
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._limits import Limits, enforce
@@ -46,7 +49,8 @@ def matches(probe: Probe) -> bool:
 
 def read_index(probe: Probe) -> Index:
     if probe.archive is not None:
-        return _Hierarchy(ZipLookup(probe.archive, _zip_root(probe) or b""), probe.limits, probe.source).index()
+        lookup = ZipLookup(probe.archive, _zip_root(probe) or b"")
+        return replace(_Hierarchy(lookup, probe.limits, probe.source).index(), checksums=lookup.checksums())
     assert probe.source.location is not None
     return read_folder(probe.source.location.parent(), None, probe.limits)
 
@@ -58,6 +62,8 @@ class _GroupOrArray(NamedTuple):
     document: dict[str, Any]
     attributes: dict[str, Any]
     blob: Blob
+    has_all_chunks: bool
+    members: list[Any]  # those that are known to have been written
 
 
 class _Hierarchy:
@@ -93,7 +99,13 @@ class _Hierarchy:
                 enforce(self._limits, "max_tensors", arrays := arrays + 1, "the number of tensors")
                 with blame(None, node.path[:-1].replace("/", ".")):
                     into[name] = array_leaf(
-                        self._lookup, node.path, node.document, node.attributes, node.blob, self._limits
+                        self._lookup,
+                        node.path,
+                        node.document,
+                        node.attributes,
+                        node.blob,
+                        self._limits,
+                        node.has_all_chunks,
                     )
             level, depth = self._below([node for node in level if not node.is_array], root), depth + 1
         return Index("zarr", name_leaves(top[""], self._limits), metadata, tree=top[""])
@@ -108,7 +120,12 @@ class _Hierarchy:
             if name not in ("", ".", "..", ".zattrs", ".zmetadata", *_VERSIONS)
         ]
         nodes = run_parallel(lambda path: self._node(path, (root.version,)), paths, workers)
-        return [node for node in nodes if node is not None]
+        found = {node.path: node for node in nodes if node is not None}
+        for group in groups:
+            for name in group.members:
+                if f"{group.path}{name}/" not in found:
+                    raise lost(f"the array or group {f'{group.path}{name}'!r:.200}", MEMBERS)
+        return list(found.values())
 
     def _children(self, path: str, root: _GroupOrArray) -> list[str]:
         names = self._lookup.children(path)
@@ -139,7 +156,9 @@ class _Hierarchy:
             kind, attributes = name[2:], self._json(path + ".zattrs", self._lookup.find(path + ".zattrs"))
         if document.get("zarr_format") != version or kind not in ("array", "group") or type(attributes) is not dict:
             raise FormatError(f"{path + name} does not describe an array or group of zarr {version}")
-        return _GroupOrArray(path, version, kind == "array", document, attributes, blob)
+        members = attributes.get(MEMBERS)
+        notes = attributes.get(ALL_CHUNKS) is True, members if isinstance(members, list) else []
+        return _GroupOrArray(path, version, kind == "array", document, without_notes(attributes), blob, *notes)
 
     def _json(self, key: str, blob: Blob | None) -> dict[str, Any]:
         if blob is None:

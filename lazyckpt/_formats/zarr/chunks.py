@@ -10,6 +10,7 @@ from zarr.core.array import parse_array_metadata
 
 from lazyckpt._errors import FormatError
 from lazyckpt._formats.zarr import codecs
+from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, lost
 from lazyckpt._formats.zarr.lookup import ChunkLookup
 from lazyckpt._index.dtypes import BYTE, DTYPES, from_numpy
 from lazyckpt._index.encodings import Unreadable
@@ -28,6 +29,7 @@ def array_leaf(
     attributes: dict[str, Any],
     blob: Blob,
     limits: Limits,
+    is_complete: bool = False,
 ) -> Record | Opaque:
     """An array that cannot or must not be decoded blocks no other."""
     shape = checked_shape(document.get("shape"))
@@ -37,7 +39,7 @@ def array_leaf(
     dtype = DTYPES.get(declared, BYTE) if isinstance(declared, str) else BYTE
     encoding: Encoding
     try:
-        encoding = ZarrGrid(lookup, path, document, blob, limits)
+        encoding = ZarrGrid(lookup, path, document, blob, limits, is_complete)
         dtype = encoding.dtype
     except Exception as error:  # the zarr package validates with exceptions of every kind
         reason = f"the array cannot be decoded: {str(error)[:300] or type(error).__name__}"
@@ -64,7 +66,10 @@ def _parse(document: dict[str, Any]) -> Any:
 class ZarrGrid(Grid):
     """A group of chunks is one file: a shard, or else a single chunk."""
 
-    def __init__(self, lookup: ChunkLookup, path: str, document: dict[str, Any], blob: Blob, limits: Limits) -> None:
+    def __init__(
+        self, lookup: ChunkLookup, path: str, document: dict[str, Any], blob: Blob, limits: Limits, is_complete: bool
+    ) -> None:
+        self.is_complete = is_complete
         self._lookup = lookup
         self._path = path
         self._document = {key: value for key, value in document.items() if key != "attributes"}
@@ -93,7 +98,7 @@ class ZarrGrid(Grid):
         super().__init__(index, dtype, metadata.shape, metadata.chunks, group_shape, fill_value, limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZarrGrid, (self._lookup, self._path, self._document, self._blob, self.limits)
+        return ZarrGrid, (self._lookup, self._path, self._document, self._blob, self.limits, self.is_complete)
 
     def check_readable(self) -> None:
         super().check_readable()
@@ -102,6 +107,12 @@ class ZarrGrid(Grid):
 
     def find(self, cells: Sequence[Cell]) -> Sequence[Chunk | None]:
         key = self._metadata.encode_chunk_key(tuple(at // count for at, count in zip(cells[0], self.group_shape)))
+        chunks = self._find_in(key, cells)
+        if self.is_complete and any(chunk is None for chunk in chunks):
+            raise lost(f"a chunk in {self._path}{key}", ALL_CHUNKS)
+        return chunks
+
+    def _find_in(self, key: str, cells: Sequence[Cell]) -> Sequence[Chunk | None]:
         blob = self._lookup.find(self._path + key)
         if blob is None:
             return [None] * len(cells)

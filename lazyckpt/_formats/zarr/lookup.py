@@ -3,9 +3,11 @@
 import copy
 from typing import Protocol
 
+from lazyckpt._engine.checksums import WatchedFile
 from lazyckpt._errors import SourceChangedError
-from lazyckpt._formats.containers.zip import Archive
-from lazyckpt._index.records import Blob
+from lazyckpt._formats import downloads
+from lazyckpt._formats.containers.zip import Archive, Member
+from lazyckpt._index.records import Blob, Checksum
 from lazyckpt._storage.base import Location
 
 
@@ -26,6 +28,7 @@ class FolderLookup:
             source = self._location.child(key).as_shard().open()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+        downloads.check_file(source)
         return Blob(source, 0, source.size)
 
     def children(self, path: str) -> list[str] | None:
@@ -51,13 +54,21 @@ class ZipLookup:
             for name, member in archive.members.items()
             if name.startswith(root) and not name.endswith(b"/")
         }
+        self._files: dict[str, Blob] = {}
         self._folders: dict[str, set[str]] = {}
         for key in self._blobs:  # one that holds no file of its own is no node, and need not be listed
             parent, slash, name = key.rpartition("/")[0].rpartition("/")
             self._folders.setdefault(parent + slash, set()).add(name)
 
     def find(self, key: str) -> Blob | None:
-        return self._blobs.get(key)
+        if key not in self._files and (blob := self._blobs.get(key)):
+            self._files.setdefault(key, Blob(WatchedFile(blob, f"{blob.source.name}/{key}"), 0, blob.size))
+        return self._files.get(key)
+
+    def checksums(self) -> tuple[Checksum, ...]:
+        """Those of the uncompressed members. A compressed one is checked as it is decoded."""
+        stored = (blob for blob in self._blobs.values() if isinstance(blob, Member))
+        return tuple(each for blob in stored for each in blob.checksums())
 
     def children(self, path: str) -> list[str]:
         return list(self._folders.get(path, ()))
