@@ -268,13 +268,13 @@ def about_to_be_filled(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def parse_device(device: Any) -> torch.device:
-    """An integer is a GPU's number, as in accelerate and safetensors."""
+    """An integer is the number of one of the accelerator's devices, as in torch."""
     if device is None:
         return torch.device("cpu")
     if isinstance(device, str) and device == "disk":
         raise ValueError("'disk' is not a device; use 'meta', and read those tensors when they are needed")
     try:
-        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+        parsed = devices.numbered(device) if type(device) is int else torch.device(device)
     except (RuntimeError, TypeError):
         raise ValueError(f"{device!r} is not a torch device") from None
     if not devices.is_present(parsed):

@@ -6,6 +6,8 @@ has failed joins that call with its error, and all of them raise it.
 
 import math
 import pickle
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import accumulate
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lazyckpt._engine.devices import table as devices
 from lazyckpt._errors import CheckpointError
 from lazyckpt._frameworks.torch_shards import is_distributed
 from lazyckpt._index.records import Shape
@@ -22,6 +25,9 @@ from lazyckpt._tree.walk import find_all
 
 T = TypeVar("T")
 _ALIGNMENT = 64
+#: The last collectives of each process group. Otherwise gloo's thread may be the one to free them, which takes the GIL,
+#: and so aborts the process if Python is exiting by then.
+_recent: "weakref.WeakKeyDictionary[Any, deque[Any]]" = weakref.WeakKeyDictionary()
 
 
 class Part(NamedTuple):
@@ -38,16 +44,17 @@ class Part(NamedTuple):
 
 
 class Group:
-    """One call that all the ranks of a process group make, as a context manager."""
+    """One call that all the ranks of a process group make, as a context manager. Make it in the caller's thread."""
 
     def __init__(self, process_group: Any) -> None:
         _check_process_group(process_group)
         self._group = process_group
         self.rank: int = dist.get_rank(process_group)
         self.size: int = dist.get_world_size(process_group)
-        # NCCL carries only what is on the rank's GPU.
-        has_host_backend = "cpu:" in dist.get_backend_config(process_group)
-        self._device = torch.device("cpu") if has_host_backend else torch.device("cuda", torch.cuda.current_device())
+        # NCCL and its like carry only what is on the rank's device, which is the current one of the calling thread.
+        kinds = [backend.partition(":")[0] for backend in dist.get_backend_config(process_group).split(",")]
+        self._copier = None if "cpu" in kinds else devices.copier_for(torch.device(kinds[0]))
+        self._device = self._copier.device if self._copier else torch.device("cpu")
         self._outgoing = self._incoming = np.empty(0, np.uint8)
         self._has_failed = False  # and all the ranks know it
         self._is_broken = False
@@ -140,17 +147,26 @@ class Group:
                 buffers[1][: sizes[1]].copy_(carried[1][: sizes[1]])
 
     def _all_gather(self, message: Any) -> list[Any]:
-        messages: list[Any] = [None] * self.size
-        data = pickle.dumps(message)  # here, where a failure can still be reported
+        data = bytearray(pickle.dumps(message))  # here, where a failure can still be reported
         with self._communicating():
-            dist.all_gather_object(messages, data, self._group)
-        return list(map(pickle.loads, messages))
+            sizes = self._stacked(torch.tensor([len(data)]))[:, 0].tolist()
+            padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)
+            rows = self._stacked(padded).numpy()
+        return [pickle.loads(row[:size].data) for row, size in zip(rows, sizes)]
+
+    def _stacked(self, row: torch.Tensor) -> torch.Tensor:
+        """The rows of all ranks, which have one length, in the host's memory."""
+        rows = torch.empty((self.size, len(row)), dtype=row.dtype, device=self._device)
+        work = dist.all_gather(list(rows), row.to(self._device), self._group, async_op=True)
+        _recent.setdefault(self._group, deque(maxlen=4)).append(work)
+        work.wait()
+        return rows.cpu()
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:
         """If this fails, as when a rank has died, nothing more can be said to the others."""
         self._is_broken = True
-        with torch.device("cpu"), nullcontext() if self._device.type == "cpu" else torch.cuda.device(self._device):
+        with torch.device("cpu"), self._copier.selected() if self._copier else nullcontext():
             yield
         self._is_broken = False
 

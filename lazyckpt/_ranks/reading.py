@@ -21,7 +21,7 @@ from lazyckpt._ranks.boxes import Places, are_slices, as_index, overlap
 from lazyckpt._ranks.dealing import Layout, Piece, Want, deal
 from lazyckpt._ranks.group import Group, Part
 from lazyckpt._ranks.identity import Identities
-from lazyckpt._storage.pages import ADDRESS_SPACE
+from lazyckpt._storage.pages import memory_at
 from lazyckpt._threads import Background
 
 
@@ -137,7 +137,7 @@ def _targets(order: Order) -> Iterator[_Target]:
         yield _Target(copy.view, partial(_put, copy.target, copy.convert), Order([copy], list))
     for runs in order.runs:
         for view, address in zip(runs.views, runs.addresses):
-            array = np.ndarray(view.shape, view.record.dtype.carrier, ADDRESS_SPACE[address : address + runs.length])
+            array = np.ndarray(view.shape, view.record.dtype.carrier, memory_at(address, runs.length))
             alone = RunCopies([view], runs.start, runs.length, [address], runs.owner)
             yield _Target(view, partial(_put, array, None), Order([], list, runs=[alone]))
     for copies in order.device_copies:

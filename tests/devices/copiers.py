@@ -1,7 +1,7 @@
-"""A device made of CPU memory, whose copies finish late and out of order; and the same tests' CUDA twin."""
+"""Fixtures that lead to a simulated device, and to a real one where there is CUDA."""
 
 import random
-import threading
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,33 +9,21 @@ import torch
 from lazyckpt._engine.devices import cuda, table
 from lazyckpt._engine.devices.copier import DeviceCopier
 from lazyckpt._engine.devices.pool import Pool
+from tests.devices.simulation import Runtime
 
 SHIPPED, SMALL, BUFFERS = cuda._pinned.size, 1 << 16, 5
 
 
-class LateCopy:
-    """Does nothing until it is waited for, or until chance has it."""
-
-    def __init__(self, work):
-        self.work, self.lock = work, threading.Lock()
-
-    def query(self):
-        return self.work is None
-
-    def synchronize(self):
-        with self.lock:
-            if self.work:
-                self.work()
-            self.work = None
-
-
-class LateDeviceCopier(DeviceCopier):
-    is_async = True
+class LateDeviceCopier(cuda.CudaCopier):
+    """CUDA's copier on the simulated runtime. A CPU tensor forgets its device's number, and is on the current one."""
 
     def __init__(self, device, rig):
-        super().__init__(device)
+        super().__init__(device, rig.runtime)
         self.pool, self.rig, self.begun = rig.pool, rig, False
         self.copies, self.chance = [], random.Random(0)
+
+    def host_buffer(self, nbytes):
+        return DeviceCopier.host_buffer(self, nbytes)
 
     def empty(self, shape, dtype, count=1):
         tensors = super().empty(shape, dtype, count)
@@ -44,11 +32,12 @@ class LateDeviceCopier(DeviceCopier):
         return tensors
 
     def begin(self):
+        super().begin()
         self.begun = True
 
     def submit(self, work):
         assert self.begun
-        copy = LateCopy(work)
+        copy = super().submit(lambda: self.rig.runtime.current_stream().enqueue(work))
         self.copies.append(copy)
         self.rig.sent.append((self.device, copy))
         if self.chance.random() < 0.3:
@@ -58,6 +47,7 @@ class LateDeviceCopier(DeviceCopier):
     def drain(self):
         for copy in reversed(self.copies):
             copy.synchronize()
+        super().drain()
 
 
 class Rig:
@@ -65,7 +55,7 @@ class Rig:
 
     def __init__(self, device, other, size):
         self.device, self.other = device, other
-        self.pool, self.sent = Pool(size, BUFFERS), []
+        self.pool, self.sent, self.runtime = Pool(size, BUFFERS), [], Runtime()
 
     def is_idle(self):
         return all(copy is None or copy.query() for _, copy in self.sent)
@@ -106,3 +96,37 @@ def rig(request, monkeypatch, buffer_size):
 
     monkeypatch.setattr(table, "copier_for", copier_for)
     return rig
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    rig = Rig("cpu:0", "cpu:1", SMALL)
+    monkeypatch.setattr(table, "copier_for", lambda device: LateDeviceCopier(device, rig))
+    return rig
+
+
+class Gpu:
+    def __init__(self, device, runtime):
+        self.device, self.runtime = device, runtime
+
+    @contextmanager
+    def on_side_stream(self):
+        self.runtime.current_stream().synchronize()
+        with self.runtime.stream(stream := self.runtime.Stream()):
+            yield
+        stream.synchronize()
+
+    def later(self, kernel):
+        """Put it on the current stream, behind something slow."""
+        if self.runtime is torch.cuda:
+            torch.cuda._sleep(1_000_000_000)
+            kernel()
+        else:
+            self.runtime.current_stream().enqueue(kernel)
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=NO_CUDA)])
+def gpu(request):
+    if request.param == "cuda":
+        return Gpu("cuda:0", torch.cuda)
+    return Gpu("cpu:0", request.getfixturevalue("simulated").runtime)

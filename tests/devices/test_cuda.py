@@ -1,4 +1,4 @@
-"""What only a real CUDA device can show. Those of `test_loading.py` run on one too."""
+"""What only a real CUDA device can show. Those of `test_loading.py` and `test_streams.py` run on one too."""
 
 import os
 import subprocess
@@ -20,17 +20,6 @@ def run(program, *arguments):
     """In a process of its own, since JAX and NCCL are set up once."""
     env = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     subprocess.run([sys.executable, "-c", textwrap.dedent(program), *arguments], env=env, check=True, timeout=120)
-
-
-def test_copies_wait_for_the_callers_stream(saved):
-    weight = torch.randn(2000, 2000)
-    lazy = lazyckpt.open(saved(weight))[""]
-    with torch.cuda.stream(torch.cuda.Stream()):
-        target = torch.empty_like(weight, device="cuda")
-        torch.cuda._sleep(1_000_000_000)
-        target.zero_()
-        lazyckpt.materialize(lazy, into=target)
-        assert_same(target.cpu(), weight)
 
 
 @pytest.mark.parametrize("source", ["float16", "bfloat16", "float32"])

@@ -15,7 +15,8 @@ import lazyckpt
 from lazyckpt._engine.devices import loading, table
 from lazyckpt._engine.devices.pool import Buffer, Pool
 from lazyckpt._storage.local.files import LocalFile
-from tests.devices.copiers import BUFFERS, LateCopy, LateDeviceCopier, Rig, buffer_size, rig  # noqa: F401
+from tests.devices.copiers import BUFFERS, LateDeviceCopier, Rig, buffer_size, rig  # noqa: F401
+from tests.devices.simulation import Work
 from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, on_host, random_tensor, rezip
 
 # ruff: noqa: F811
@@ -260,7 +261,7 @@ def test_loads_in_several_threads_share_one_pool(rig, saved, tensors):
 def test_a_full_pool_waits_for_the_oldest_copy():
     pool, done = Pool(64, 2), []
     for n in range(3):
-        copy = LateCopy(lambda n=n: done.append((n, threading.current_thread())))
+        copy = Work(lambda n=n: done.append((n, threading.current_thread())))
         pool.lend(lambda size: torch.empty(size, dtype=torch.uint8), lambda _, copy=copy: copy)
     assert (done, len(pool)) == ([(0, threading.current_thread())], 2)
 

@@ -28,20 +28,23 @@ def fill_devices(kinds: Sequence[DeviceCopies], advance: Advance | None = None) 
     by_copier: dict[DeviceCopier, list[DeviceCopies]] = defaultdict(list)
     for kind in kinds:
         by_copier[kind.copier].append(kind)
+    # These outlive `drain`, since they hold the buffers that copies may still be reading: see `BufferPlan.spent`.
+    tables: dict[DeviceCopier, RangePlan] = {}
     try:
         with ExitStack() as stack:
             for copier in by_copier:
                 stack.callback(copier.drain)
                 copier.begin()
-            _fill(by_copier, advance)
+            _fill(by_copier, tables, advance)
     except BaseException:
         for copier in by_copier:
             copier.pool.clear()
         raise
 
 
-def _fill(by_copier: dict[DeviceCopier, list[DeviceCopies]], advance: Advance | None) -> None:
-    tables: dict[DeviceCopier, RangePlan] = {}
+def _fill(
+    by_copier: dict[DeviceCopier, list[DeviceCopies]], tables: dict[DeviceCopier, RangePlan], advance: Advance | None
+) -> None:
     pooled, unpooled = [], []
     with torch.inference_mode():  # so that autograd does not track the parts of a parameter
         for copier, kinds in by_copier.items():

@@ -2,7 +2,7 @@
 
 import torch
 
-from lazyckpt._engine.devices.copier import DeviceCopier
+from lazyckpt._engine.devices.copier import DeviceCopier, StreamCopier
 from lazyckpt._engine.devices.cuda import CudaCopier
 
 
@@ -10,7 +10,16 @@ def copier_for(device: torch.device) -> DeviceCopier | None:
     """`None` for the CPU, whose tensors the engine fills itself."""
     if device.type == "cpu":
         return None
-    return CudaCopier(device) if device.type == "cuda" else DeviceCopier(device)
+    runtime = getattr(torch, device.type, None)
+    if device.type == "cuda":
+        return CudaCopier(device, runtime)
+    return StreamCopier(device, runtime) if hasattr(runtime, "current_stream") else DeviceCopier(device)
+
+
+def numbered(index: int) -> torch.device:
+    """One of the devices of the accelerator that torch was built for, or of CUDA if there is none."""
+    accelerator = torch.accelerator.current_accelerator()
+    return torch.device(accelerator.type if accelerator else "cuda", index)
 
 
 def is_present(device: torch.device) -> bool:
