@@ -31,10 +31,10 @@ class Computed(Encoding):
     def __init__(
         self, function: Callable[..., Any], inputs: tuple[Any, ...], framework: str, shape: Shape, dtype: DType
     ) -> None:
-        self._function = function
+        self.function = function
         # The function may work in place, so each occurrence of a tensor becomes an input of its own.
         apart = Rebuilder(lambda leaf: copy.copy(leaf) if isinstance(leaf, LazyTensor) else leaf, shares=False)
-        self._inputs, self._tensors = copy_with_leaves(apart(inputs), LazyTensor)
+        self.inputs, self._tensors = copy_with_leaves(apart(inputs), LazyTensor)
         self._framework = framework
         self._shape = shape
         self._dtype = dtype
@@ -51,21 +51,26 @@ class Computed(Encoding):
         return (Record(BYTE, (0,), encoding=_NotStored(reason, Record(BYTE, (0,)))),)
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        values = self._compute()
+        values = self.values()
         if all(isinstance(pick, range) for pick in box):
             key: Any = (*map(_as_slice, box), ...)
             return values[key]
         return values[np.ix_(*map(positions, box))]
 
-    def _compute(self) -> np.ndarray:
+    def of(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> "Computed":
+        """Another of the same shape and type."""
+        return Computed(function, inputs, self._framework, self._shape, self._dtype)
+
+    def values(self) -> np.ndarray:
+        """The whole result, in the carrier of its type."""
         framework = get_framework(self._framework)
         items = wanted(((tensor._name, tensor) for tensor in self._tensors), framework)
         values = dict(zip(self._tensors, read(items, ties=False)))
         inputs = Rebuilder(lambda leaf: values.pop(leaf) if isinstance(leaf, LazyTensor) else framework.plain(leaf))(
-            self._inputs
+            self.inputs
         )
         try:
-            result = self._function(*inputs)
+            result = self.function(*inputs)
         except Exception as error:
             error.add_note(f"while computing {self.name}")
             raise

@@ -5,7 +5,7 @@ from typing import Any
 
 from lazyckpt._api import bulk
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
-from lazyckpt._api.tensor import record_of, view_of
+from lazyckpt._api.tensor import LazyTensor, record_of, view_of
 from lazyckpt._display.overview import Overview, foreign_names_in
 from lazyckpt._formats.sharded import shards_in
 from lazyckpt._frameworks.base import Framework
@@ -24,6 +24,7 @@ __all__ = [
     "record_of",
     "shards_of",
     "view_of",
+    "with_tensors",
 ]
 
 
@@ -43,6 +44,13 @@ def index_of(checkpoint: Checkpoint) -> Index:
 def part_of(checkpoint: Checkpoint, names: Iterable[str], tree: Any) -> Checkpoint:
     """A view of some of its tensors. `tree` is their structure, in the form that `index_of` gives."""
     return checkpoint._derive({name: checkpoint._entries[name] for name in names}, tree)
+
+
+def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
+    """A flat view with the same metadata and other tensors."""
+    view = checkpoint._derive({})
+    view._entries, view._read_ahead = tensors, None
+    return view
 
 
 def shards_of(checkpoint: Checkpoint) -> list[Deferred]:

@@ -19,6 +19,7 @@ from lazyckpt._index.records import Box, Encoding, Fetch, Record
 from lazyckpt._index.view import View
 from lazyckpt._ranks.boxes import Overlap, Places, as_index, by_takers, overlap
 from lazyckpt._ranks.group import Group, Part
+from lazyckpt._saving.agreement import check_agreement
 from lazyckpt._saving.parts import HeldPart
 from lazyckpt._threads import wait_for
 from lazyckpt._tree.copying import Rebuilder
@@ -48,7 +49,7 @@ class Gathered(Encoding):
 
 
 class SpreadTensors:
-    """The tensors of one save, on one rank. Writers ask for values in their threads, and its maker's thread answers.
+    """The tensors of one save, on one rank. Writers ask for values in their threads, and one thread answers.
 
     With `plain`, dense tensors that are not distributed count too, as held by rank 0.
     """
@@ -56,7 +57,8 @@ class SpreadTensors:
     def __init__(self, obj: Any, group: Group, plain: bool, on_request: Callable[[], None]) -> None:
         self._group = group
         self._on_request = on_request
-        self._thread = threading.current_thread()
+        #: The one that answers.
+        self.thread = threading.current_thread()
         self._asked: deque[tuple[Request, Future[np.ndarray]]] = deque()
         self._taken: list[tuple[Request, Future[np.ndarray]]] = []
         obj = Rebuilder(lambda leaf: leaf)(obj)
@@ -64,6 +66,7 @@ class SpreadTensors:
         found = {name: _part_of(name, tensor, plain, group.rank) for name, tensor in tensors.items()}
         self._parts = {name: part for name, part in found.items() if part is not None}
         group.check_same("saving", {f"tensor {name!r}": _described(tensors[name], found[name]) for name in tensors})
+        check_agreement(obj, tensors, group)
 
         # A tensor is tied to another if its part is so on every rank.
         firsts: dict[Any, str] = {}
@@ -88,7 +91,7 @@ class SpreadTensors:
         self.tree = Rebuilder(lambda leaf: lazy.get(id(leaf), leaf), keys=True)(obj)
 
     def _ask(self, request: Request) -> np.ndarray:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self.thread:
             raise RuntimeError("a save with group= needs threads, and the system gives none")
         future: Future[np.ndarray] = Future()
         self._asked.append((request, future))

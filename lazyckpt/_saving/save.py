@@ -5,13 +5,16 @@ import inspect
 import io
 import os
 import stat
+import sys
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Executor, Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._formats import table
 from lazyckpt._formats.writing import FileWriter, Writer
@@ -19,11 +22,14 @@ from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._progress import progress_bar
 from lazyckpt._ranks import joining
 from lazyckpt._saving import background
+from lazyckpt._saving.deferred import arrays_behind
 from lazyckpt._saving.destination import Destination, locate
 from lazyckpt._saving.planning import Options, SavePlan, plan_save, spoiled_warnings
 from lazyckpt._saving.snapshot import snapshot
 from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.output import StreamOutput
+from lazyckpt._tree.nodes import is_torch_tensor, tensor_types
+from lazyckpt._tree.walk import find_all
 
 if TYPE_CHECKING:
     from lazyckpt._ranks.group import Group
@@ -65,7 +71,7 @@ def save(
     skips that, to salvage a damaged file.
 
     All ranks of the torch process `group` make the call, and may pass DTensors. Together they write one ordinary
-    checkpoint, each a share of its shards.
+    checkpoint, each a share of its shards. What is no DTensor must be the same on all.
     """
     with joining(group) as ranks:
         options = Options(
@@ -82,14 +88,16 @@ def save(
         )
         call = _Save(dest, format, storage_options, options)
         background.wait_for_saves([call.place])
-        return call.run(obj, ranks)
+        _wait_for_devices(obj)
+        return call.plan(obj, ranks)()
 
 
 def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any) -> Future[list[str]]:
     """Copy `obj` to the host's memory, and give a future of `save`'s result. `obj` may change once this returns.
 
-    It first waits for an earlier save to the same place. An error is logged as well as kept in the future, and the
-    process finishes the save before it exits. A `group` must be one that nothing else uses meanwhile.
+    It first waits for an earlier save to the same place. What `save` would refuse before writing is raised here. A
+    later error is logged and kept in the future. If nobody asks for it, the next call raises it, or else the process
+    exits with a status that is not 0. A `group` must be one that nothing else uses meanwhile.
     """
     arguments = inspect.signature(save).bind(obj, dest, **options)
     arguments.apply_defaults()
@@ -99,22 +107,43 @@ def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any
 
         check_spare(group, obj)
     turns = [background.Turn([] if group is None else [group])]
+    held = ExitStack()
     try:
-        with joining(group):
+        with joining(group) as ranks:
             options["metadata"] = copy.deepcopy(options["metadata"] and dict(options["metadata"]))
             call = _Save(dest, options.pop("format"), options.pop("storage_options"), Options(**options))
             turns.append(background.Turn([call.place]))
-            copied = snapshot(obj, has_group=group is not None)
+            background.raise_unseen_error()
+            _wait_for_devices(obj)
+            copied, open_states = snapshot(obj, has_group=group is not None)
+            for open_state in open_states:
+                held.enter_context(open_state.held())
+            write = call.plan(copied, ranks)
     except BaseException:
+        held.close()
         for turn in turns:
             turn.end()
         raise
 
     def run() -> list[str]:
-        with joining(group) as ranks:
-            return call.run(copied, ranks)
+        with held, ranks or nullcontext():  # the same `Group`, which knows the caller's device
+            return write()
 
     return background.start(run, turns, call.name)
+
+
+def _wait_for_devices(obj: Any) -> None:
+    """Wait for the work that the caller has queued for its tensors. Other threads read them, on other streams."""
+    if "torch" not in sys.modules:
+        return
+    kinds: Any = tensor_types()
+    tensors = list(find_all(obj, kinds))
+    tensors += [array for tensor in tensors if isinstance(tensor, LazyTensor) for array in arrays_behind(tensor)]
+    for device in {tensor.device for tensor in tensors if is_torch_tensor(tensor)}:
+        from lazyckpt._engine.devices import table as devices
+
+        if copier := devices.copier_for(device):
+            copier.wait_for_caller()
 
 
 class _Save:
@@ -139,20 +168,28 @@ class _Save:
             if isinstance(folder, LocalLocation):
                 self.place = os.path.join(os.path.realpath(folder.path), name)
 
-    def run(self, obj: Any, group: "Group | None") -> list[str]:
+    def plan(self, obj: Any, group: "Group | None") -> Callable[[], list[str]]:
+        """Make every check, and give the function that writes."""
         if group is None:
-            return self._write(obj, self._options.executor)
-        from lazyckpt._saving.together import save_together
+            _warn(self._prepare(obj, self._options.executor))
+            return self._write
+        from lazyckpt._saving.together import Rounds
 
         if self._destination is None or self._options.executor is not None:
             raise ValueError("a save with group= needs a path or a URL, and takes no executor: the ranks are that")
         group.check_same("saving", {"the destination": repr(self.place)})
-        return save_together(obj, self._write, group, is_sharded=bool(self._options.shard_size))
+        rounds = Rounds(obj, group, is_sharded=bool(self._options.shard_size))
+        messages = rounds.run(partial(self._prepare, rounds.tree, rounds))
+        _warn(messages if group.rank == 0 else ())
+        return partial(rounds.run, self._write)
 
-    def _write(self, obj: Any, executor: Executor | None) -> list[str]:
-        plan = _plan(obj, self._destination, self._dest, self._format, replace(self._options, executor=executor))
-        _warn(plan.warnings)
-        written, later = plan.run()
+    def _prepare(self, obj: Any, executor: Executor | None) -> list[str]:
+        """Make the plan, and give its warnings."""
+        self._plan = _plan(obj, self._destination, self._dest, self._format, replace(self._options, executor=executor))
+        return self._plan.warnings
+
+    def _write(self) -> list[str]:
+        written, later = self._plan.run()
         _warn(later)
         return written
 
@@ -244,4 +281,4 @@ def _save_stream(
 
 def _warn(messages: Iterable[str]) -> None:
     for message in messages:
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=4)

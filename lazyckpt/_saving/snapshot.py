@@ -1,54 +1,81 @@
 """A copy of a structure, in the host's memory, that training cannot change."""
 
-import copy
 import sys
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._api.internals import record_of, with_tensors
+from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._engine.memory import empty
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.table import torch_module
+from lazyckpt._saving.deferred import Freezer
+from lazyckpt._storage.base import OpenState
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.nodes import TensorLeaf, is_tensor, is_torch_tensor, tensor_types
 
 
-def snapshot(obj: Any, has_group: bool) -> Any:
-    """Tied tensors are copied once, and stay tied. Lazy tensors never change, and are not read."""
+def snapshot(obj: Any, has_group: bool) -> tuple[Any, set[OpenState]]:
+    """The copy, and the open states of the files that its lazy tensors read. Tied tensors stay tied."""
+    copier = _Copier(has_group)
+    freeze = Freezer(copier.tensor)
     if isinstance(obj, Checkpoint):
-        return obj
-    obj = Rebuilder(lambda leaf: leaf)(obj)
-    names = {id(tensor): name for name, tensor in reversed(name_leaves(obj, leaf=tensor_types()).items())}
-    copies: dict[Any, Any] = {}
+        tensors = dict(obj.items())
+        frozen = {name: freeze(tensor) for name, tensor in tensors.items()}
+        copied = obj if all(frozen[name] is tensors[name] for name in tensors) else with_tensors(obj, frozen)
+    else:
+        copied = copier.structure(obj, freeze)
+    return copied, {source.open_state for tensor in freeze.read for source in record_of(tensor).sources()}
 
-    def copied(leaf: Any) -> Any:
-        if not is_tensor(leaf) or isinstance(leaf, TensorLeaf):
-            return copy.copy(leaf) if isinstance(leaf, bytearray) else leaf
-        name = names.get(id(leaf), "(unnamed)")
-        if has_group and is_torch_tensor(leaf):
+
+class _Copier:
+    def __init__(self, has_group: bool) -> None:
+        self._has_group = has_group
+        self._names: dict[int, str] = {}
+        # The originals are kept, so that no id or address is used twice.
+        self._tensors: dict[int, tuple[Any, Any]] = {}
+        self._values: dict[Any, tuple[TensorToWrite, Any]] = {}
+
+    def structure(self, obj: Any, freeze: Freezer) -> Any:
+        obj = Rebuilder(lambda leaf: leaf)(obj)
+        self._names = {id(tensor): name for name, tensor in reversed(name_leaves(obj, leaf=tensor_types()).items())}
+        return Rebuilder(lambda leaf: freeze(leaf) if isinstance(leaf, LazyTensor) else self._leaf(leaf), keys=True)(
+            obj
+        )
+
+    def _leaf(self, leaf: Any) -> Any:
+        if is_tensor(leaf):
+            return leaf if isinstance(leaf, TensorLeaf) else self.tensor(leaf)
+        is_metatensor = hasattr(leaf, "copy") and (hasattr(leaf, "blocks") or hasattr(leaf, "gradients"))
+        return leaf.copy() if is_metatensor or isinstance(leaf, bytearray) else leaf
+
+    def tensor(self, leaf: Any) -> Any:
+        if id(leaf) in self._tensors:
+            return self._tensors[id(leaf)][1]
+        name = self._names.get(id(leaf), "(unnamed)")
+        if self._has_group and is_torch_tensor(leaf):
             from lazyckpt._frameworks.torch_shards import is_distributed
             from lazyckpt._saving.parts import HeldPart
 
             if is_distributed(leaf):
                 part = HeldPart.of_distributed(name, leaf)
-                return HeldPart(part.whole, part.box, values_of(TensorToWrite(name, part.values)))
+                return HeldPart(part.whole, part.box, self._values_of(TensorToWrite(name, part.values)))
         tensor = TensorToWrite(name, leaf)
         if not is_torch_tensor(leaf):
-            return values_of(tensor)
-        torch = sys.modules["torch"]
-        new = values_of(tensor).detach()
-        new = torch.nn.Parameter(new, tensor.requires_grad) if tensor.is_parameter else new
-        vars(new).update(Rebuilder(lambda item: item)(vars(leaf)))
+            return self._values_of(tensor)
+        new = self._values_of(tensor).detach()
+        new = sys.modules["torch"].nn.Parameter(new, tensor.requires_grad) if tensor.is_parameter else new
+        self._tensors[id(leaf)] = leaf, new
+        vars(new).update(Rebuilder(self._leaf)(vars(leaf)))
         return new.requires_grad_(True) if tensor.requires_grad else new
 
-    def values_of(tensor: TensorToWrite) -> Any:
-        if (identity := tensor.identity) not in copies:
-            copies[identity] = tensor, _copy_values(tensor)  # the original is kept, so that no address is used twice
-        return copies[identity][1]
-
-    return Rebuilder(copied, keys=True)(obj)
+    def _values_of(self, tensor: TensorToWrite) -> Any:
+        if (identity := tensor.identity) not in self._values:
+            self._values[identity] = tensor, _copy_values(tensor)
+        return self._values[identity][1]
 
 
 def _copy_values(tensor: TensorToWrite) -> Any:

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._errors import CheckpointError
 from lazyckpt._ranks.group import Group
+from lazyckpt._saving.agreement import check_agreement
 from lazyckpt._saving.gathering import Gathered, Request, SpreadTensors
 from lazyckpt._threads import Background, Cancelled, Lock
 
-Saved = list[str]  # the paths written
+Texts = list[str]  # what a step gives: warnings, or the paths written
 
 _PATIENCE = 0.01  # seconds for which a rank that is busy waits for news of its own, while others may be waiting for it
 
@@ -30,36 +31,35 @@ class _News(NamedTuple):
     requests: list[Request]
     outcomes: dict[int, Any]  # of the tasks that this rank has finished, by number
     tasks: list[tuple[int, int, bytes]]  # from rank 0: a rank, a task's number, and its pickle
-    saved: Saved | None  # from rank 0, at the end
+    result: Texts | None  # from rank 0, at the end of a step
 
 
-def save_together(obj: Any, save: Callable[[Any, Executor], Saved], group: Group, is_sharded: bool) -> Saved:
-    """`save` is called on rank 0 alone, with a structure that has no DTensors and with an executor."""
-    return _Rounds(obj, group, is_sharded).run(save)
+class Rounds(Executor):
+    """One save, on one rank. All the ranks make it, and then `run` each of its steps."""
 
-
-class _Rounds(Executor):
     def __init__(self, obj: Any, group: Group, is_sharded: bool) -> None:
         self._group = group
         self._has_news = threading.Event()
         # Rank 0 writes a single file, so only for shards must its plain tensors travel.
         is_lazy = isinstance(obj, Checkpoint)
         self._tensors = SpreadTensors({} if is_lazy else obj, group, is_sharded, self._has_news.set)
-        self._tree = obj if is_lazy else self._tensors.tree
+        if is_lazy:
+            check_agreement({}, dict(obj.items()), group)
+        #: The structure to save, which has no DTensors.
+        self.tree = obj if is_lazy else self._tensors.tree
         self._waiting: deque[tuple[int, Callable[[], Any]]] = deque()
         self._running: tuple[int, Background[Any]] | None = None
         # The rest is used on rank 0.
-        self._planner: Background[Saved] | None = None
+        self._planner: Background[Texts] | None = None
         self._submitted: deque[tuple[int, Callable[[], Any], int]] = deque()
         self._futures: list[Future[Any]] = []
         self._loads = [0] * group.size
         self._lock = Lock()
         self._is_stopped = False
-        self._thread = threading.current_thread()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """The first argument is a `Task`."""
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._tensors.thread:
             raise RuntimeError("a save with group= needs threads, and the system gives none")
         with self._lock:
             if self._is_stopped:
@@ -69,14 +69,16 @@ class _Rounds(Executor):
         self._has_news.set()
         return future
 
-    def run(self, save: Callable[[Any, Executor], Saved]) -> Saved:
+    def run(self, step: Callable[[], Texts]) -> Texts:
+        """Call `step` on rank 0, and give its result on all."""
         group = self._group
+        self._tensors.thread = threading.current_thread()
         try:
             if group.rank == 0:
-                self._planner = Background(partial(save, self._tree, self), awaited=True)
-            while (saved := self._round()) is None:
+                self._planner = Background(step, awaited=True)
+            while (result := self._round()) is None:
                 pass
-            return saved
+            return result
         except BaseException as error:
             try:
                 if self._running:
@@ -90,7 +92,7 @@ class _Rounds(Executor):
                 group.wait()
             raise
 
-    def _round(self) -> Saved | None:
+    def _round(self) -> Texts | None:
         if self._running or (self._planner and all(future.done() for future in self._futures)):
             self._has_news.wait(_PATIENCE)
         self._has_news.clear()
@@ -107,10 +109,10 @@ class _Rounds(Executor):
                     self._futures[number].set_result(outcome)
         if any(news.requests for news in everyones):
             self._tensors.answer([news.requests for news in everyones])
-        return everyones[0].saved
+        return everyones[0].result
 
     def _news(self) -> _News:
-        outcomes, tasks, saved = {}, [], None
+        outcomes, tasks, result = {}, [], None
         if self._running and self._running[1].done.is_set():
             (number, call), self._running = self._running, None
             outcomes[number] = call.result()
@@ -125,8 +127,8 @@ class _Rounds(Executor):
                 tasks.append((rank, number, file.getvalue()))
         if self._planner and self._planner.done.is_set():
             planner, self._planner = self._planner, None
-            saved = planner.result()
-        return _News(self._tensors.take_requests(), outcomes, tasks, saved)
+            result = planner.result()
+        return _News(self._tensors.take_requests(), outcomes, tasks, result)
 
     def _abandon(self) -> None:
         """Fail the tasks that are left, upon which the planner cleans up."""

@@ -205,7 +205,7 @@ def saving_placements(me, patch):
         "plain": torch.zeros(900),
         "lazy": values["w"],
     }
-    tensors |= {"plain": torch.full((900,), float(me.rank)), "lazy": lazyckpt.open(me.folder / "assorted.pt")["w"]}
+    tensors |= {"plain": torch.zeros(900), "lazy": lazyckpt.open(me.folder / "assorted.pt")["w"]}
 
     write, wrote = Safetensors.write, []
     patch.setattr(Safetensors, "write", lambda *args: (wrote.append(1), write(*args)))
@@ -286,10 +286,35 @@ def errors_in_saving(me, patch):
 
 
 @case
+def what_differs_between_ranks_is_refused(me, patch):
+    path, odd, lazy = me.folder / "agreed.pt", me.rank // 2, lazyckpt.open(me.folder / "assorted.pt")["w"]
+    values = [
+        odd,
+        [1, odd],
+        {odd},
+        torch.full((3,), odd),
+        np.full(3, odd),
+        lazy[odd],
+        lazyckpt.defer(np.add, lazy, np.full(1, odd, "f4")),
+    ]
+    for value in values:
+        with pytest.raises(ValueError, match="'state.seed' differs between rank 0 and rank 2"):
+            lazyckpt.save({"state": {"seed": value}}, path, group=me.group)
+    with pytest.raises(ValueError, match="'row' differs"):
+        lazyckpt.save(lazyckpt.Checkpoint({"row": lazy[odd]}), path, group=me.group)
+    assert not path.exists()
+    equal = lazyckpt.open(me.folder / ("other.pt" if odd else "assorted.pt"))["w"]
+    lazyckpt.save({"w": equal, "loss": float("nan"), "seen": set("abcdef")}, path, group=me.group)
+    assert_same(torch.load(path)["w"], assorted()["w"])
+
+
+@case
 def saving_in_the_background(me, patch):
     tensor, spare = me.spread(assorted()["w"], Shard(1)), dist.new_group(backend="gloo")
     with pytest.raises(ValueError, match="new_group"):
         lazyckpt.save_async({"w": tensor}, me.folder / "later.pt", group=me.group)
+    with pytest.raises(TypeError, match="holds only tensors"):
+        lazyckpt.save_async({"w": tensor, "epoch": 1}, me.folder / "later.safetensors", group=spare)
     futures = []
     for step in range(3):
         futures.append(lazyckpt.save_async({"w": tensor, "tied": tensor}, me.folder / f"{step}.pt", group=spare))
