@@ -13,6 +13,7 @@ from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import CACHE_SIZE, new_open_state, open, open_target
 from lazyckpt._api.patterns import Pattern
+from lazyckpt._engine.checksums import check_file
 from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
 from lazyckpt._formats.table import Flavour, flavour_by_extension
 from lazyckpt._limits import Limits
@@ -130,6 +131,8 @@ def convert(
             dest += "/"
         destination = locate(dest, format, dest_options, keeps_format=not from_folder)
         weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype, lora is not None)
+        for file in files.values() if check and not dry_run else ():
+            check_file(file)
         computing = Computing(dequantize, lora, dtype)
         weights = computing.chosen(weights, left_out)
 

@@ -12,7 +12,7 @@ from lazyckpt._api import internals
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open_target
 from lazyckpt._errors import CheckpointError, FormatError, blame
-from lazyckpt._formats import filenames, folders
+from lazyckpt._formats import downloads, filenames, folders, numbered
 from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._formats.pt_loader import weight_files
 from lazyckpt._formats.table import FORMATS
@@ -96,6 +96,7 @@ class Survey:
             if not path:
                 raise
             listing = {}  # an object store has only a marker for an empty folder
+        downloads.check_folder(listing or ())
         here = self._standard_weights(listing, path) if listing else []
         if not path and not here and "model_index.json" not in (listing or ()):
             here = self._only_checkpoint(folder, listing)
@@ -117,6 +118,7 @@ class Survey:
                 self.left_out[posixpath.join(path, name)] = reason
             else:
                 self.files[posixpath.join(path, name)] = file
+        numbered.check_sets({name: listing[name] for name in files if posixpath.join(path, name) in self.files})
 
     def _enter(self, location: Location, name: str, parent: str, beside: list[Weights]) -> Source | None:
         """Gives a file, and deals with anything else."""
@@ -141,16 +143,17 @@ class Survey:
 
     def _standard_weights(self, listing: Mapping[str, Location], path: str) -> list[Weights]:
         """One for each stem and variant, with the default first."""
-        default = filenames.standard_names(listing)[:1]
-        kinds = sorted({(name.is_adapter, name.variant) for name in map(WeightsName.parse, listing)})
+        entries: dict[str, Location | numbered.ShardSet] = {**listing, **numbered.standard_sets(listing)}
+        default = (filenames.standard_names(listing) or filenames.standard_names(entries))[:1]
+        kinds = sorted({(name.is_adapter, name.variant) for name in map(WeightsName.parse, entries)})
         ranked = [name for is_adapter, variant in kinds for name in filenames.names_by_rank(variant, is_adapter)]
         chosen: dict[tuple[str, str], Weights] = {}
-        for entry in filter(listing.__contains__, [*default, *ranked]):
+        for entry in filter(entries.__contains__, [*default, *ranked]):
             name = WeightsName.parse(entry)
             is_outdated = (self._is_partial and not path) or (self._is_cast and re.fullmatch(_PRECISION, name.variant))
             if (name.family, name.variant) in chosen or (is_outdated and (name.family, "") in chosen):
                 continue
-            if checkpoint := open_target(listing[entry], self._limits):
+            if checkpoint := open_target(entries[entry], self._limits):
                 chosen[name.family, name.variant] = Weights(checkpoint, entry, path, entry in default)
         return list(chosen.values())
 
@@ -164,6 +167,8 @@ class Survey:
         except folders.NoCheckpoint as error:
             self._failure = error
             return []
+        if isinstance(found, numbered.ShardSet):
+            return [Weights(open_target(found, self._limits), found.whole.index)]
         file = found.location if isinstance(found, Source) else None
         return [Weights(open_target(file or folder, self._limits), file.basename if file else "")]
 
