@@ -132,6 +132,19 @@ def test_an_unfinished_shard_is_an_error(tmp_path):
             lazyckpt.open(source)
 
 
+def test_what_a_zarr_store_of_ours_has_lost_is_an_error(tmp_path):
+    lazyckpt.save({"a": {"zeros": np.zeros(9), "b": np.ones(3)}}, store := tmp_path / "model.zarr", metadata={"run": 1})
+    assert lazyckpt.open(store).metadata == {"run": 1} and lazyckpt.verify(store).ok
+    (store / "a/zeros/c/0").unlink()
+    for tensor in (lazyckpt.open(store)["a.zeros"], lazyckpt.open(store / "a/zeros")[""]):
+        with pytest.raises(FormatError, match="c/0 was written and is missing"):
+            pickle.loads(pickle.dumps(tensor)).numpy()
+    assert list(lazyckpt.verify(store).damaged) == list(lazyckpt.verify(zipped(store)).damaged) == ["a.zeros"]
+    shutil.rmtree(store / "a/zeros")
+    with pytest.raises(FormatError, match="'a/zeros' was written and is missing"):
+        lazyckpt.open(store)
+
+
 @pytest.mark.parametrize("layout", [{}, {"shards": (4,)}, {"zarr_format": 2}])
 def test_verify_counts_the_absent_chunks_of_other_stores(tmp_path, capsys, layout):
     zarr.create_array(tmp_path, shape=(12,), chunks=(2,), dtype="i4", **layout)[:6] = 1

@@ -14,6 +14,7 @@ from lazyckpt._errors import require
 from lazyckpt._formats.writing import Contents, FolderWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, MEMBERS, without_notes
 from lazyckpt._formats.zarr.ownership import own_files
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index, Shape
@@ -69,14 +70,19 @@ class Zarr(FolderWriter):
             if (tensor.shape, tensor.dtype) not in layouts:
                 layouts[tensor.shape, tensor.dtype] = _array_document(tensor)
             self._documents[self._paths[name]] = layouts[tensor.shape, tensor.dtype]
+        members: dict[str, list[str]] = {path: [] for path in groups}
+        for path in sorted(nodes - {""}):
+            start = _starts(path)[-1]
+            members[path[:start]].append(path[start:-1])
         for path, document in self._documents.items():
-            self._documents[path] = {**document, "attributes": attributes.get(path, {})}
+            note = {MEMBERS: members[path]} if path in groups else {ALL_CHUNKS: True}
+            self._documents[path] = {**document, "attributes": without_notes(attributes.get(path, {})) | note}
 
     def write(self, folder: Location, stream: TensorStream) -> None:
         def document(path: str) -> Callable[[], None]:
             return partial(folder.put, path + "zarr.json", json.dumps(self._documents[path], indent=2).encode())
 
-        # A chunk that is absent reads as fill values, so no array is described before all of it is there.
+        # Other readers take an absent chunk for fill values, so no array is described before all of it is there.
         _run(self._chunk_tasks(folder, stream))
         _run(document(path) for path in self._documents if path)
         document("")()
