@@ -124,8 +124,8 @@ def test_zarr_keeps_groups_and_attributes(tmp_path):
     group = zarr.open_group(path, mode="r")
     assert (list(group), dict(group.attrs), dict(group["layers/0"].attrs)) == (
         ["layers"],
-        {"step": 3},
-        {"kind": "linear"},
+        {"step": 3, "lazyckpt.members": ["layers"]},
+        {"kind": "linear", "lazyckpt.members": ["w.q"]},
     )
     assert_same(group["layers/0/w.q"][...], tied.astype("f4"))
     assert lazyckpt.open(path).metadata == metadata and (path / "README").read_text() == "kept"
@@ -134,7 +134,7 @@ def test_zarr_keeps_groups_and_attributes(tmp_path):
 def test_zarr_of_one_array_and_of_none(tmp_path):
     lazyckpt.save(np.arange(3), tmp_path / "w.zarr", metadata={"a": 1})
     array = zarr.open_array(tmp_path / "w.zarr", mode="r")
-    assert (array[...].tolist(), dict(array.attrs)) == ([0, 1, 2], {"a": 1})
+    assert (array[...].tolist(), dict(array.attrs)) == ([0, 1, 2], {"a": 1, "lazyckpt.all_chunks_written": True})
     lazyckpt.save({}, tmp_path / "w.zarr")
     assert [path.name for path in (tmp_path / "w.zarr").rglob("*") if path.is_file()] == ["zarr.json"]
     assert len(zarr.open_group(tmp_path / "w.zarr", mode="r")) == 0
