@@ -94,3 +94,19 @@ def test_the_page_on_the_api_is_complete():
         if inspect.isfunction(function) and not name.startswith("_"):
             arguments = re.search(rf"`{name}\((.*?)\)`", page)[1]
             assert set(inspect.signature(function).parameters) - {"self", *re.findall(r"\w+", arguments)} == set(), name
+
+
+@pytest.mark.slow
+def test_the_first_example_runs_on_the_published_gpt2():
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    example = (ROOT / "README.md").read_text().split("```python\n")[1].partition("```")[0]
+    try:
+        published = load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
+    except Exception as error:
+        pytest.skip(f"openai-community/gpt2 cannot be fetched: {type(error).__name__}")
+    exec(example, found := {})
+    assert (found["rows"] == published["wte.weight"][16:32].numpy()).all() and found["rows"].flags.writeable
+    assert len(found["tensors"]) == 4 * 13
+    assert all(tensor.equal(published[name].bfloat16()) for name, tensor in found["tensors"].items())

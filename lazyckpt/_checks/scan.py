@@ -1,4 +1,4 @@
-"""Passing over any amount of tensor data in bounded memory."""
+"""What `verify` and `diff` accept in place of a checkpoint."""
 
 import os
 from collections.abc import Mapping
@@ -9,10 +9,6 @@ import numpy as np
 from lazyckpt._api.checkpoint import Checkpoint
 from lazyckpt._api.opening import open
 from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._engine.scan import DAMAGE as DAMAGE
-from lazyckpt._engine.scan import Job as Job
-from lazyckpt._engine.scan import numbers as numbers
-from lazyckpt._engine.scan import scan as scan
 from lazyckpt._frameworks.bits import dense, record_in_memory
 from lazyckpt._limits import Limits
 from lazyckpt._tree.names import name_leaves

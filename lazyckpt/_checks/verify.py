@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from lazyckpt._api.checkpoint import Checkpoint, Provenance
 from lazyckpt._api.internals import index_of, is_whole, provenance_of, shards_of, view_of
-from lazyckpt._checks.scan import DAMAGE, Job, as_checkpoint, numbers, scan
+from lazyckpt._checks.scan import as_checkpoint
 from lazyckpt._engine.checksums import WatchedFile, mismatch
 from lazyckpt._engine.memory import as_bytes
+from lazyckpt._engine.scan import DAMAGE, Job, numbers, scan
 from lazyckpt._errors import CheckpointError, blame
 from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._index.dtypes import FLOAT32

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,7 +13,7 @@ from lazyckpt._errors import CheckpointError, FormatError, blame
 from lazyckpt._storage.claims import Claim, TimedClaim
 from lazyckpt._storage.locks import SaveLock
 from lazyckpt._storage.output import Bytes, OutputFile
-from lazyckpt._storage.pages import ADDRESS_SPACE
+from lazyckpt._storage.pages import memory_at
 from lazyckpt._threads import Lock
 
 if TYPE_CHECKING:
@@ -250,8 +250,7 @@ class Source(ABC):
 
     def read_to_addresses(self, offset: int, spans: np.ndarray) -> None:
         """`read_into` for buffers that are given as rows of an address and a length."""
-        starts, stops = spans[:, 0].tolist(), spans.sum(axis=1).tolist()
-        self.read_into(offset, list(map(ADDRESS_SPACE.__getitem__, map(slice, starts, stops))))
+        self.read_into(offset, [memory_at(start, length) for start, length in spans.tolist()])
 
     def read_small(self, offset: int, buffer: memoryview) -> None:
         """`read_into` for one short buffer, where the time goes to Python and not to the bytes."""
@@ -275,10 +274,6 @@ class Source(ABC):
 
     def check_maps(self) -> None:  # noqa: B027
         """Raise `SourceChangedError` if the file was rewritten under its maps."""
-
-    def lend(self, offset: int, length: int, use: Callable[[np.ndarray], None]) -> bool:
-        """Show the range to `use`, which only reads it, if that takes no copy and no wait. Else return False."""
-        return False
 
     def stream_position(self) -> "tuple[Source, int]":
         """For a source that is read in order: the stream that it shares with others, if any, and where it starts."""

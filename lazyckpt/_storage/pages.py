@@ -22,8 +22,7 @@ _POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14 on
 # Linux allows a process 65,530 mappings, and malloc needs its share.
 _MAX_MAPPINGS = 16_384
 
-#: A slice of this is the memory between two addresses. That is how a row of a plan becomes a buffer.
-ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+_ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 MAX_BUFFERS = 1024  # IOV_MAX
 
 _mappings: "weakref.WeakSet[_Mapping]" = weakref.WeakSet()
@@ -123,7 +122,7 @@ def memory_at(start: int, length: int) -> memoryview:
     """The bytes at an address, which the caller keeps alive. That is how a row of a plan becomes a buffer."""
     if not start:
         raise ValueError("the target of a read has no memory")
-    return ADDRESS_SPACE[start : start + length]
+    return _ADDRESS_SPACE[start : start + length]
 
 
 def copy_rows(mapped: np.ndarray, rows: np.ndarray, target: np.ndarray) -> bool:

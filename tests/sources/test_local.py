@@ -162,7 +162,7 @@ for turn in range(20):
 """
 
 
-@pytest.mark.parametrize("key", ["np.s_[:, :128]"])
+@pytest.mark.parametrize("key", ["np.arange(4095, 0, -2)", "np.s_[:, :128]"], ids=["rows", "columns"])
 def test_a_file_that_is_truncated_during_a_read_raises_and_sends_no_signal(tmp_path, key):
     subprocess.run([sys.executable, "-c", TRUNCATED_MEANWHILE, tmp_path / "w.safetensors", key], check=True)
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import lazyckpt
 from lazyckpt._api.tensor import LazyTensor, record_of
-from lazyckpt._checks import scan, statistics
-from lazyckpt._engine import reordering
+from lazyckpt._checks import statistics
+from lazyckpt._engine import reordering, scan
 from lazyckpt._formats.writing import stream
 from lazyckpt._index.encodings import Cast
 from lazyckpt._index.records import Record

@@ -291,8 +291,8 @@ class LocalFile(Source):
             handle.map_for_rows = pages.map_file(handle.fd, self._start, self.size)
         if handle.map_for_rows is None:
             return False
-        # The rows are in range. Any mode but the default spares numpy a second buffer.
-        handle.map_for_rows[offset : offset + length].reshape(-1, row_size).take(rows, 0, target, "clip")
+        if not pages.copy_rows(handle.map_for_rows[offset : offset + length], rows, target):
+            return False
         handle.check()
         self.open_state.count(row_size * (1 + int(np.count_nonzero(np.diff(np.sort(rows))))))
         return True
@@ -333,24 +333,6 @@ class LocalFile(Source):
     def check_maps(self) -> None:
         if self.may_map:
             self._open().check()
-
-    def lend(self, offset: int, length: int, use: Callable[[np.ndarray], None]) -> bool:
-        if length < _MAP_FROM or not self.may_map:
-            return False
-        self._admit(offset, length)
-        handle = self._open()
-        if self._is_cold(handle, self._start + offset, length):
-            return False
-        # A map of its own, so that its pages stop counting as this process's when it goes.
-        if (view := pages.map_file(handle.fd, self._start + offset, length)) is None:
-            return False
-        with blame(self.name):
-            handle.check()  # touching a page that the file has lost would kill the process
-        self.open_state.count(length)
-        use(view)
-        with blame(self.name):
-            handle.check()
-        return True
 
     def release(self) -> None:
         self._handle = None

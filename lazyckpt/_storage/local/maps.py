@@ -1,6 +1,5 @@
 """The maps of one file that results are views of. A process can have only so many, so results share them."""
 
-import warnings
 import weakref
 from bisect import bisect
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from lazyckpt._storage import pages
 from lazyckpt._threads import Lock
+from lazyckpt._warnings import warn
 
 _MOST_TRIED = 8  # of a file's private maps, for one that has not given the range away
 
@@ -65,7 +65,4 @@ class FileMaps:
 
     def _warn(self) -> None:
         if pages.can_map():
-            warnings.warn(
-                f"{self._name}: the system gives no more maps of this file, so its tensors are copied into memory",
-                stacklevel=1,
-            )
+            warn(f"{self._name}: the system gives no more maps of this file, so its tensors are copied into memory")
