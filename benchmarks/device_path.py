@@ -35,7 +35,7 @@ MODELS = ("dense", "many")
 def install_device(submitted: list) -> type:
     """Make "cpu:0" a device that is scheduled as CUDA is, with CUDA's pool. Gives the class of local files."""
     is_release = (Path(lazyckpt.__file__).parent / "_devices").is_dir()
-    package = "lazyckpt._devices" if is_release else "lazyckpt._engine.devices"
+    package = "lazyckpt._devices" if is_release else "lazyckpt._engine.gpu"
     cuda, table = (importlib.import_module(f"{package}.{name}") for name in ("cuda", "table"))
 
     class Copier(table.Link if is_release else table.DeviceCopier):

@@ -21,7 +21,7 @@ import lazyckpt
 from benchmarks import bare, inputs
 from benchmarks.harness import Entrant, peak_memory, race
 from benchmarks.loading import load_digest, with_lazyckpt, with_runai
-from lazyckpt._storage.base import Stats
+from lazyckpt._storage.state import Stats
 from tests.endpoint import Endpoint
 from tests.servers import aws_environment, running_s3, write_certificates
 

@@ -3,13 +3,13 @@
 import importlib as _importlib
 import typing as _typing
 
-from lazyckpt._api.bulk import materialize
-from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._api.joining import concatenate, stack
-from lazyckpt._api.opening import open
-from lazyckpt._api.tensor import LazyTensor
-from lazyckpt._errors import CheckpointError, FormatError, IntegrityError, LimitError, SourceChangedError
-from lazyckpt._limits import Limits
+from lazyckpt._base.errors import CheckpointError, FormatError, IntegrityError, LimitError, SourceChangedError
+from lazyckpt._base.limits import Limits
+from lazyckpt._checkpoint.checkpoint import Checkpoint
+from lazyckpt._checkpoint.open import open
+from lazyckpt._tensor.concatenate import concatenate, stack
+from lazyckpt._tensor.materialize import materialize
+from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.values import Opaque
 from lazyckpt._version import __version__
 
@@ -44,12 +44,12 @@ for _name in __all__:
 
 # Imported on first use, so that listing a checkpoint starts quickly.
 _FUNCTIONS = {
-    "convert": "_saving.convert",
-    "defer": "_api.defer",
+    "convert": "_convert.convert",
+    "defer": "_tensor.defer",
     "diff": "_checks.diff",
-    "safe_open": "_standins.safe_open",
-    "save": "_saving.save",
-    "save_async": "_saving.save",
+    "safe_open": "_integrations.standins.safe_open",
+    "save": "_save.save",
+    "save_async": "_save.save",
     "verify": "_checks.verify",
 }
 
@@ -57,12 +57,12 @@ if _typing.TYPE_CHECKING:
     from lazyckpt import metatensor as metatensor
     from lazyckpt import torch as torch
     from lazyckpt import transformers as transformers
-    from lazyckpt._api.defer import defer
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify
-    from lazyckpt._saving.convert import convert
-    from lazyckpt._saving.save import save, save_async
-    from lazyckpt._standins.safe_open import safe_open
+    from lazyckpt._convert.convert import convert
+    from lazyckpt._integrations.standins.safe_open import safe_open
+    from lazyckpt._save.save import save, save_async
+    from lazyckpt._tensor.defer import defer
 else:
 
     def __getattr__(name):

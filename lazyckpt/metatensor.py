@@ -5,12 +5,12 @@ from typing import Any as _Any
 
 import numpy as _np
 
-from lazyckpt._api.bulk import materialize as _materialize
-from lazyckpt._api.internals import provenance_of as _provenance_of
-from lazyckpt._api.opening import open as _open
-from lazyckpt._errors import FormatError as _FormatError
-from lazyckpt._errors import blame as _blame
-from lazyckpt._errors import require as _require
+from lazyckpt._base.errors import FormatError as _FormatError
+from lazyckpt._base.errors import blame as _blame
+from lazyckpt._base.errors import require as _require
+from lazyckpt._checkpoint.checkpoint import provenance_of as _provenance_of
+from lazyckpt._checkpoint.open import open as _open
+from lazyckpt._tensor.materialize import materialize as _materialize
 
 __all__ = ["load"]
 

@@ -3,11 +3,11 @@
 import warnings as _warnings
 from typing import Any as _Any
 
-from lazyckpt._api.internals import provenance_of as _provenance_of
-from lazyckpt._api.opening import open as _open
-from lazyckpt._errors import blame as _blame
-from lazyckpt._frameworks.table import torch_module as _torch_module
-from lazyckpt._standins.safe_open import safe_open as _safe_open
+from lazyckpt._base.errors import blame as _blame
+from lazyckpt._checkpoint.checkpoint import provenance_of as _provenance_of
+from lazyckpt._checkpoint.open import open as _open
+from lazyckpt._frameworks.registry import torch_module as _torch_module
+from lazyckpt._integrations.standins.safe_open import safe_open as _safe_open
 from lazyckpt._tree.values import Opaque as _Opaque
 from lazyckpt._tree.walk import find_all as _find_all
 
@@ -35,7 +35,7 @@ def load(
     become `lazyckpt.Opaque`, with a warning.
     """
     _torch_module()
-    from lazyckpt._standins.torch_load import Restorer
+    from lazyckpt._integrations.standins.torch_load import Restorer
 
     with _open(f, **options) as checkpoint, _blame(_provenance_of(checkpoint).name):
         result = Restorer(checkpoint, map_location, bool(mmap)).restore()

@@ -3,7 +3,7 @@
 import os as _os
 from typing import Any as _Any
 
-from lazyckpt._errors import require as _require
+from lazyckpt._base.errors import require as _require
 
 __all__ = ["from_pretrained"]
 
@@ -24,7 +24,7 @@ def from_pretrained(
     unquantized model of a quantized checkpoint. `options` are those of `lazyckpt.open` and of `cls.from_pretrained`.
     """
     transformers = _require("transformers", "transformers")
-    from lazyckpt._transformers.folder import ModelFolder
+    from lazyckpt._integrations.transformers.folder import ModelFolder
 
     if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
         raise TypeError(f"expected a class of transformers, such as AutoModel, and then the source; not {cls!r}")
@@ -32,12 +32,12 @@ def from_pretrained(
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # for `None`, transformers would ask
     with ModelFolder(source, options.pop("subfolder", None) or "", open_options) as folder:
         if issubclass(cls, transformers.PreTrainedModel) or hasattr(cls, "from_config"):
-            from lazyckpt._transformers.loading import load_model
+            from lazyckpt._integrations.transformers.loading import load_model
 
             return load_model(cls, folder, offload, dequantize, open_options, options)
         if offload is not None or dequantize:
             raise TypeError(f"offload= and dequantize= are for models, and {cls.__name__} is not one")
-        from lazyckpt._transformers.small import load_small
+        from lazyckpt._integrations.transformers.tokenizer import load_small
 
         return load_small(cls, folder, options)
 

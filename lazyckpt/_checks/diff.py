@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lazyckpt._api.patterns import Pattern, UnknownName, matching
-from lazyckpt._api.tensor import view_of
-from lazyckpt._checks.scan import as_checkpoint
+from lazyckpt._base.errors import LimitError
+from lazyckpt._checkpoint.patterns import Pattern, UnknownName, matching
+from lazyckpt._checks.inputs import as_checkpoint
 from lazyckpt._checks.values import ValueChange, changed_values, values_by_path
 from lazyckpt._engine.comparison import Comparison
 from lazyckpt._engine.scan import scan
-from lazyckpt._errors import LimitError
 from lazyckpt._index.records import Shape
+from lazyckpt._tensor.tensor import view_of
 
 
 @dataclass(frozen=True)

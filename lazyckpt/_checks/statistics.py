@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api import internals
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._base.errors import LimitError, blame
+from lazyckpt._base.progress import progress_bar
+from lazyckpt._base.threads import run_parallel
+from lazyckpt._base.tuning import tuning
 from lazyckpt._engine.scan import numbers, read_parts
-from lazyckpt._errors import LimitError, blame
 from lazyckpt._index.dtypes import from_numpy
-from lazyckpt._progress import progress_bar
-from lazyckpt._threads import run_parallel
+from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
 
-_BLOCK_ELEMENTS = 1 << 21  # read at a time
 _BINS = 12
 _WORKERS = 4
 
@@ -50,7 +49,7 @@ def statistics_of_each(tensors: Sequence[LazyTensor], progress: bool = False) ->
     """Without histograms. A tensor that was saved without values has no figures."""
 
     def measure(tensor: LazyTensor) -> Statistics:
-        found = statistics(tensor, histogram=False) if internals.record_of(tensor).has_values else Statistics()
+        found = statistics(tensor, histogram=False) if record_of(tensor).has_values else Statistics()
         advance(tensor.nbytes)
         return found
 
@@ -60,8 +59,8 @@ def statistics_of_each(tensors: Sequence[LazyTensor], progress: bool = False) ->
 
 def statistics(tensor: LazyTensor, histogram: bool = True) -> Statistics:
     """With the histogram it reads the tensor twice, since that needs its range."""
-    dtype = internals.record_of(tensor).dtype
-    if dtype.is_packed or dtype.carrier.kind not in "biufc":
+    dtype = record_of(tensor).dtype
+    if dtype.is_packed or dtype.storage_dtype.kind not in "biufc":
         return Statistics()
     _check_expansion(tensor)
     extremes: list[float] = []
@@ -111,7 +110,7 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def _check_expansion(tensor: LazyTensor) -> None:
-    view = internals.view_of(tensor)
+    view = view_of(tensor)
     stored_bytes = sum(source.size for source in set(view.record.sources()))
     if tensor.numel() > _ELEMENTS_ALWAYS_ALLOWED + _ELEMENTS_PER_STORED_BYTE * stored_bytes:
         view.check_readable()  # that a tensor has no values at all is the better thing to say
@@ -120,8 +119,8 @@ def _check_expansion(tensor: LazyTensor) -> None:
 
 
 def _parts(tensor: LazyTensor) -> Iterator[np.ndarray]:
-    view = internals.view_of(tensor)
-    for (part,) in read_parts([view], _BLOCK_ELEMENTS):
+    view = view_of(tensor)
+    for (part,) in read_parts([view], tuning.statistics_block):
         yield numbers(part, view)
 
 

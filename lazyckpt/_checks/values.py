@@ -7,16 +7,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._api.internals import index_of
-from lazyckpt._errors import LimitError
+from lazyckpt._base.errors import LimitError
+from lazyckpt._base.tuning import tuning
+from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
 from lazyckpt._tree.names import unique
 from lazyckpt._tree.nodes import SCALARS, children, holds_only_scalars, is_tensor
 from lazyckpt._tree.printing import brief
 from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import walk
 
-_MOST_NODES = 4_000_000  # shared containers are entered under each path, which a small file can make endless
 _LONGEST_PATH = 4096
 
 
@@ -55,7 +54,7 @@ def values_by_path(source: Any) -> dict[str, Any]:
     clashes: dict[str, int] = {}
     root = {"": tree} if _is_whole(tree) or children(tree) is None else tree
     nodes = walk(root, lambda path, node: not _is_whole(node), every_path=True)
-    for path, node in islice(nodes, _MOST_NODES):
+    for path, node in islice(nodes, tuning.max_compared_nodes):
         if len(path) > _LONGEST_PATH:
             break
         # An object's class is a value too, unless it stands for a plain dict or list.

@@ -10,25 +10,27 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from lazyckpt._api.checkpoint import Checkpoint, Provenance
-from lazyckpt._api.internals import index_of, is_whole, provenance_of, shards_of, view_of
-from lazyckpt._checks.scan import as_checkpoint
+from lazyckpt._base.errors import CheckpointError, blame
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.threads import run_parallel
+from lazyckpt._checkpoint.checkpoint import Checkpoint, Provenance, index_of, is_whole, provenance_of, shards_of
+from lazyckpt._checks.inputs import as_checkpoint
 from lazyckpt._engine.checksums import WatchedFile, mismatch
 from lazyckpt._engine.memory import as_bytes
 from lazyckpt._engine.scan import DAMAGE, Job, numbers, scan
-from lazyckpt._errors import CheckpointError, blame
-from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._index.dtypes import FLOAT32
-from lazyckpt._index.encodings import Cast
-from lazyckpt._index.grid import Grid, Touched
+from lazyckpt._index.encodings.basic import Cast
+from lazyckpt._index.encodings.grid import Grid, Touched
 from lazyckpt._index.records import Blob, Checksum, Record, byte_record
 from lazyckpt._index.view import View
-from lazyckpt._limits import enforce
-from lazyckpt._storage.base import Location, OpenState, Source
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.resolve import resolve
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.streams.range import Derived, layers, new_hash, underlying
 from lazyckpt._storage.urls import share_options
-from lazyckpt._streams.derived import Derived, layers, new_hash, underlying
-from lazyckpt._threads import run_parallel
+from lazyckpt._tensor.tensor import view_of
 from lazyckpt._tree.walk import find_all
 
 _GROUPS_AT_ONCE = 1024  # of chunks
@@ -130,7 +132,7 @@ def _cause(error: Exception) -> str:
 
 def _views(checkpoint: Checkpoint, result: Verification) -> dict[str, View]:
     with suppress(*DAMAGE):
-        list(checkpoint.values())  # which opens the shards side by side; a damaged one is met again below
+        list(checkpoint.values())  # which opens the shards concurrently; a damaged one is met again below
     views = {}
     for name in checkpoint:
         try:
@@ -160,14 +162,16 @@ def _is_in_checked_member(record: Record) -> bool:
 
 def _of_hub(views: dict[str, View]) -> list[_Digest]:
     """The SHA-256 of each file that is on the Hub, or in its cache."""
-    from lazyckpt._storage.hub import sha256_of
+    from lazyckpt._storage.remote.hub import sha256_of
 
     names: dict[Source, list[str]] = {}
     for name, view in views.items():
         for file in set(map(underlying, view.record.sources())):
             names.setdefault(file, []).append(name)
     digests = []
-    for file, expected in zip(names, run_parallel(lambda file: sha256_of(file.location), list(names), SIDE_BY_SIDE)):
+    for file, expected in zip(
+        names, run_parallel(lambda file: sha256_of(file.location), list(names), CONCURRENT_FILES)
+    ):
         if expected:
             whole = View.whole(byte_record(Blob(file, 0, file.size), 0, file.size), "")
             digests.append(_Digest("sha256", expected, whole, "the Hub"))
@@ -181,7 +185,7 @@ def _absent_chunks(view: View) -> int:
         return 0
     touched, count = Touched(grid, [view.box]), 0
     groups = (list(touched.chunks(*group)) for group in touched.groups())
-    workers = SIDE_BY_SIDE if any(source.costs.remote for source in view.record.sources()) else 1
+    workers = CONCURRENT_FILES if any(source.costs.remote for source in view.record.sources()) else 1
     while some := list(islice(groups, _GROUPS_AT_ONCE)):
         count += sum(run_parallel(lambda cells: sum(chunk is None for chunk in grid.find(cells)), some, workers))
     return count

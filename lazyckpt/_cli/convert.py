@@ -13,11 +13,11 @@ import dataclasses
 import re
 import sys
 
+from lazyckpt._base.sizes import format_size
+from lazyckpt._base.warnings import collected
 from lazyckpt._cli.options import SOURCE_HELP, add_repeated, key_and_value, nested, source_options, storage_option
 from lazyckpt._cli.output import print_json, print_lines
-from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import plural, printable
-from lazyckpt._warnings import collected
 
 _MOST_SHOWN = 10  # lines of each kind on stderr
 _MOST_UNGROUPED = 3
@@ -65,8 +65,8 @@ def _rule(text: str) -> tuple[re.Pattern[str], str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lazyckpt._saving.commit import DestinationExists
-    from lazyckpt._saving.convert import DryRun, convert
+    from lazyckpt._convert.convert import DryRun, convert
+    from lazyckpt._save.commit import DestinationExists
 
     try:
         with collected():  # the result lists them

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._checks.diff import Change, Difference
 from lazyckpt._display.outline import Leaf, folded, outline
 from lazyckpt._display.terminal import Row, Screen, branches, tree_row

@@ -10,13 +10,14 @@ examples:
 
 import argparse
 
-from lazyckpt._api import internals
-from lazyckpt._api.checkpoint import Checkpoint
+from lazyckpt._base.sizes import format_size
+from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
 from lazyckpt._cli.options import SOURCE_HELP, add_layout_options, open_source, wants_tree
 from lazyckpt._cli.output import column_width, print_json, print_lines
+from lazyckpt._display.overview import foreign_names_in
 from lazyckpt._display.values import all_values
 from lazyckpt._index.records import Record
-from lazyckpt._sizes import format_size
+from lazyckpt._tensor.tensor import record_of
 from lazyckpt._tree.printing import format_shape, plural, printable
 
 
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif as_tree:
             from lazyckpt._display.terminal import print_overview
 
-            print_overview(internals.overview(checkpoint), arguments.depth)
+            print_overview(checkpoint._overview(), arguments.depth)
         else:
             _print_lines(checkpoint)
     return 0
@@ -47,9 +48,9 @@ def _print_json(checkpoint: Checkpoint) -> None:
         for name, tensor in checkpoint.items()
     ]
     about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "globals": checkpoint.globals}
-    foreign = internals.foreign_names(checkpoint)
-    about["quantization"] = internals.quantization(checkpoint)
-    values = all_values(internals.index_of(checkpoint).tree, checkpoint)
+    foreign = foreign_names_in(checkpoint._indexes())
+    about["quantization"] = checkpoint._quantization()
+    values = all_values(index_of(checkpoint).tree, checkpoint)
     print_json({**about, "foreign": foreign, "nbytes": checkpoint.nbytes, "tensors": tensors, "values": values})
 
 
@@ -59,7 +60,7 @@ def _print_lines(checkpoint: Checkpoint) -> None:
     cells: dict[Record, tuple[str, str, str]] = {}
     rows, total = [], 0
     for name, tensor in checkpoint.items():
-        record = internals.record_of(tensor)
+        record = record_of(tensor)
         if record not in cells:
             sizes[record] = tensor.stored_nbytes
             cells[record] = format_shape(tensor.shape), printable(tensor.stored_as), format_size(sizes[record])
@@ -71,7 +72,7 @@ def _print_lines(checkpoint: Checkpoint) -> None:
         for name, shape, dtype, size in rows
     )
     print(f"{plural(len(rows), 'tensor')}, {format_size(total)}, {checkpoint.format}")
-    if quantization := internals.quantization(checkpoint):
+    if quantization := checkpoint._quantization():
         print(printable(f"Quantized: {quantization}"))
-    if foreign := internals.foreign_names(checkpoint):
+    if foreign := foreign_names_in(checkpoint._indexes()):
         print(printable(f"Named by the pickle, and not run: {', '.join(foreign)}"))

@@ -5,10 +5,10 @@ import json
 import sys
 from typing import Any
 
-from lazyckpt._api.checkpoint import Checkpoint
-from lazyckpt._api.opening import CACHE_SIZE, open
-from lazyckpt._limits import Limits
-from lazyckpt._sizes import parse_size
+from lazyckpt._base.limits import Limits
+from lazyckpt._base.sizes import parse_size
+from lazyckpt._checkpoint.checkpoint import Checkpoint
+from lazyckpt._checkpoint.open import CACHE_SIZE, open
 
 SOURCE_HELP = "a file, a folder, a shard index or a URL"
 

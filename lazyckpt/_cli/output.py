@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from lazyckpt._errors import CheckpointError
+from lazyckpt._base.errors import CheckpointError
 from lazyckpt._tree.printing import brief, printable
 
 COULD_NOT_RUN = 2  # an exit status

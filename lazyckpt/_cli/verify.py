@@ -11,11 +11,11 @@ import dataclasses
 import sys
 from typing import Any
 
+from lazyckpt._base.errors import FormatError, IntegrityError
 from lazyckpt._checks.verify import Verification, verify
 from lazyckpt._cli.options import SOURCE_HELP, open_source
 from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, message_of, print_error, print_json, print_lines
-from lazyckpt._errors import FormatError, IntegrityError
-from lazyckpt._storage.faults import scrubbed
+from lazyckpt._storage.retry import scrubbed
 from lazyckpt._tree.printing import plural, printable
 
 

@@ -2,9 +2,9 @@
 
 from html import escape
 
+from lazyckpt._base.sizes import format_size
 from lazyckpt._display.outline import Branch, pruned
 from lazyckpt._display.overview import Overview
-from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import clipped, plural, printable
 
 _MAX_ROWS = 1000

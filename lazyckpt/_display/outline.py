@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from lazyckpt._api.tensor import LazyTensor, view_of
-from lazyckpt._garbage import collector_paused
+from lazyckpt._base.gc import collector_paused
+from lazyckpt._tensor.tensor import LazyTensor, view_of
 from lazyckpt._tree.names import DIGITS, natural_key
 from lazyckpt._tree.printing import clipped, format_shape
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._base.sizes import format_size
 from lazyckpt._display.outline import Branch, outline
 from lazyckpt._display.values import plain_values
 from lazyckpt._index.records import Index
-from lazyckpt._sizes import format_size
+from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.printing import brief, clipped, plural, printable
 from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import find_all

@@ -8,9 +8,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from lazyckpt._base.sizes import format_size
 from lazyckpt._display.outline import Branch, pruned, to_depth
 from lazyckpt._display.overview import Overview
-from lazyckpt._sizes import format_size
 from lazyckpt._tree.printing import bar, clipped, plural, printable
 
 _BAR = 10

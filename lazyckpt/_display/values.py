@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._api.tensor import LazyTensor
+from lazyckpt._base.tuning import tuning
 from lazyckpt._index.records import Record
+from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.names import subtrees, unique
 from lazyckpt._tree.nodes import SEQUENCES, children
 from lazyckpt._tree.printing import brief, format_shape
@@ -18,7 +19,6 @@ _MAX_LEVELS = 6  # of containers with tensors that are looked into
 
 # Through shared parts, a small file can hold a structure that unfolds without end. Past these, parts are summarised.
 _MAX_VISITS = 1_000_000
-_MAX_REPEATED = 1_000_000  # items and characters that are written more than once
 _MAX_DEPTH = 64
 _SHORT_TEXT = 100  # shorter text, such as a key, may repeat freely
 
@@ -82,7 +82,7 @@ def as_data(value: Any) -> Any:
             seen[id(node)] = node
             return True
         repeated += size
-        return repeated <= _MAX_REPEATED
+        return repeated <= tuning.max_shown_repeats
 
     def text(node: Any) -> Any:
         return node if len(node) <= _SHORT_TEXT or may_write(node, len(node)) else brief(node)
@@ -94,7 +94,7 @@ def as_data(value: Any) -> Any:
             return text(node)
         if (found := children(node)) is None:
             return node
-        if id(node) in above or len(above) >= _MAX_DEPTH or (repeated > _MAX_REPEATED and id(node) in seen):
+        if id(node) in above or len(above) >= _MAX_DEPTH or (repeated > tuning.max_shown_repeats and id(node) in seen):
             return brief(node, depth=0)
         items = list(found)
         may_write(node, 1 + len(items))

@@ -9,21 +9,21 @@ from functools import partial
 from itertools import chain
 from operator import itemgetter
 
-from lazyckpt._batching import batched
+from lazyckpt._base.errors import IntegrityError, blame
+from lazyckpt._base.prefetch import batched
+from lazyckpt._base.sizes import KIB, MIB
+from lazyckpt._base.threads import Lock
+from lazyckpt._base.tuning import tuning
 from lazyckpt._engine import geometry
 from lazyckpt._engine.copies import Copy, RunCopies, store
 from lazyckpt._engine.memory import as_bytes, empty
-from lazyckpt._errors import IntegrityError, blame
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.records import Blob, Checksum, Record, byte_record
 from lazyckpt._index.view import View
-from lazyckpt._sizes import KIB, MIB
-from lazyckpt._storage.base import Source
 from lazyckpt._storage.pages import memory_at
-from lazyckpt._streams.derived import SubRange, layers, new_hash
-from lazyckpt._threads import Lock
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.range import SubRange, layers, new_hash
 
-_MOST_HELD = 64 * MIB  # of bytes that came before their turn, for all hashes together
 _HEADER = 4 * KIB  # what a checksum may cover in front of a tensor, as in a member of an npz file
 _BATCH = 16 * MIB
 _REST_OF_FILE = 64 * MIB  # what a save reads of a zip's member beyond its tensors, however few those are
@@ -103,7 +103,10 @@ class _Hash(_Progress):
 
     def take(self, start: int, data: memoryview | bytes) -> None:
         with self._lock:
-            if start > self._position and len(data) + sum(map(len, list(self._held.values()))) <= _MOST_HELD:
+            if (
+                start > self._position
+                and len(data) + sum(map(len, list(self._held.values()))) <= tuning.max_held_for_hashes
+            ):
                 self._held[self, start] = bytes(data)
             while start <= self._position < start + len(data):
                 self._hash.update(data[self._position - start :])
@@ -130,7 +133,7 @@ class WatchedFile(SubRange):
         if checker is None or not self.digests:
             return super()._fill(offset, length, buffers)
         # Several buffers may be one piece of scratch memory, for bytes that are not wanted.
-        data = buffers[0] if len(buffers) == 1 else empty((length,), BYTE.carrier).data
+        data = buffers[0] if len(buffers) == 1 else empty((length,), BYTE.storage_dtype).data
         super()._fill(offset, length, [data])
         for each in checker.of_file(self):
             each.seen += length
@@ -207,7 +210,7 @@ class Checker:
             for each, start, length in batch:
                 covers = each.checksum.covers
                 part = Record(BYTE, (length,), covers.blob, covers.offset + start)
-                copies.append(Copy(View.whole(part, each.name), empty(part.shape, BYTE.carrier)))
+                copies.append(Copy(View.whole(part, each.name), empty(part.shape, BYTE.storage_dtype)))
             fill(copies)
             for (each, start, _), copy in zip(batch, copies):
                 each.take(start, copy.target.data)

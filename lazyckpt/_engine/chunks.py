@@ -7,19 +7,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lazyckpt._batching import batched
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.prefetch import batched
+from lazyckpt._base.sizes import KIB, MIB
 from lazyckpt._engine.copies import Advance, Copy, store
+from lazyckpt._engine.execute import read_table
 from lazyckpt._engine.jobs import Job, in_turn
 from lazyckpt._engine.memory import check_memory
 from lazyckpt._engine.plan import Plan
-from lazyckpt._engine.requests import read_table
 from lazyckpt._engine.segments import GATHERED, USUAL_GAP, Segments, SegmentTable
-from lazyckpt._errors import FormatError, blame
-from lazyckpt._index.grid import Cell, Chunk, Cut, Grid, Touched
-from lazyckpt._index.records import Pick, Record, Shape
+from lazyckpt._index.encodings.grid import Cell, Chunk, Cut, Grid, Touched
+from lazyckpt._index.records import AxisIndex, Record, Shape
 from lazyckpt._index.view import View, blocks
-from lazyckpt._sizes import KIB, MIB
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.source import Source
 
 _DECODED_IN_JOB = MIB  # smaller chunks share a job
 _IN_PLACE_FROM = 64 * KIB  # a smaller chunk is copied sooner than it is planned
@@ -161,7 +161,7 @@ def _outer_index(places: list[slice | np.ndarray], shape: Shape) -> tuple[slice 
     return np.ix_(*spelled)
 
 
-def _as_index(pick: Pick) -> slice | np.ndarray:
+def _as_index(pick: AxisIndex) -> slice | np.ndarray:
     if isinstance(pick, range):
         return slice(pick.start, pick.stop if pick.stop >= 0 else None, pick.step)
     return pick

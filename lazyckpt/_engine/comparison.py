@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from lazyckpt._engine.fast_paths import raw
 from lazyckpt._engine.memory import as_bytes
 from lazyckpt._engine.scan import Job, numbers, scan
-from lazyckpt._engine.single import raw
 from lazyckpt._index.view import View
 
 _STEP = 1 << 17  # elements at a time, so that the wide temporaries stay in the processor's cache
@@ -48,7 +48,9 @@ class Comparison:
         self.views, self._rtol, self._atol = (a, b), rtol, atol
         self._types = a.record.dtype, b.record.dtype
         self._readable = a.record.has_values and b.record.has_values
-        numeric = all(t.name == "complex32" or (t.carrier.kind in "biufc" and not t.is_packed) for t in self._types)
+        numeric = all(
+            t.name == "complex32" or (t.storage_dtype.kind in "biufc" and not t.is_packed) for t in self._types
+        )
         self._measured = numeric and self._readable and a.shape == b.shape
         retyped = a.record.stored_as != b.record.stored_as and not (self._measured and any_type)
         # A quantized tensor and its float32 copy are the same values in another encoding.
@@ -73,7 +75,7 @@ class Comparison:
 
     def _take(self, a: np.ndarray, b: np.ndarray) -> None:
         if not self._measured:
-            x, y = [as_bytes(part.astype(dtype.carrier)) for part, dtype in zip((a, b), self._types)]
+            x, y = [as_bytes(part.astype(dtype.storage_dtype)) for part, dtype in zip((a, b), self._types)]
             self.differs |= not np.array_equal(x, y)
             return
         a, b = a.reshape(-1), b.reshape(-1)

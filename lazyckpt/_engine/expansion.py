@@ -6,16 +6,16 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from lazyckpt._base.errors import blame
+from lazyckpt._base.threads import run_parallel
 from lazyckpt._engine.copies import Convert, Copy
 from lazyckpt._engine.memory import empty
-from lazyckpt._errors import blame
 from lazyckpt._index.casts import cast
-from lazyckpt._index.encodings import Cast
+from lazyckpt._index.encodings.basic import Cast
+from lazyckpt._index.encodings.reshape import Reshaped, reshaped_strides
+from lazyckpt._index.encodings.tiles import Share, Tiled, part_of
 from lazyckpt._index.records import positions
-from lazyckpt._index.reshaping import Reshaped, reshaped_strides
-from lazyckpt._index.tiles import Share, Tiled, part_of
 from lazyckpt._index.view import View, blocks
-from lazyckpt._threads import run_parallel
 
 _DEALT_ELEMENTS = 1 << 20  # at a time, which bounds the temporary that numpy's indexing makes
 
@@ -23,7 +23,7 @@ _DEALT_ELEMENTS = 1 << 20  # at a time, which bounds the temporary that numpy's 
 class Expansion:
     """Copies that do the work of the given ones, with nothing transparent left. Call `finish` once they are done.
 
-    It reads nothing but what finds tiles, and finds those of all the copies side by side.
+    It reads nothing but what finds tiles, and finds those of all the copies concurrently.
     """
 
     def __init__(self, copies: Iterable[Copy], workers: int | None = None) -> None:
@@ -115,14 +115,14 @@ def _forward(copy: Copy) -> Copy:
 
 
 def _cast_then(encoding: Cast, convert: Convert | None, values: np.ndarray, out: np.ndarray) -> None:
-    between = out if convert is None else np.empty(values.shape, encoding.target.carrier)
+    between = out if convert is None else np.empty(values.shape, encoding.target.storage_dtype)
     cast(values, encoding.parts[0].dtype, between, encoding.target)
     if convert is not None:
         convert(between, out)
 
 
 def find_tiles(views: Iterable[View]) -> None:
-    """Find side by side the tiles that reads of these views will need, for a reader that takes a few at a time."""
+    """Find concurrently the tiles that reads of these views will need, for a reader that takes a few at a time."""
     _find([tile for view in views for tile in _unfound(view)], None)
 
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from lazyckpt._index.records import Box, Record, Shape
-from lazyckpt._storage.base import Costs
+from lazyckpt._storage.source import Costs
 
 
 class Axis(msgspec.Struct, frozen=True, gc=False):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
-from lazyckpt._threads import POLL, check_cancelled, run_parallel
+from lazyckpt._base.threads import POLL, check_cancelled, run_parallel
 
 #: It may give further jobs, which any thread can take.
 Job = Callable[[], "Sequence[Job] | None"]

@@ -6,11 +6,11 @@ from itertools import chain
 
 import numpy as np
 
-from lazyckpt import _machine
-from lazyckpt._errors import LimitError, blame
+from lazyckpt._base import system
+from lazyckpt._base.errors import LimitError, blame
+from lazyckpt._base.sizes import MIB, format_size
 from lazyckpt._index.records import Shape, c_strides
 from lazyckpt._index.view import View
-from lazyckpt._sizes import MIB, format_size
 from lazyckpt._storage.pages import allocate
 
 ALIGNMENT = 64
@@ -20,7 +20,7 @@ SMALL = MIB
 
 def check_memory(nbytes: int) -> None:
     """Refuse now what the system would grant, and kill the process for later."""
-    if nbytes > 64 * MIB and nbytes > (capacity := _machine.memory() + _machine.swap()):
+    if nbytes > 64 * MIB and nbytes > (capacity := system.memory() + system.swap()):
         raise LimitError(
             f"this needs {format_size(nbytes)} of memory, and this process can have {format_size(capacity)}; "
             "select fewer tensors, take slices, use stream(), or map a local file with copy=False"

@@ -9,10 +9,10 @@ import numpy as np
 
 from lazyckpt._engine.segments import GATHERED, USUAL_GAP, Segments
 from lazyckpt._index.records import Blob, Guess
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.source import Source
 
 #: For an owner: the bytes confirm the guessed offset of a blob.
-PROOF = -1
+LOCAL_HEADER = -1
 
 
 class Request(msgspec.Struct, gc=False):
@@ -38,11 +38,11 @@ class Plan:
     """
 
     def __init__(self, segments: Segments, blobs: Sequence[Blob]) -> None:
-        #: By its number, each blob whose offset is not certain. `proofs` has the bytes that will settle them, in turn.
+        #: Each blob whose offset is a guess, by its number. `local_headers` has the bytes that confirm the guesses.
         self.guesses = {
             number: guess for number in np.unique(segments.holder).tolist() if (guess := blobs[number].guess())
         }
-        self.proofs = np.empty(sum(guess.proof_size for guess in self.guesses.values()), np.uint8)
+        self.local_headers = np.empty(sum(guess.local_header_size for guess in self.guesses.values()), np.uint8)
         numbers: dict[Source, int] = defaultdict(count().__next__)
         source_of_blob = np.array([numbers[blob.source] for blob in blobs])
         self._sources = list(numbers)
@@ -56,7 +56,7 @@ class Plan:
         return np.array([getattr(source.costs, field) for source in self._sources])
 
     def _in_sources(self, segments: Segments, blobs: Sequence[Blob], source_of_blob: np.ndarray) -> Segments:
-        """The segments as ranges of sources, with the proofs added."""
+        """The segments as ranges of sources, with the local headers added."""
         starts = np.array([blob.offset for blob in blobs])
         guessed, guesses = list(self.guesses), self.guesses.values()
         starts[guessed] = [guess.offset for guess in guesses]
@@ -65,16 +65,16 @@ class Plan:
         rows = segments._replace(holder=source, offset=segments.offset + starts[segments.holder], gap=gap)
         if not guessed:
             return rows
-        source, lengths = source_of_blob[guessed], np.array([guess.proof_size for guess in guesses])
-        proofs = Segments(
+        source, lengths = source_of_blob[guessed], np.array([guess.local_header_size for guess in guesses])
+        local_headers = Segments(
             holder=source,
-            offset=np.array([guess.proof_offset for guess in guesses]),
+            offset=np.array([guess.local_header_offset for guess in guesses]),
             length=lengths,
-            address=self.proofs.ctypes.data + np.cumsum(lengths) - lengths,
+            address=self.local_headers.ctypes.data + np.cumsum(lengths) - lengths,
             gap=self._cost("header_gap")[source],
-            owner=np.full(len(guessed), PROOF),
+            owner=np.full(len(guessed), LOCAL_HEADER),
         )
-        return Segments(*map(np.concatenate, zip(proofs, rows)))
+        return Segments(*map(np.concatenate, zip(local_headers, rows)))
 
     def _cut(self, rows: Segments) -> Segments:
         """Cut what is longer than a request into even parts. Gathered segments come short enough."""
@@ -121,12 +121,12 @@ class Plan:
         for span, source, offset, end, overlapping, gathers, wanted in zip(spans, *map(np.ndarray.tolist, columns)):
             yield Request(self._sources[source], offset, end, span, overlapping, gathers, wanted)
 
-    def proof_bytes(self) -> Iterator[tuple[int, Guess, bytes]]:
+    def local_headers(self) -> Iterator[tuple[int, Guess, bytes]]:
         """Once the requests are done: each guessed blob's number, its guess, and the bytes that settle it."""
-        data, start = self.proofs.tobytes(), 0
+        data, start = self.local_headers.tobytes(), 0
         for number, guess in self.guesses.items():
-            yield number, guess, data[start : start + guess.proof_size]
-            start += guess.proof_size
+            yield number, guess, data[start : start + guess.local_header_size]
+            start += guess.local_header_size
 
 
 def join_rows(

@@ -13,15 +13,14 @@ from typing import IO
 import numpy as np
 from msgspec.structs import replace
 
+from lazyckpt._base.threads import Lock, run_parallel
+from lazyckpt._base.tuning import tuning
 from lazyckpt._engine.copies import Convert, Copy
+from lazyckpt._engine.fill import fill
 from lazyckpt._engine.memory import as_bytes, empty
-from lazyckpt._engine.reading import fill
 from lazyckpt._index.records import Shape
 from lazyckpt._index.view import View, blocks
-from lazyckpt._sizes import MIB
-from lazyckpt._threads import Lock, run_parallel
 
-_SLAB = 12 * MIB  # read and rearranged at a time, by each worker
 _WORKERS = 4
 
 Block = tuple[slice, ...]
@@ -100,9 +99,9 @@ class Spill:
 
     def _write(self) -> None:
         view, order = self._view, stored_order(self._view)
-        most = max(1, _SLAB // max(self._dtype.itemsize, view.record.dtype.itemsize))
+        most = max(1, tuning.transpose_slab // max(self._dtype.itemsize, view.record.dtype.itemsize))
         if view.record.encoding:
-            most = view.record.encoding.portion(most)
+            most = view.record.encoding.batch_size(most)
         self._slabs.clear()
         with self._explained():
             file = self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -6,18 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyckpt._batching import batched
+from lazyckpt._base.errors import FormatError, IntegrityError
+from lazyckpt._base.prefetch import batched
+from lazyckpt._base.progress import progress_bar
+from lazyckpt._base.threads import check_cancelled, run_parallel
+from lazyckpt._base.tuning import tuning
 from lazyckpt._engine.copies import Copy
+from lazyckpt._engine.fill import fill
 from lazyckpt._engine.memory import empty
-from lazyckpt._engine.reading import fill
 from lazyckpt._engine.reordering import Spill, permuted, runs_across, stored_order
-from lazyckpt._errors import FormatError, IntegrityError
 from lazyckpt._index.view import View, blocks
-from lazyckpt._progress import progress_bar
-from lazyckpt._sizes import MIB
-from lazyckpt._threads import check_cancelled, run_parallel
 
-_BATCH = 16 * MIB
 _WORKERS = 4
 
 #: What a damaged file raises, as opposed to one that cannot be reached.
@@ -39,7 +38,7 @@ class Job(NamedTuple):
 
 def scan(jobs: Sequence[Job], title: str, progress: bool) -> None:
     """Small jobs share a plan, and a large one goes part by part."""
-    batches = list(batched(jobs, lambda job: job.nbytes, _BATCH))
+    batches = list(batched(jobs, lambda job: job.nbytes, tuning.scan_batch))
 
     def work(batch: list[Job]) -> None:
         try:
@@ -64,12 +63,14 @@ def scan(jobs: Sequence[Job], title: str, progress: bool) -> None:
 def _rounds(batch: list[Job]) -> Generator[list[list[np.ndarray]], None, None]:
     """For each round of reading, the arrays of each job."""
     job = batch[0]
-    if job.nbytes <= _BATCH:
+    if job.nbytes <= tuning.scan_batch:
         outs = [[empty(view.shape, view.record.dtype.stored) for view in each.views] for each in batch]
         fill([Copy(*pair) for each, arrays in zip(batch, outs) for pair in zip(each.views, arrays)])
         yield outs
         return
-    with closing(read_parts(job.views, max(1, _BATCH * job.views[0].size // job.nbytes), job.in_c_order)) as parts:
+    with closing(
+        read_parts(job.views, max(1, tuning.scan_batch * job.views[0].size // job.nbytes), job.in_c_order)
+    ) as parts:
         yield from ([arrays] for arrays in parts)
 
 
@@ -97,7 +98,7 @@ def read_parts(views: Sequence[View], most: int, in_c_order: bool = False) -> Ge
 def numbers(part: np.ndarray, view: View) -> np.ndarray:
     """A part's values, flat, in a type that numpy computes with."""
     dtype = view.record.dtype
-    values = part.astype(dtype.carrier, copy=False).reshape(-1)
+    values = part.astype(dtype.storage_dtype, copy=False).reshape(-1)
     if dtype.name == "complex32":
         return values.view(np.float16).astype(np.float32).view(np.complex64)
     with np.errstate(invalid="ignore"):

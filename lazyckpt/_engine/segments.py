@@ -14,7 +14,7 @@ from lazyckpt._engine import geometry
 from lazyckpt._engine.copies import Convert, Copy, RunCopies
 from lazyckpt._index.records import Blob, positions
 from lazyckpt._index.view import View
-from lazyckpt._storage.base import Costs
+from lazyckpt._storage.source import Costs
 
 #: For an address: the segment goes to scratch memory, and its `Gather` takes the elements from there.
 GATHERED = 0
@@ -127,7 +127,7 @@ class SegmentTable:
 
 
 def _for_slice(costs: Costs, axes: geometry.Axes, target: np.ndarray, itemsize: int) -> Costs:
-    """Requests that run side by side are nearly free. Those that would have to queue are worth a wider gap."""
+    """Requests that run concurrently are nearly free. Those that would have to queue are worth a wider gap."""
     if not costs.wide_gap:
         return costs
     unbounded = replace(costs, piece=max(costs.piece, geometry.measure(axes, itemsize)[0]))

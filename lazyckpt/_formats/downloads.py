@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Collection
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._formats.filenames import looks_like_weights
-from lazyckpt._storage.base import Source
 from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.source import Source
 
 #: aria2, lftp and axel write to the final name, and keep a control file with this ending beside it until they finish.
 _CONTROL_FILES = (".aria2", ".lftp-pget-status", ".st")

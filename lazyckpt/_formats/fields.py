@@ -4,12 +4,12 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lazyckpt._errors import FormatError, LimitError
+from lazyckpt._base.errors import FormatError, LimitError
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import MAX_RANK
-from lazyckpt._limits import enforce
-from lazyckpt._sizes import KIB
-from lazyckpt._storage.base import cut_short
+from lazyckpt._storage.source import cut_short
 
 # The fewest bytes that each can take. A count is checked against them before anything is made.
 _LEAST_PAIR, _LEAST_ARRAY = 13, 12

@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from lazyckpt._errors import CheckpointError, FormatError
+from lazyckpt._base.errors import CheckpointError, FormatError
+from lazyckpt._base.limits import Limits
+from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats import downloads, filenames, numbered, sharded, unsupported
-from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_index, recognise
+from lazyckpt._formats.detection import CONCURRENT_FILES, enforce_tensor_limits, read_index, recognise
 from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.probe import Probe
-from lazyckpt._formats.table import FORMATS
+from lazyckpt._formats.registry import FORMATS
 from lazyckpt._index.records import Index
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, Source
-from lazyckpt._threads import run_parallel
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
 
 # What else a model's folder holds. Passing these over saves a read of each.
 _COMPANIONS = (".json", ".md", ".txt", ".py", ".yaml", ".yml", ".jinja", ".model", ".png", ".jpg", ".log")
@@ -195,7 +196,7 @@ def models_within(folder: Location) -> list[str]:
 
     found, paths = [], [""]
     for _ in range(_DEEPEST_SEARCH + 1):
-        seen = run_parallel(look, paths, SIDE_BY_SIDE)
+        seen = run_parallel(look, paths, CONCURRENT_FILES)
         found += [path for path, (holds_one, _) in zip(paths, seen) if holds_one]
         paths = [path for _, within in seen for path in within][:_MOST_SEARCHED]
     return found

@@ -1,12 +1,13 @@
 """What `joblib.dump` writes: a pickle that is interrupted by the raw data of each array, and perhaps compressed."""
 
-from lazyckpt._errors import FormatError
-from lazyckpt._formats import pickle, torch_legacy
+from lazyckpt._base.errors import FormatError
+from lazyckpt._formats import pickle
 from lazyckpt._formats.probe import Probe
+from lazyckpt._formats.torch import legacy
 from lazyckpt._index.records import Index
-from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.memory import BufferSource
-from lazyckpt._streams.compressed import codec_of, decompressed, peek
+from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.streams.decompress import codec_of, decompressed, peek
 
 _MARK = b"joblib.numpy_pickle"
 _OLD_COMPRESSED = b"ZF0x"
@@ -22,7 +23,7 @@ def matches(probe: Probe) -> bool:
     except ModuleNotFoundError:  # reading says what to install; a file of another name is said to be compressed
         return probe.format == "joblib" or probe.source.name.removesuffix(".lz4").endswith((".joblib", ".pkl"))
     content = Probe(BufferSource(head, OpenState(), probe.source.name), probe.limits)
-    return pickle.matches(content) and not torch_legacy.matches(content)
+    return pickle.matches(content) and not legacy.matches(content)
 
 
 def read_index(probe: Probe) -> Index:

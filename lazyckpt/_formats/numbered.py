@@ -4,15 +4,15 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.limits import Limits
+from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats import filenames
+from lazyckpt._formats.detection import CONCURRENT_FILES, enforce_tensor_limits
 from lazyckpt._formats.filenames import WeightsName
-from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits
 from lazyckpt._formats.siblings import Sibling
 from lazyckpt._index.records import Index, Pending
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location
-from lazyckpt._threads import run_parallel
+from lazyckpt._storage.location import Location
 
 _SHARD = re.compile(
     r"(?P<head>(?P<stem>.*)[-_.]|(?P<word>.*[a-z])|)(?P<number>\d{1,9})"
@@ -64,7 +64,7 @@ class ShardSet:
         shards = [Sibling(self.files[self.names[n]], limits, format, None) for n in sorted(self.names)]
         records: dict[str, Pending] = {}
         with blame(self.name):
-            for shard, index in zip(shards, run_parallel(Sibling.prepare, shards, SIDE_BY_SIDE)):
+            for shard, index in zip(shards, run_parallel(Sibling.prepare, shards, CONCURRENT_FILES)):
                 for name in index.records:
                     if name in records:
                         raise FormatError(

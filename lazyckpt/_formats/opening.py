@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lazyckpt._errors import blame
+from lazyckpt._base.errors import blame
+from lazyckpt._base.limits import Limits
+from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats import folders, sharded
-from lazyckpt._formats.files import SIDE_BY_SIDE, enforce_tensor_limits, read_index
+from lazyckpt._formats.detection import CONCURRENT_FILES, enforce_tensor_limits, read_index
 from lazyckpt._formats.numbered import ShardSet
-from lazyckpt._formats.table import FORMATS, format_named
+from lazyckpt._formats.registry import FORMATS, format_named
 from lazyckpt._index.records import Index
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, OpenState, Source
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.resolve import resolve
-from lazyckpt._threads import run_parallel
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.state import OpenState
 
 #: As in "openai-community/gpt2". A name that ends like a file's is taken for one.
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(?![^/]*\.[a-z][a-z0-9]*$)\w[\w.-]*")
@@ -30,7 +32,7 @@ def open_source(
         return target, open_index(target, limits, format)
     if not source:
         raise ValueError("the list of shards is empty")
-    shards = run_parallel(lambda shard: resolve(shard, open_state), source, SIDE_BY_SIDE)
+    shards = run_parallel(lambda shard: resolve(shard, open_state), source, CONCURRENT_FILES)
     return shards[0], open_shards(shards, limits, format)
 
 
@@ -76,7 +78,7 @@ def open_shards(targets: Sequence[Location | Source], limits: Limits, format: st
     if format == "sharded":  # which any list is
         format = None
     targets = [target.as_shard() if isinstance(target, Location) else target for target in targets]
-    indexes = run_parallel(lambda target: open_index(target, limits, format, whole=False), targets, SIDE_BY_SIDE)
+    indexes = run_parallel(lambda target: open_index(target, limits, format, whole=False), targets, CONCURRENT_FILES)
     index = sharded.join(indexes)
     with blame(f"{targets[0].name} and the other shards"):
         enforce_tensor_limits(index, limits)

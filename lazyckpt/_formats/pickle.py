@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import indexing, joblib
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.probe import Probe

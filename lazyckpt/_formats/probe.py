@@ -1,8 +1,8 @@
 """A file being identified and indexed."""
 
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.containers.zip import Archive
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.source import Source
 
 
 class Probe:

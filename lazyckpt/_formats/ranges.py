@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from lazyckpt._threads import run_parallel
+from lazyckpt._base.threads import run_parallel
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")

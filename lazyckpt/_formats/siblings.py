@@ -6,13 +6,14 @@ import posixpath
 import re
 from collections.abc import Mapping
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.limits import Limits
+from lazyckpt._base.threads import Lock, run_parallel
 from lazyckpt._formats import downloads
-from lazyckpt._formats.files import SIDE_BY_SIDE, admit_file, read_index
+from lazyckpt._formats.detection import CONCURRENT_FILES, admit_file, read_index
 from lazyckpt._index.records import Index, Record
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, Source
-from lazyckpt._threads import Lock, run_parallel
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
 
 
 class Sibling:
@@ -117,9 +118,9 @@ class Siblings:
         """
         if not self._unlisted:
             return
-        pinned = run_parallel(lambda file: file.pin(self._index.name), self._unlisted, SIDE_BY_SIDE)
+        pinned = run_parallel(lambda file: file.pin(self._index.name), self._unlisted, CONCURRENT_FILES)
         self._index.check_unchanged({})
-        run_parallel(lambda location: location.check_unchanged({}), list(filter(None, pinned)), SIDE_BY_SIDE)
+        run_parallel(lambda location: location.check_unchanged({}), list(filter(None, pinned)), CONCURRENT_FILES)
 
 
 def path_within(file: str) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError
-from lazyckpt._limits import Limits
+from lazyckpt._base.errors import FormatError
+from lazyckpt._base.limits import Limits
 from lazyckpt._tree.copying import Rebuilder
 
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from lazyckpt._base.progress import progress_bar
 from lazyckpt._engine.copies import Copy, RunCopies
-from lazyckpt._engine.reading import fill
+from lazyckpt._engine.fill import fill
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
-from lazyckpt._progress import progress_bar
 
 if TYPE_CHECKING:
-    from lazyckpt._engine.devices.slots import DeviceCopies
+    from lazyckpt._engine.gpu.slots import DeviceCopies
 
 
-class Order(msgspec.Struct, gc=False):
+class ReadTask(msgspec.Struct, gc=False):
     """The copies that a result needs, and how to make the result once they are done."""
 
     copies: list[Copy]
@@ -25,9 +25,9 @@ class Order(msgspec.Struct, gc=False):
     runs: Sequence[RunCopies] = ()
 
 
-def combined(orders: Sequence[Order]) -> Order:
+def combined(orders: Sequence[ReadTask]) -> ReadTask:
     """One order for the list of their results."""
-    return Order(
+    return ReadTask(
         [copy for order in orders for copy in order.copies],
         lambda: [order.finish() for order in orders],
         [copies for order in orders for copies in order.device_copies],
@@ -35,7 +35,7 @@ def combined(orders: Sequence[Order]) -> Order:
     )
 
 
-def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
+def execute(orders: Sequence[ReadTask], progress: bool = False) -> list[Any]:
     """The orders' results, from one plan."""
     order = combined(orders)
     total = 0
@@ -46,7 +46,7 @@ def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
     with progress_bar(progress, "Reading", total) as advance:
         fill(order.copies, advance if progress else None, runs=order.runs)
         if order.device_copies:
-            from lazyckpt._engine.devices.loading import fill_devices
+            from lazyckpt._engine.gpu.loading import fill_devices
 
             fill_devices(order.device_copies, advance if progress else None)
     return order.finish()
@@ -55,7 +55,7 @@ def carry_out(orders: Sequence[Order], progress: bool = False) -> list[Any]:
 def run_as_stored(view: View, dtype: DType | None) -> tuple[int, int] | None:
     """`View.run`, if its bytes are the values as they are wanted."""
     own = view.record.dtype
-    return view.run() if own.stored == own.carrier and (dtype is None or dtype.name == own.name) else None
+    return view.run() if own.stored == own.storage_dtype and (dtype is None or dtype.name == own.name) else None
 
 
 class Framework(ABC):
@@ -72,10 +72,10 @@ class Framework(ABC):
         return self
 
     @abstractmethod
-    def order(self, view: View, dtype: DType | None) -> Order:
+    def order(self, view: View, dtype: DType | None) -> ReadTask:
         """Read into new memory, as `dtype` or else as saved."""
 
-    def order_all(self, views: Sequence[View], dtype: DType | None) -> Order:
+    def order_all(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
         """A list of results for views that differ only in where their records lie."""
         return combined([self.order(view, dtype) for view in views])
 

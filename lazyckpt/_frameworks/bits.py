@@ -8,8 +8,8 @@ import numpy as np
 from lazyckpt._engine.memory import as_bytes
 from lazyckpt._index.dtypes import DType, from_numpy, parse_dtype
 from lazyckpt._index.records import Blob, Record
-from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.memory import BufferSource
+from lazyckpt._storage.state import OpenState
 from lazyckpt._tree.nodes import is_torch_tensor
 
 
@@ -18,15 +18,15 @@ def dtype_of(value: Any) -> DType:
 
 
 def as_bits(value: Any) -> np.ndarray:
-    """A dense array or tensor as an array of its carrier, in any byte order and with any strides."""
+    """A dense array or tensor as an array of its storage dtype, in any byte order and with any strides."""
     dtype = dtype_of(value)
     if not is_torch_tensor(value):
         array = np.asarray(value)
-        return array.view(dtype.carrier) if dtype.in_ml_dtypes else array
+        return array.view(dtype.storage_dtype) if dtype.in_ml_dtypes else array
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
     if dtype.in_ml_dtypes or dtype.is_packed:
         tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
-    return tensor.numpy().view(dtype.carrier)
+    return tensor.numpy().view(dtype.storage_dtype)
 
 
 def dense(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lazyckpt._frameworks.base import Framework, Order
+from lazyckpt._frameworks.base import Framework, ReadTask
 from lazyckpt._frameworks.numpy import Numpy
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
@@ -23,7 +23,7 @@ class Jax(Framework):
         # Asked now, because a thread that reads ahead is outside the caller's `with` blocks.
         self._has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
-    def order(self, view: View, dtype: DType | None) -> Order:
+    def order(self, view: View, dtype: DType | None) -> ReadTask:
         target = dtype or view.record.dtype
         if target.name == "complex32" or not target.in_torch:
             raise TypeError(f"tensor {view.name!r}: JAX has no {target.name}; read it with numpy()")
@@ -32,9 +32,9 @@ class Jax(Framework):
         if isinstance(self.device, jax.sharding.Sharding):
             return self._sharded(view, dtype, self.device)
         order = self._host.order(view, dtype)
-        return Order(order.copies, lambda: self._put(view, order.finish, self.device))
+        return ReadTask(order.copies, lambda: self._put(view, order.finish, self.device))
 
-    def _sharded(self, view: View, dtype: DType | None, sharding: jax.sharding.Sharding) -> Order:
+    def _sharded(self, view: View, dtype: DType | None, sharding: jax.sharding.Sharding) -> ReadTask:
         """Each part that a device of this process holds is read once."""
         try:
             sharding.shard_shape(view.shape)
@@ -52,7 +52,7 @@ class Jax(Framework):
                 arrays.append(self._put(view, orders[part.identity()].finish, place))
             return jax.make_array_from_single_device_arrays(view.shape, sharding, arrays)
 
-        return Order([copy for order in orders.values() for copy in order.copies], finish)
+        return ReadTask([copy for order in orders.values() for copy in order.copies], finish)
 
     def _put(self, view: View, finish: Callable[[], np.ndarray], place: Any) -> jax.Array:
         array = finish()

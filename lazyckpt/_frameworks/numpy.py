@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._engine.copies import Convert, Copy, RunCopies
+from lazyckpt._engine.fast_paths import read_run, small_run, take_rows
 from lazyckpt._engine.memory import empty, empty_for, empty_for_all, unstacked
-from lazyckpt._engine.single import read_run, small_run, take_rows
-from lazyckpt._frameworks.base import Framework, Order, run_as_stored
+from lazyckpt._frameworks.base import Framework, ReadTask, run_as_stored
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import DType, from_numpy
 from lazyckpt._index.view import View
@@ -20,21 +20,21 @@ class Numpy(Framework):
         if device is not None and str(device) != "cpu":
             raise ValueError(f"numpy arrays cannot be on {device!r}; pass framework='torch'")
 
-    def order(self, view: View, dtype: DType | None) -> Order:
+    def order(self, view: View, dtype: DType | None) -> ReadTask:
         target = dtype or view.record.dtype
-        out = empty_for(view, target.carrier)
-        return Order([Copy(view, out, converter(view, target))], partial(out.view, target.numpy))
+        out = empty_for(view, target.storage_dtype)
+        return ReadTask([Copy(view, out, converter(view, target))], partial(out.view, target.numpy))
 
-    def order_all(self, views: Sequence[View], dtype: DType | None) -> Order:
+    def order_all(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
         if not (run := run_as_stored(views[0], dtype)):
             return super().order_all(views, dtype)
         own = views[0].record.dtype
-        stacks, addresses = empty_for_all(views, own.carrier)
+        stacks, addresses = empty_for_all(views, own.storage_dtype)
 
         def finish() -> list[np.ndarray]:
             return list(unstacked(stack.view(own.numpy) for stack in stacks))
 
-        return Order([], finish, runs=[RunCopies(views, *run, addresses, stacks)])
+        return ReadTask([], finish, runs=[RunCopies(views, *run, addresses, stacks)])
 
     def read_quickly(self, view: View) -> np.ndarray | None:
         dtype = view.record.dtype
@@ -46,17 +46,19 @@ class Numpy(Framework):
         return None if rows is None else rows.view(dtype.numpy)
 
 
-def order_into(view: View, array: np.ndarray) -> Order:
+def order_into(view: View, array: np.ndarray) -> ReadTask:
     if not array.flags.writeable:
         raise ValueError(f"the array for {view.name!r} is read-only")
     target = from_numpy(array.dtype)
-    out = np.asarray(array).view(target.stored if not array.dtype.isnative else target.carrier)
-    return Order([Copy(view, out, converter(view, target))], lambda: array)
+    out = np.asarray(array).view(target.stored if not array.dtype.isnative else target.storage_dtype)
+    return ReadTask([Copy(view, out, converter(view, target))], lambda: array)
 
 
 def needs_cast(view: View, target: DType) -> bool:
     source = view.record.dtype
-    if source.name == target.name or (source.is_packed and source.carrier == target.carrier and not target.is_float):
+    if source.name == target.name or (
+        source.is_packed and source.storage_dtype == target.storage_dtype and not target.is_float
+    ):
         return False
     try:
         check_castable(source, target)

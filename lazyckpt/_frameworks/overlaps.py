@@ -36,7 +36,7 @@ def overwriting(targets: Sequence[Any]) -> list[int]:
 def _bounds(targets: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The address of each one's first byte, and of the byte after its last."""
     if not any(issubclass(kind, np.ndarray) for kind in set(map(type, targets))):
-        from lazyckpt._frameworks.torch_targets import addresses_if_contiguous
+        from lazyckpt._frameworks.torch.targets import addresses_if_contiguous
 
         if addresses := addresses_if_contiguous(targets):
             starts = np.array(addresses, np.uint64)
@@ -56,7 +56,7 @@ def _outline(target: Any) -> np.ndarray:
     """An array at the target's addresses. They may be a device's, so it must never be read."""
     if isinstance(target, np.ndarray):
         return target
-    from lazyckpt._frameworks.torch_targets import memory_of
+    from lazyckpt._frameworks.torch.targets import memory_of
 
     start, shape, strides, itemsize = memory_of(target)
     interface = {"version": 3, "data": (start, True), "shape": shape, "strides": strides, "typestr": f"|S{itemsize}"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lazyckpt._frameworks.base import Framework, Order
+from lazyckpt._frameworks.base import Framework, ReadTask
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 
@@ -44,7 +44,7 @@ class Placed(Framework):
             self._made[device] = next((old for old in self._made.values() if old.device == new.device), new)
         return self._made[device]
 
-    def order(self, view: View, dtype: DType | None) -> Order:
+    def order(self, view: View, dtype: DType | None) -> ReadTask:
         return self.placing(view.name).order(view, dtype)
 
     def size(self, view: View, dtype: DType | None) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings import as_type
-from lazyckpt._index.reshaping import reshaped
-from lazyckpt._index.tiles import as_record, tiled
+from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.reshape import reshaped
+from lazyckpt._index.encodings.tiles import as_record, tiled
 from lazyckpt._index.view import View
 
 _MOST_DROPPED = 8  # axes that a view remembers; a long chain would else reach numpy's limit

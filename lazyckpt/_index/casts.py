@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.warnings import warn
+from lazyckpt._index.cast_rule import Described, is_step, is_wide_float, quantization_parts
 from lazyckpt._index.dtypes import DType, parse_dtype
-from lazyckpt._index.sparing import Described, is_step, is_wide_float, quantization_parts
-from lazyckpt._warnings import warn
 
 
 class CastRule:
@@ -18,7 +18,9 @@ class CastRule:
         self.function = dtype if callable(dtype) and not isinstance(dtype, type) else None
         self.single = None if dtype is None or self.function else parse_dtype(dtype)
         self._spared: set[str] = set()
-        self._is_to_warn = self.single is not None and not self.single.is_float and self.single.carrier.kind in "biu"
+        self._is_to_warn = (
+            self.single is not None and not self.single.is_float and self.single.storage_dtype.kind in "biu"
+        )
 
     def look_at(self, tensors: Iterable[Described]) -> None:
         """Show it all the tensors first, since only its neighbours tell a quantized weight's parts from a weight."""
@@ -43,17 +45,19 @@ class CastRule:
 
 def check_castable(source: DType, target: DType) -> None:
     for dtype in (source, target):
-        if dtype.is_packed or dtype.carrier.kind not in "biufc":
+        if dtype.is_packed or dtype.storage_dtype.kind not in "biufc":
             raise TypeError(f"cannot cast {source.name} to {target.name}")
-    if source.carrier.kind == "c" and target.carrier.kind != "c":
+    if source.storage_dtype.kind == "c" and target.storage_dtype.kind != "c":
         raise TypeError(f"casting {source.name} to {target.name} would drop the imaginary part")
 
 
 def cast(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> None:
-    """Write `values` to `out`. Both are in their types' carriers, in native byte order."""
+    """Write `values` to `out`. Both are in their types' storage dtypes, in native byte order."""
     if source.is_float and source.itemsize <= 2 and target.is_float and target.itemsize <= 2:
         # Looking a value up is several times as fast as rounding it.
-        np.take(_table(source, target), values.view(f"u{source.itemsize}"), out=out.view(target.carrier), mode="wrap")
+        np.take(
+            _table(source, target), values.view(f"u{source.itemsize}"), out=out.view(target.storage_dtype), mode="wrap"
+        )
     else:
         _compute(values, source, out, target)
 
@@ -61,7 +65,7 @@ def cast(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> N
 @functools.cache
 def _table(source: DType, target: DType) -> np.ndarray:
     patterns = np.arange(256**source.itemsize, dtype=f"u{source.itemsize}")
-    table = np.empty(patterns.shape, target.carrier)
+    table = np.empty(patterns.shape, target.storage_dtype)
     _compute(patterns, source, table, target)
     return table
 
@@ -95,8 +99,8 @@ def spoils(values: np.ndarray, source: DType, out: np.ndarray, target: DType) ->
         if source.is_float:
             before = before.astype(np.float64)
         finite = np.isfinite(before)
-        if not target.is_float and target.carrier.kind != "c":
-            limits, kept = np.iinfo(target.carrier), before[finite]
+        if not target.is_float and target.storage_dtype.kind != "c":
+            limits, kept = np.iinfo(target.storage_dtype), before[finite]
             return bool(kept.size) and not limits.min <= int(kept.min()) <= int(kept.max()) <= limits.max
         ruined = ~np.isfinite(after)
         if target.name == "float8_e4m3fn":

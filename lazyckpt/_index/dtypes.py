@@ -1,6 +1,6 @@
 """Element types, described without importing ml_dtypes or torch.
 
-Bytes move in a *carrier*: the numpy type itself where numpy has it, else a plain type of the same width.
+Bytes move in a *storage dtype*: the numpy type itself where numpy has it, else a plain type of the same width.
 Only the last step views them as bfloat16 or float8, in whichever library the caller asked for.
 """
 
@@ -14,8 +14,8 @@ import numpy as np
 class DType(msgspec.Struct, frozen=True, cache_hash=True):
     name: str
     itemsize: int
-    carrier: np.dtype  # in native byte order
-    stored: np.dtype  # the carrier, in the file's byte order
+    storage_dtype: np.dtype  # in native byte order
+    stored: np.dtype  # the storage dtype, in the file's byte order
     is_float: bool = False
     in_torch: bool = True
     in_ml_dtypes: bool = False
@@ -23,18 +23,18 @@ class DType(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def numpy(self) -> np.dtype:
         if not self.in_ml_dtypes:
-            return self.carrier
+            return self.storage_dtype
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, self.name))
 
     @property
     def native(self) -> "DType":
-        return self if self.stored == self.carrier else msgspec.structs.replace(self, stored=self.carrier)
+        return self if self.stored == self.storage_dtype else msgspec.structs.replace(self, stored=self.storage_dtype)
 
     @property
     def big_endian(self) -> "DType":
-        return msgspec.structs.replace(self, stored=self.carrier.newbyteorder(">"))
+        return msgspec.structs.replace(self, stored=self.storage_dtype.newbyteorder(">"))
 
     @property
     def is_packed(self) -> bool:
@@ -42,8 +42,8 @@ class DType(msgspec.Struct, frozen=True, cache_hash=True):
         return self.name in _PACKED
 
 
-def _little_endian(name: str, carrier: Any, **flags: bool) -> DType:
-    native = np.dtype(carrier)
+def _little_endian(name: str, storage_dtype: Any, **flags: bool) -> DType:
+    native = np.dtype(storage_dtype)
     stored = native if np.little_endian else native.newbyteorder("<")
     return DType(name, native.itemsize, native, stored, **flags)
 
@@ -63,7 +63,7 @@ DTYPES: dict[str, DType] = {
         *(_little_endian(name, name, is_float=name.startswith("float")) for name in _PLAIN.split()),
         _little_endian("bfloat16", "u2", is_float=True, in_ml_dtypes=True),
         *(_little_endian(name, "u1", is_float=True, in_ml_dtypes=True) for name in _FLOAT8.split()),
-        *(_little_endian(name, carrier) for name, carrier in _PACKED.items()),
+        *(_little_endian(name, storage_dtype) for name, storage_dtype in _PACKED.items()),
     )
 }
 BYTE = DTYPES["uint8"]

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import msgspec
 import numpy as np
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._index.dtypes import BYTE, DType
-from lazyckpt._storage.base import Location, Source
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
 from lazyckpt._tree.nodes import TensorLeaf
 
 if TYPE_CHECKING:
-    from lazyckpt._index.encodings import Quantized
-    from lazyckpt._index.sparse import Sparse
+    from lazyckpt._index.encodings.basic import Quantized
+    from lazyckpt._index.encodings.sparse import Sparse
 
 Shape = tuple[int, ...]
 #: The positions wanted along one axis, in the order wanted. An array may repeat them.
-Pick = range | np.ndarray
+AxisIndex = range | np.ndarray
 #: One pick for each axis. The elements wanted are their outer product.
-Box = tuple[Pick, ...]
+Box = tuple[AxisIndex, ...]
 
 MAX_RANK = 64  # numpy's
 
@@ -30,8 +31,8 @@ class Guess(msgspec.Struct, frozen=True, gc=False):
     """A likely offset, and the few bytes that settle it. They are fetched along with the data."""
 
     offset: int
-    proof_offset: int
-    proof_size: int
+    local_header_offset: int
+    local_header_size: int
 
 
 class Checksum(msgspec.Struct, frozen=True):
@@ -53,7 +54,7 @@ class Blob(msgspec.Struct, eq=False, gc=False):
         """`None` once `offset` is certain."""
         return None
 
-    def settle(self, proof: bytes) -> None:
+    def settle(self, local_header: bytes) -> None:
         """Make `offset` certain, given the bytes that `guess` named, or raise."""
 
     def position(self) -> int:
@@ -64,9 +65,9 @@ class Blob(msgspec.Struct, eq=False, gc=False):
         return ()
 
     def locate(self, read: Callable[[int, int], bytes | bytearray] | None = None) -> int:
-        """Its certain offset. `read` stands in for the source's, where the proof may be at hand already."""
+        """Its certain offset. `read` stands in for the source's, where the local header may be at hand already."""
         if guess := self.guess():
-            self.settle(bytes((read or self.source.read)(guess.proof_offset, guess.proof_size)))
+            self.settle(bytes((read or self.source.read)(guess.local_header_offset, guess.local_header_size)))
         return self.offset
 
 
@@ -161,7 +162,7 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
         return next((source.name for source in self.sources()), None)
 
 
-#: Reads boxes of records in one plan, into new arrays of their carrier types.
+#: Reads boxes of records in one plan, into new arrays of their storage dtype types.
 Fetch = Callable[[Sequence[tuple[Record, Box]]], list[np.ndarray]]
 
 
@@ -190,9 +191,9 @@ class Encoding(ABC):
 
     @abstractmethod
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        """The values in a box, which is never empty, in the carrier of the record's type."""
+        """The values in a box, which is never empty, in the storage dtype of the record's type."""
 
-    def portion(self, usual: int) -> int:
+    def batch_size(self, usual: int) -> int:
         """How many elements to decode at once, if it is divisible, for a reader that would take `usual`."""
         return usual
 
@@ -281,5 +282,5 @@ def byte_record(blob: Blob, offset: int, size: int) -> Record:
     return strided(BYTE, (size,), blob, offset)
 
 
-def positions(pick: Pick) -> np.ndarray:
+def positions(pick: AxisIndex) -> np.ndarray:
     return np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lazyckpt._index.records import MAX_RANK, Box, Pick, Record, Shape, positions
+from lazyckpt._index.records import MAX_RANK, AxisIndex, Box, Record, Shape, positions
 
 
 class View(msgspec.Struct, eq=False, gc=False):
@@ -196,7 +196,7 @@ def _frozen(box: Box) -> tuple[Any, ...]:
     return tuple([pick if type(pick) is range else pick.tobytes() for pick in box])
 
 
-def _take(pick: Pick, wanted: np.ndarray) -> Pick:
+def _take(pick: AxisIndex, wanted: np.ndarray) -> AxisIndex:
     if isinstance(pick, range):
         step = pick.step if len(pick) > 1 else 1  # an unused step can be too large for numpy
         return pick.start + step * np.where(wanted < 0, wanted + len(pick), wanted)

@@ -11,11 +11,11 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
+from lazyckpt._base.threads import Background
 from lazyckpt._storage.output import TEMPORARY_PREFIX, temporary_name
-from lazyckpt._threads import Background
 
 if TYPE_CHECKING:
-    from lazyckpt._storage.base import Location
+    from lazyckpt._storage.location import Location
 
 #: Seconds without renewal after which a marker has lost its owner. Far more than the clocks of two machines differ.
 EXPIRY = 1800.0

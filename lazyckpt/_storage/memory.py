@@ -6,18 +6,19 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from lazyckpt import _machine
-from lazyckpt._errors import SourceChangedError
-from lazyckpt._sizes import KIB, MIB
-from lazyckpt._storage.base import Costs, OpenState, Source
-from lazyckpt._storage.scatter import ScatterBuffer
-from lazyckpt._threads import Lock
+from lazyckpt._base import system
+from lazyckpt._base.errors import SourceChangedError
+from lazyckpt._base.sizes import KIB, MIB
+from lazyckpt._base.threads import Lock
+from lazyckpt._storage.remote.scatter import ScatterBuffer
+from lazyckpt._storage.source import Costs, Source
+from lazyckpt._storage.state import OpenState
 
 
 class BufferSource(Source):
     """Bytes in memory. It hands out no views, since a write through one would change the caller's bytes."""
 
-    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=min(8, _machine.cores()), peek=512)
+    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=min(8, system.cores()), peek=512)
 
     def __init__(self, data: Any, open_state: OpenState, name: str = "<bytes>") -> None:
         view = memoryview(data)

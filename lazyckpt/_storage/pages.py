@@ -10,8 +10,9 @@ import weakref
 
 import numpy as np
 
-from lazyckpt._sizes import MIB
-from lazyckpt._threads import Lock
+from lazyckpt._base.sizes import MIB
+from lazyckpt._base.threads import Lock
+from lazyckpt._base.tuning import tuning
 
 PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 * MIB
@@ -19,8 +20,6 @@ _ARENA = 128 * MIB
 # Without this flag Linux refuses a writable private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14 on
-# Linux allows a process 65,530 mappings, and malloc needs its share.
-_MAX_MAPPINGS = 16_384
 
 _ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 MAX_BUFFERS = 1024  # IOV_MAX
@@ -65,7 +64,7 @@ def can_map() -> bool:
 def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
     """A copy-on-write map of the range, or `None` if the system refuses."""
     libc = _libc()
-    if libc is None or not length or len(_mappings) >= _MAX_MAPPINGS:
+    if libc is None or not length or len(_mappings) >= tuning.max_mappings:
         return None
     lead = offset % PAGE
     protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE

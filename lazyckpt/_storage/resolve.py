@@ -4,10 +4,12 @@ import io
 import os
 from typing import Any
 
-from lazyckpt._errors import FormatError, blame
-from lazyckpt._storage.base import Location, OpenState, Source
+from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._storage.local.files import Handle, LocalFile
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.memory import BufferSource, FileObjectSource
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
 
 

@@ -5,8 +5,9 @@ import os
 import re
 from urllib.parse import unquote, urlsplit
 
-from lazyckpt._storage.base import Location, OpenState
 from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.state import OpenState
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _CHAIN = re.compile(r"::\w+://")  # fsspec's way to put one filesystem within another
@@ -37,7 +38,7 @@ def location_of(name: str, open_state: OpenState) -> Location:
         scheme, _, rest = name.partition("://")
         if scheme.lower() not in ("file", "local"):
             module = _module_for(f"{scheme.lower()}://{rest}", open_state.is_saving)
-            return importlib.import_module(f"lazyckpt._storage.{module}").location(name, open_state)
+            return importlib.import_module(f"lazyckpt._storage.remote.{module}").location(name, open_state)
         name = rest if os.path.lexists(rest) else unquote(rest)  # as fsspec spells it, or as `Path.as_uri` does
     return LocalLocation(name if os.path.lexists(name) else os.path.expanduser(name), open_state)
 

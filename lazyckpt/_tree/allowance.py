@@ -2,8 +2,8 @@
 
 import math
 
-from lazyckpt._errors import LimitError
-from lazyckpt._limits import Limits
+from lazyckpt._base.errors import LimitError
+from lazyckpt._base.limits import Limits
 
 _DEFAULT = Limits().max_index_bytes or 1
 

@@ -6,8 +6,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from lazyckpt._errors import LimitError
-from lazyckpt._limits import Limits, enforce
+from lazyckpt._base.errors import LimitError
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._tree.nodes import NAMESPACES, SCALARS, holds_only_scalars, keyed_items
 from lazyckpt._tree.unfolding import check_unfolded
 from lazyckpt._tree.values import Opaque, TorchSize

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lazyckpt._errors import LimitError
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._sizes import MIB
+from lazyckpt._base.errors import LimitError
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.sizes import MIB
 from lazyckpt._tree.allowance import Allowance
 from lazyckpt._tree.nodes import SCALARS, breadth, children, holds_only_scalars, tensor_types
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
-from lazyckpt._errors import LimitError
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._sizes import MIB
+from lazyckpt._base.errors import LimitError
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.sizes import MIB
 from lazyckpt._tree.allowance import Allowance
 from lazyckpt._tree.nodes import SEQUENCES, breadth, keyed_items
 from lazyckpt._tree.values import Opaque

@@ -4,10 +4,11 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from lazyckpt._errors import CheckpointError, FormatError, blame
+from lazyckpt._base.errors import CheckpointError, FormatError, blame
 from lazyckpt._formats.text import decode_json
 from lazyckpt._index.records import Record
-from lazyckpt._storage.base import Location, OpenState
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
 
 Config = Mapping[str, Any]

@@ -4,8 +4,8 @@ import numpy as np
 
 from lazyckpt._index.casts import cast
 from lazyckpt._index.dtypes import FLOAT32, DType
+from lazyckpt._index.encodings.tiles import as_record
 from lazyckpt._index.records import Record
-from lazyckpt._index.tiles import as_record
 from lazyckpt._index.view import View
 from lazyckpt._storage.pages import Scratch
 
@@ -21,14 +21,14 @@ def scratch_like(array: np.ndarray, dtype: type[np.generic], purpose: str) -> np
 
 
 def to_float32(array: np.ndarray, dtype: DType) -> np.ndarray:
-    """From a type's carrier. It is the same array if that is float32."""
+    """From a type's storage dtype. It is the same array if that is float32."""
     if dtype.name == "bfloat16":  # the upper half of a float32
         return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
     return array.view(dtype.numpy).astype(np.float32, copy=False)
 
 
 def round_into(out: np.ndarray, dtype: DType, values: np.ndarray) -> None:
-    """To a type's carrier."""
+    """To a type's storage dtype."""
     if dtype.name != "bfloat16" or np.isnan(values.max()):
         cast(values, FLOAT32, out, dtype)
         return

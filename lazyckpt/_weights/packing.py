@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._index.dtypes import BYTE, DTYPES
-from lazyckpt._index.formula import Formula
-from lazyckpt._index.records import Box, Pick, Record, positions
+from lazyckpt._index.encodings.formula import Formula
+from lazyckpt._index.records import AxisIndex, Box, Record, positions
 
 
-def touched(pick: Pick, size: int) -> tuple[Pick, np.ndarray]:
+def touched(pick: AxisIndex, size: int) -> tuple[AxisIndex, np.ndarray]:
     """The blocks of an axis that hold some positions, in order; and for each position, which of those it is in."""
     numbers = positions(pick) // size
     if isinstance(pick, range) and pick.step == 1:
@@ -63,7 +63,7 @@ class _Packed(Formula):
     def needs(self, box: Box) -> list[tuple[Record, Box]]:
         (words,), axis, step = self.parts, self._axis, self._run_words
         runs, _ = touched(box[axis], self._run_codes)
-        wanted: Pick
+        wanted: AxisIndex
         if isinstance(runs, range):
             wanted = range(runs.start * step, min(runs.stop * step, words.shape[axis]))
         else:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._index.dtypes import BYTE, DTYPES, E2M1, FLOAT32, DType
-from lazyckpt._index.formula import Formula
+from lazyckpt._index.encodings.formula import Formula
+from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Box, Record, Shape, positions
-from lazyckpt._index.reshaping import reshaped
 from lazyckpt._index.view import blocks
 from lazyckpt._weights.floats import AT_ONCE, round_into, scratch_like, to_float32
 from lazyckpt._weights.packing import packing_of_rows, touched, unpacked
@@ -19,7 +19,7 @@ from lazyckpt._weights.packing import packing_of_rows, touched, unpacked
 #: The low and then the high half of each byte.
 _HALVES = np.array([(byte & 15, byte >> 4) for byte in range(256)]).ravel()
 _E8M0 = DTYPES["float8_e8m0fnu"]
-#: In elements. A portion takes some fifty short calls of numpy to set up, and threads hand the GIL over at each:
+#: In elements. A batch_size takes some fifty short calls of numpy to set up, and threads hand the GIL over at each:
 #: with a quarter of this size, INT4 takes twice as long.
 _PORTION = 1 << 22
 
@@ -72,7 +72,7 @@ def scaled(
                     f"in blocks of {sizes} needs {grid}; the config does not fit the tensors"
                 )
             fitted[role] = reshaped(record, grid)
-    if groups and (groups.numbers.shape != (shape[groups.axis],) or groups.numbers.dtype.carrier.kind != "i"):
+    if groups and (groups.numbers.shape != (shape[groups.axis],) or groups.numbers.dtype.storage_dtype.kind != "i"):
         raise FormatError(f"its g_idx is not {shape[groups.axis]} integers")
     constant = 0.0 if isinstance(biases, Record) else biases or 0.0
     return Record(dtype, shape, encoding=_Scaled(codes, fitted, sizes, dtype, table, constant, groups, divides))
@@ -121,8 +121,8 @@ class _Scaled(Formula):
     def stored(self) -> tuple[Record, ...]:
         return ()
 
-    def portion(self, usual: int) -> int:
-        if self._groups and not self._groups.in_order:  # each portion may need all of the scales
+    def batch_size(self, usual: int) -> int:
+        if self._groups and not self._groups.in_order:  # each batch_size may need all of the scales
             return max(usual, _PORTION, 8 * math.prod(self._factors["scales"].shape))
         return max(usual, _PORTION)
 
@@ -136,7 +136,7 @@ class _Scaled(Formula):
         return [*needs, (groups.numbers, (box[groups.axis],))] if groups else needs
 
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
-        out = np.empty(tuple(map(len, box)), self._dtype.carrier)
+        out = np.empty(tuple(map(len, box)), self._dtype.storage_dtype)
         self.compute_into(box, arrays, out)
         return out
 
@@ -206,7 +206,7 @@ class _Scaled(Formula):
             table = _byte_values(dtype)
         if table is not None:
             return table.take(codes, mode="wrap")
-        if dtype.carrier.kind not in "iu" or dtype.is_float:
+        if dtype.storage_dtype.kind not in "iu" or dtype.is_float:
             return to_float32(codes, dtype)
         values = scratch_like(codes, np.float32, "values")
         np.copyto(values, codes, casting="unsafe")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from lazyckpt._engine.reading import fetch
-from lazyckpt._errors import CheckpointError, FormatError, blame
+from lazyckpt._base.errors import CheckpointError, FormatError, blame
+from lazyckpt._engine.fill import fetch
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Record
 

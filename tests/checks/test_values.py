@@ -10,6 +10,7 @@ import torch
 from omegaconf import OmegaConf
 
 import lazyckpt
+from lazyckpt._base.tuning import tuning
 from lazyckpt._cli.main import main
 
 
@@ -47,7 +48,7 @@ def test_what_does_not(saved):
 
 
 def test_a_structure_with_endless_paths(saved, monkeypatch):
-    monkeypatch.setattr("lazyckpt._checks.values._MOST_NODES", 1000)
+    monkeypatch.setattr(tuning, "max_compared_nodes", 1000)
     nested = [1]
     for _ in range(40):
         nested = [nested, nested]

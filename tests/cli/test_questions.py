@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lazyckpt
+from lazyckpt._base.tuning import tuning
 from lazyckpt._cli.main import main
 from tests.reference import Call, zip_with_pickle
 
@@ -97,7 +98,7 @@ def test_show_finds_objects_and_metadata(run, saved, tmp_path):
 
 
 def test_values_that_never_end_are_summarised(run, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("lazyckpt._display.values._MAX_REPEATED", 1000)
+    monkeypatch.setattr(tuning, "max_shown_repeats", 1000)
     path = zip_with_pickle(tmp_path / "endless.pt", b"}\x8c\x01k)" + b"2\x86" * 60 + b"s.")
     assert "[…]" in str(run("ls", path, "--json")["values"])
     ring = [1]
@@ -107,7 +108,7 @@ def test_values_that_never_end_are_summarised(run, saved, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 1e9), (1e200, 0), (1e-200, 0)])
 def test_the_deviation_and_the_norm_are_numpys(run, saved, monkeypatch, scale, offset):
-    monkeypatch.setattr("lazyckpt._checks.statistics._BLOCK_ELEMENTS", 64)
+    monkeypatch.setattr(tuning, "statistics_block", 64)
     values = np.sort(np.random.default_rng(0).normal(size=1000)) + offset
     shown = run("show", saved({"w": torch.from_numpy(np.append(values * scale, np.nan))}), "w", "--json")
     assert [shown["std"] / scale, shown["norm"] / scale] == pytest.approx([values.std(), np.linalg.norm(values)])

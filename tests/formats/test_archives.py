@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._streams import compressed, decoded
+from lazyckpt._base.tuning import tuning
+from lazyckpt._storage.streams import decompress
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
 KINDS = ["zip", "stored zip", "tar", "gztar", "bztar", "xztar"]
@@ -66,7 +67,7 @@ def test_stored_members_are_read_by_range(folder, tensors, kind):
 
 @pytest.mark.parametrize("kind", ["gztar", "xztar"])
 def test_a_load_decodes_a_compressed_tar_once(folder, tensors, monkeypatch, kind):
-    monkeypatch.setattr(compressed, "_HELD", 0)
+    monkeypatch.setattr(tuning, "max_decompressed_in_memory", 0)
     shuffled = sorted(tensors, key=lambda name: name[7] in "145")
     checkpoint = lazyckpt.open(path := packed(folder, kind))
     lazy = {name: checkpoint[name] for name in reversed(shuffled)}
@@ -78,10 +79,10 @@ def test_a_load_decodes_a_compressed_tar_once(folder, tensors, monkeypatch, kind
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda data: zip_of({"w.pt": data}, zipfile.ZIP_DEFLATED)])
 def test_a_slice_of_deflated_data_starts_from_a_bookmark(saved, monkeypatch, pack):
-    monkeypatch.setattr(compressed, "_HELD", 0)
-    monkeypatch.setattr(decoded, "_STEP", 100_000)
-    monkeypatch.setattr(decoded, "_BOOKMARK_SPACING", 100_000)
-    monkeypatch.setattr(decoded, "_MOST_BOOKMARKS", 30)
+    monkeypatch.setattr(tuning, "max_decompressed_in_memory", 0)
+    monkeypatch.setattr(tuning, "decode_step", 100_000)
+    monkeypatch.setattr(tuning, "bookmark_spacing", 100_000)
+    monkeypatch.setattr(tuning, "max_bookmarks", 30)
     weight = torch.randn(2000, 1000)
     checkpoint = lazyckpt.open(pack(saved(weight).read_bytes()))
     for row in (1999, 1500, 700, 1900, 3):
@@ -137,7 +138,7 @@ def test_nesting_has_a_limit(saved):
 
 
 def test_bombs(monkeypatch):
-    monkeypatch.setattr(compressed, "GIB", 1 << 20)
+    monkeypatch.setattr(decompress, "GIB", 1 << 20)
     part = gzip.compress(bytes(900_000))
     many = zip_of({f"{n}.gz": part for n in range(50)}, zipfile.ZIP_DEFLATED)
     for bomb in (gzip.compress(bytes(5 << 20)), zip_of({"w.pt": bytes(5 << 20)}, zipfile.ZIP_DEFLATED), many):

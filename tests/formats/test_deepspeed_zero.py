@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import lazyckpt
-from lazyckpt._storage.backend import NETWORK
+from lazyckpt._storage.remote.backend import NETWORK
 from tests.endpoint import Endpoint
 from tests.formats.deepspeed.layout import save_stage_3
 from tests.reference import assert_all_same, assert_reads_as, assert_same, rezip

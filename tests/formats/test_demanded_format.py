@@ -8,7 +8,7 @@ import torch
 
 import lazyckpt
 from lazyckpt._formats.containers.pickle.machine import Machine
-from lazyckpt._formats.table import FLAVOURS
+from lazyckpt._formats.registry import OUTPUT_FORMATS
 from tests.reference import assert_all_same
 
 ZEROS = {name: torch.zeros(100) for name in "abc"}
@@ -70,7 +70,7 @@ def test_no_other_file_stands_in_for_a_damaged_one(tmp_path):
         lazyckpt.open(tmp_path, format="safetensors")
 
 
-@pytest.mark.parametrize("name", ["pt", "torch", *(each.name for each in FLAVOURS if each.format == "torsh")])
+@pytest.mark.parametrize("name", ["pt", "torch", *(each.name for each in OUTPUT_FORMATS if each.format == "torsh")])
 def test_the_names_that_save_takes(name):
     lazyckpt.save(ONES, buffer := io.BytesIO(), format=name)
     assert_all_same(lazyckpt.open(buffer.getvalue(), format=name).load(), ONES)

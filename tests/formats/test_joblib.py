@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import lazyckpt
-from lazyckpt._streams import compressed
+from lazyckpt._base.tuning import tuning
+from lazyckpt._storage.streams import decompress
 from tests.reference import assert_all_same
 from tests.samples.joblib_formats import dumped
 
@@ -47,10 +48,10 @@ def test_files_from_before_arrays_were_aligned(monkeypatch):
     assert_all_same(lazyckpt.open(dumped(ARRAYS)).load(), ARRAYS)
 
 
-@pytest.mark.parametrize("held", [0, compressed._HELD])
+@pytest.mark.parametrize("held", [0, tuning.max_decompressed_in_memory])
 @pytest.mark.parametrize("codec", CODECS)
 def test_compressed(codec, held, monkeypatch):
-    monkeypatch.setattr(compressed, "_HELD", held)
+    monkeypatch.setattr(tuning, "max_decompressed_in_memory", held)
     data = dumped(ARRAYS, compress=(codec, 1))
     ck = lazyckpt.open(data)
     assert ck.format == "joblib"
@@ -74,7 +75,7 @@ def test_without_the_lz4_package(tmp_path, monkeypatch):
     def missing(module):
         raise ModuleNotFoundError(name="lz4")
 
-    monkeypatch.setattr("lazyckpt._errors.importlib", SimpleNamespace(import_module=missing))
+    monkeypatch.setattr("lazyckpt._base.errors.importlib", SimpleNamespace(import_module=missing))
     with pytest.raises(ModuleNotFoundError, match=r"lazyckpt\[lz4\]"):
         lazyckpt.open(tmp_path / "model.joblib")
     with pytest.raises(lazyckpt.FormatError, match="lz4"):
@@ -99,7 +100,7 @@ def test_what_unpacks_to_too_much(monkeypatch):
     data = dumped({"zeros": np.zeros(1_000_000)}, compress=("bz2", 1))
     with pytest.raises(lazyckpt.LimitError, match="max_file_bytes"):
         lazyckpt.open(data, limits=lazyckpt.Limits(max_file_bytes=1_000_000))
-    monkeypatch.setattr(compressed, "GIB", 1_000_000)
+    monkeypatch.setattr(decompress, "GIB", 1_000_000)
     with pytest.raises(lazyckpt.LimitError, match="unpack to over"):
         lazyckpt.open(data)
     assert lazyckpt.open(data, limits=lazyckpt.Limits(max_file_bytes=9_000_000)).nbytes == 8_000_000

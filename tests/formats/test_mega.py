@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import lazyckpt
-from lazyckpt._streams import decoded
+from lazyckpt._base.tuning import tuning
 from tests.reference import assert_all_same, assert_reads_as, assert_same, random_tensor
 from tests.samples.other_formats import mega, mega_kv, samples, with_overlay
 
@@ -132,7 +132,7 @@ def test_slices_leave_few_decoders_behind():
     for n, tensor in enumerate(checkpoint.values()):
         assert_same(tensor[0].numpy(), W[0] + n)
     held = [tensor for tensor in checkpoint.values() if tensor._record.blob.source._state is not None]
-    assert len(held) == decoded._MAX_PAUSED
+    assert len(held) == tuning.max_paused_decoders
     assert_same(checkpoint["0"][1:].numpy(), W[1:])
 
 

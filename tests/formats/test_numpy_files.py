@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lazyckpt
-from lazyckpt._storage.base import Costs
 from lazyckpt._storage.memory import BufferSource
+from lazyckpt._storage.source import Costs
 from tests.reference import PLAIN, assert_all_same, assert_same
 from tests.samples.array_formats import npy_bytes, npz_bytes, zip_bytes
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._formats.containers.pickle import shortcut
+from lazyckpt._base.tuning import tuning
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.records import Record
 from tests.reference import rezip
@@ -64,7 +64,7 @@ def parse(data, monkeypatch, with_shortcut):
     """The result, and the number of calls that the general loop made."""
     calls, call = [], Vocabulary.call
     with monkeypatch.context() as patch:
-        patch.setattr(shortcut, "_WORTH_IT", 0 if with_shortcut else 2**60)
+        patch.setattr(tuning, "min_pickle_for_shortcut", 0 if with_shortcut else 2**60)
         patch.setattr(Vocabulary, "call", lambda *args: calls.append(1) or call(*args))
         try:
             checkpoint = lazyckpt.open(data)

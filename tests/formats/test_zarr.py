@@ -15,8 +15,8 @@ import zstandard
 from zarr import codecs
 
 import lazyckpt
+from lazyckpt._base.sizes import MIB
 from lazyckpt._formats.zarr.chunks import ZarrGrid
-from lazyckpt._sizes import MIB
 from lazyckpt._storage.local.files import LocalFile, LocalLocation
 from tests.reference import PLAIN, assert_all_same, assert_same
 from tests.samples.array_formats import zipped_folder

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import lazyckpt
-from lazyckpt._api.internals import view_of
-from lazyckpt._engine import single
+from lazyckpt._engine import fast_paths
 from lazyckpt._engine.copies import Copy
 from lazyckpt._engine.expansion import Expansion, find_tiles
-from lazyckpt._engine.reading import fill
+from lazyckpt._engine.fill import fill
 from lazyckpt._index.dtypes import parse_dtype
-from lazyckpt._index.encodings import as_type
-from lazyckpt._index.reshaping import reshaped
-from lazyckpt._index.tiles import as_record, as_view, concatenated, stacked, tiled
+from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.reshape import reshaped
+from lazyckpt._index.encodings.tiles import as_record, as_view, concatenated, stacked, tiled
+from lazyckpt._tensor.tensor import view_of
 
 FLAT = np.arange(1 << 20, dtype=np.int32)
 
@@ -39,7 +39,7 @@ def flat(checkpoint):
 
 def read(tensor):
     view = as_view(tensor)
-    out = np.full(view.shape, -1, view.record.dtype.carrier)
+    out = np.full(view.shape, -1, view.record.dtype.storage_dtype)
     fill([Copy(view, out)])
     return out
 
@@ -149,7 +149,7 @@ def test_what_a_record_offers(flat, path):
     view, array = partitioned(flat)
     assert {source.name for source in view.record.sources()} == {str(path)}
     assert {checksum.digest for checksum in view.record.checksums()} == {flat.record.checksums()[0].digest}
-    assert (bytes(single.raw(view)), single.stored_size(view)) == (array.tobytes(), array.nbytes)
+    assert (bytes(fast_paths.raw(view)), fast_paths.stored_size(view)) == (array.tobytes(), array.nbytes)
     np.testing.assert_array_equal(read(pickle.loads(pickle.dumps(view))), array)
 
 

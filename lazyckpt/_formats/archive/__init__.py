@@ -5,17 +5,18 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
+from lazyckpt._base.limits import Limits
 from lazyckpt._formats import downloads, filenames, folders, numbered, opening, sharded, unsupported
 from lazyckpt._formats.archive.members import Contents, MemberFile, MemberLocation, Nesting, inner_path
 from lazyckpt._formats.containers import tar
 from lazyckpt._formats.containers.pickle import indexing
-from lazyckpt._formats.files import recognise
+from lazyckpt._formats.detection import recognise
 from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index, Pending, Record
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, Source
-from lazyckpt._streams.compressed import codec_of, decompressed
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.decompress import codec_of, decompressed
 from lazyckpt._tree.names import unique
 
 _CODECS = ("gzip", "bzip2", "xz")

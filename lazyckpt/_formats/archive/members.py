@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.errors import LimitError
+from lazyckpt._base.limits import Limits
 from lazyckpt._engine.checksums import WatchedFile
-from lazyckpt._errors import LimitError
 from lazyckpt._formats.containers.zip import Archive, Member
 from lazyckpt._index.records import Blob
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Location, Source
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.output import OutputFile
-from lazyckpt._streams.compressed import check_unpacked
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.decompress import check_unpacked
 
 DEEPEST = 3  # archives within archives, counting the outermost; a compressed tar is one
 _LONGEST_PATH = 64  # in parts, each of which costs a folder

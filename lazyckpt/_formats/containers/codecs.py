@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._errors import FormatError, require
-from lazyckpt._sizes import KIB
+from lazyckpt._base.errors import FormatError, require
+from lazyckpt._base.sizes import KIB
 
 _STREAMS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     "zlib": lambda config: zlib.decompressobj(),  # which HDF5 calls gzip

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 
 BLOCK = 512

@@ -5,17 +5,17 @@ import math
 import re
 from typing import Any
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.threads import run_parallel
+from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.fields import Fields, read_metadata
-from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.gguf import types
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.text import text_or_bytes
 from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, checked_shape
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._storage.base import Source, cut_short
-from lazyckpt._threads import run_parallel
+from lazyckpt._storage.source import Source, cut_short
 
 _VALUE_TYPES = dict(enumerate(["B", "b", "H", "h", "I", "i", "f", "?", "text", "array", "Q", "q", "d"]))
 _LEAST_ENTRY = 24  # bytes that a tensor takes in the directory
@@ -110,7 +110,7 @@ def join_parts(source: Source, index: Index, limits: Limits) -> Index:
         )
     siblings = Siblings(source, limits, "gguf")
     names = (f"{found[1]}-{other + 1:05}-of-{count:05}{found[4]}" for other in range(count) if other != number)
-    parts = run_parallel(Sibling.prepare, list(map(siblings.find, names)), SIDE_BY_SIDE)
+    parts = run_parallel(Sibling.prepare, list(map(siblings.find, names)), CONCURRENT_FILES)
     siblings.pin()
     parts.insert(int(found[2]) - 1, index)
     records = {name: record for part in parts for name, record in part.records.items()}

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyckpt._errors import CheckpointError, FormatError, require
+from lazyckpt._base.errors import CheckpointError, FormatError, require
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32
-from lazyckpt._index.encodings import Unreadable
-from lazyckpt._index.formula import Formula
-from lazyckpt._index.records import Blob, Box, Pick, Record, Shape, byte_record, positions, strided
-from lazyckpt._index.reshaping import Reshaped, reshaped
+from lazyckpt._index.encodings.basic import Unreadable
+from lazyckpt._index.encodings.formula import Formula
+from lazyckpt._index.encodings.reshape import Reshaped, reshaped
+from lazyckpt._index.records import AxisIndex, Blob, Box, Record, Shape, byte_record, positions, strided
 
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
 
@@ -105,7 +105,7 @@ class Blocks(Formula):
     def check_readable(self) -> None:
         _arithmetic(self._code)
 
-    def _cut(self, pick: Pick) -> tuple[Pick, slice | np.ndarray]:
+    def _cut(self, pick: AxisIndex) -> tuple[AxisIndex, slice | np.ndarray]:
         """The blocks of a row that hold some columns, and where those are among the blocks' values."""
         kind = _QUANTIZED[self._code]
         blocks: range | np.ndarray

@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from lazyckpt._base.errors import FormatError, blame, require
+from lazyckpt._base.limits import Limits
 from lazyckpt._engine.checksums import WatchedFile
-from lazyckpt._errors import FormatError, blame, require
 from lazyckpt._formats import sharded, text
 from lazyckpt._formats.containers.tar import is_tar
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Siblings
 from lazyckpt._index.records import Blob, Index
-from lazyckpt._limits import Limits
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.source import Source
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # A file may start with a block of its writer's own, as MATLAB's do. Its size is a power of two.

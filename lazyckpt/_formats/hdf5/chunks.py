@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from h5py import h5o, h5p, h5s, h5z
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.threads import Lock
 from lazyckpt._formats.containers.codecs import damaged, decompress, unshuffle, with_slack, without_fletcher32
 from lazyckpt._formats.hdf5.library import File, Guarded
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.grid import Cell, Chunk, Grid
+from lazyckpt._index.encodings.grid import Cell, Chunk, Grid
 from lazyckpt._index.records import Shape, byte_record
-from lazyckpt._limits import enforce
-from lazyckpt._threads import Lock
 
 FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
 _ALL_FILTERS = 0xFFFFFFFF  # as a mask of those that were skipped

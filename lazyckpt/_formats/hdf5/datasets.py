@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5s, h5t
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.hdf5.chunks import FILTERS, ChunkedDataset
 from lazyckpt._formats.hdf5.library import File
 from lazyckpt._index.dtypes import DTYPES, DType, from_numpy
-from lazyckpt._index.encodings import Unreadable, unreadable
+from lazyckpt._index.encodings.basic import Unreadable, unreadable
 from lazyckpt._index.records import Blob, Record, Shape, byte_record, checked_shape, strided
-from lazyckpt._streams.files import Held
+from lazyckpt._storage.streams.files import Held
 
 _BFLOAT16 = DTYPES["bfloat16"]
 _BFLOAT16_FIELDS = (15, 7, 8, 0, 7)  # the sign's place, and the place and width of the exponent and of the mantissa
@@ -36,7 +36,7 @@ class Datasets:
         if (dtype := self._dtypes[key]) is None:
             name = _CLASS_NAMES.get(stored.get_class(), "custom")
             return unreadable(f"HDF5's {name} types are not read", checked_shape(sizes), self._nothing, name)
-        if attributes.get("dtype") == "bfloat16" and dtype.carrier == "V2":  # as Keras marks it
+        if attributes.get("dtype") == "bfloat16" and dtype.storage_dtype == "V2":  # as Keras marks it
             dtype = _BFLOAT16
         record = self._laid_out(dataset, creation, path, dtype, checked_shape(sizes, dtype.itemsize))
         record.kind = "numpy"
@@ -73,7 +73,7 @@ class Datasets:
         chunk_shape = checked_shape(creation.get_chunk(), dtype.itemsize)
         if len(chunk_shape) != len(shape) or 0 in chunk_shape:
             raise FormatError(f"chunks of shape {chunk_shape} do not fit the shape {shape}")
-        fill = _fill_value(dataset, creation, dtype).view(dtype.stored).astype(dtype.carrier).reshape(())
+        fill = _fill_value(dataset, creation, dtype).view(dtype.stored).astype(dtype.storage_dtype).reshape(())
         grid = ChunkedDataset(self._file, path, dtype, shape, chunk_shape, fill, filters)
         return Record(dtype.native, shape, encoding=grid)
 
@@ -117,5 +117,5 @@ def _fill_value(dataset: Any, creation: Any, dtype: DType) -> np.ndarray:
     value = np.zeros(1, dataset.dtype)
     creation.get_fill_value(value)
     if value.itemsize != dtype.itemsize:  # h5py widens bfloat16
-        value = value.astype(dtype.numpy).view(dtype.carrier).astype(dtype.stored)
+        value = value.astype(dtype.numpy).view(dtype.storage_dtype).astype(dtype.stored)
     return value.view(np.uint8)

@@ -6,13 +6,13 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5t
 
-from lazyckpt._errors import FormatError, LimitError, blame
+from lazyckpt._base.errors import FormatError, LimitError, blame
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.hdf5.datasets import Datasets
 from lazyckpt._formats.hdf5.library import File
 from lazyckpt._formats.text import text_or_bytes
-from lazyckpt._index.encodings import unreadable
+from lazyckpt._index.encodings.basic import unreadable
 from lazyckpt._index.records import Blob, Index
-from lazyckpt._limits import Limits, enforce
 from lazyckpt._tree.names import name_leaves
 
 _MOST_HOPS = 16  # soft links on the way to one object, as in the library

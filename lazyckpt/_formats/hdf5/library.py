@@ -6,11 +6,11 @@ from typing import Any
 
 import h5py
 
-from lazyckpt._errors import CheckpointError, FormatError
+from lazyckpt._base.errors import CheckpointError, FormatError
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._index.records import Blob
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._storage.base import cut_short
-from lazyckpt._streams.files import Buffered, SourceFile
+from lazyckpt._storage.source import cut_short
+from lazyckpt._storage.streams.files import Buffered, SourceFile
 
 _SIGNATURE_SIZE = 8
 _NO_FREE_BLOCK = 1  # ends the free list of a local heap

@@ -4,17 +4,17 @@ import re
 from operator import itemgetter
 from typing import Any
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._formats.mega import tensorplay
 from lazyckpt._formats.mega.header import KV_MAGIC, MAGIC, DirectoryEntry, Extent, read_header
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.safetensors import array_form, coded_record
 from lazyckpt._index.dtypes import BYTE
-from lazyckpt._index.encodings import Unreadable
+from lazyckpt._index.encodings.basic import Unreadable
 from lazyckpt._index.records import Blob, Checksum, ChecksummedBlob, Index, Record, byte_record
-from lazyckpt._storage.base import Source
-from lazyckpt._streams.decoded import Decoded, Zstd
-from lazyckpt._streams.derived import Checked, Joined, SubRange, Unshuffled
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.decoded import Decoded, Zstd
+from lazyckpt._storage.streams.range import Checked, Joined, SubRange, Unshuffled
 
 _MAX_WIDTH = 16  # that of the widest element, and each byte of it may need a decoder
 

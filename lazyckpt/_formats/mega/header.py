@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.limits import enforce
 from lazyckpt._formats.fields import Fields, checked_rank, read_metadata
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.safetensors import measure
 from lazyckpt._index.records import Blob, Shape
-from lazyckpt._limits import enforce
-from lazyckpt._storage.base import cut_short
+from lazyckpt._storage.source import cut_short
 
 MAGIC, KV_MAGIC, _FOOTER_MAGIC = b"MEGA", b"MGKV", b"MGTF"
 START = struct.Struct("<4sIQQ")

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError, LimitError, blame
+from lazyckpt._base.errors import FormatError, LimitError, blame
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.mega.header import DirectoryEntry
 from lazyckpt._formats.text import decode_json
 from lazyckpt._index.records import Record
-from lazyckpt._limits import Limits, enforce
 from lazyckpt._tree.names import name_leaves, unique
 
 #: The keys that make a one-key object of the layout stand for something else.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.limits import Limits
 from lazyckpt._formats.mega import header
 from lazyckpt._formats.mega.tensorplay import MARKS
 from lazyckpt._formats.safetensors import dtype_code
@@ -15,9 +16,8 @@ from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
-from lazyckpt._limits import Limits
 from lazyckpt._storage.output import OutputFile
-from lazyckpt._streams.derived import new_hash
+from lazyckpt._storage.streams.range import new_hash
 from lazyckpt._tree.unfolding import Unfolding
 
 _LACKING = ("C64", "F8_E4M3FNUZ", "F8_E5M2FNUZ")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from lazyckpt._errors import FormatError, LimitError
+from lazyckpt._base.errors import FormatError, LimitError
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats import npy, npz, text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index, Record, Shape
-from lazyckpt._limits import Limits, enforce
 
 _GRADIENT = re.compile(r"(.*)gradients/([^/]+)/samples", re.DOTALL)
 
@@ -23,7 +23,7 @@ def are_labels(dtype: np.dtype, shape: Shape) -> bool:
 
 
 def _has_labels(header: npy.ArrayHeader) -> bool:
-    return header.dtype is not None and are_labels(header.dtype.carrier, header.shape)
+    return header.dtype is not None and are_labels(header.dtype.storage_dtype, header.shape)
 
 
 def matches(probe: Probe) -> bool:
@@ -114,7 +114,7 @@ class _Assembler:
 
     def labels(self, name: str, rows: int | None) -> Record:
         record = self._take(name)
-        if not are_labels(record.dtype.carrier, record.shape):
+        if not are_labels(record.dtype.storage_dtype, record.shape):
             raise FormatError(f"the member {name!r} does not hold labels")
         if rows not in (None, record.shape[0]):
             raise FormatError(f"the labels {name!r} have {record.shape[0]:,} rows for an axis of {rows:,}")

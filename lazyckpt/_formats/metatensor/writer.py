@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
+from lazyckpt._base.limits import Limits
 from lazyckpt._formats.containers.zip.writer import ZipWriter
 from lazyckpt._formats.metatensor import are_labels, assemble
 from lazyckpt._formats.npy import writer as npy
@@ -16,7 +17,6 @@ from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
-from lazyckpt._limits import Limits
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._tree.nodes import is_tensor
 
@@ -29,7 +29,7 @@ class Metatensor(FileWriter):
 
     @classmethod
     def holds(cls, dtype: DType) -> bool:
-        return npy.numpy_holds(dtype) and (dtype.in_torch or are_labels(dtype.carrier, (0,)))
+        return npy.numpy_holds(dtype) and (dtype.in_torch or are_labels(dtype.storage_dtype, (0,)))
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
@@ -51,7 +51,7 @@ class Metatensor(FileWriter):
                 raise ValueError(f"this is not a TensorMap or TensorBlock: {error}") from None
             _check_alike(tree["blocks"] if "keys" in tree else [tree])
             members = dict(_members(tree))  # in the present layout, whichever it came in
-        elif not are_labels(members[""].dtype.carrier, members[""].shape):
+        elif not are_labels(members[""].dtype.storage_dtype, members[""].shape):
             raise ValueError("a lone array in a metatensor file must be Labels: one axis of int32 fields")
         self._members = {name: (_header(tensor), tensor) for name, tensor in members.items()}
         npz.check_names(self._members)
@@ -147,14 +147,16 @@ def _signature(block: dict[str, Any], dtype: DType) -> Any:
             f"tensor {values.name!r} is {values.dtype.name}; a block and its gradients have one numeric type"
         )
     for gradient in gradients.values():
-        if gradient["samples"].dtype.carrier.names[:1] != ("sample",):
+        if gradient["samples"].dtype.storage_dtype.names[:1] != ("sample",):
             raise ValueError(f"the first dimension of {gradient['samples'].name!r} must be called 'sample'")
-    names = [labels.dtype.carrier.names for labels in (block["samples"], *block["components"], block["properties"])]
+    names = [
+        labels.dtype.storage_dtype.names for labels in (block["samples"], *block["components"], block["properties"])
+    ]
     return dtype, names, {parameter: _signature(gradient, dtype) for parameter, gradient in gradients.items()}
 
 
 def _header(tensor: TensorToWrite) -> bytes:
-    for name in tensor.dtype.carrier.names or ():
+    for name in tensor.dtype.storage_dtype.names or ():
         if not (name.isascii() and name.isidentifier()):
             raise ValueError(f"tensor {tensor.name!r}: the name of a dimension is an ASCII identifier, unlike {name!r}")
     described = npy.descr(tensor)

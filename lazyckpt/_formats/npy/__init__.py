@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyckpt._errors import FormatError, LimitError
+from lazyckpt._base.errors import FormatError, LimitError
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import DTYPES, DType, from_numpy
 from lazyckpt._index.records import Blob, Index, Record, Shape, c_strides, checked_shape
-from lazyckpt._limits import enforce
-from lazyckpt._sizes import KIB
-from lazyckpt._storage.base import cut_short
+from lazyckpt._storage.source import cut_short
 
 MAGIC = b"\x93NUMPY"
 _MAX_NESTING = 48

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary

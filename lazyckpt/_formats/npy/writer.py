@@ -14,11 +14,11 @@ from lazyckpt._storage.output import OutputFile
 
 def numpy_holds(dtype: DType) -> bool:
     """numpy would write the types of ml_dtypes as bytes of no type, and read them back so."""
-    return not dtype.in_ml_dtypes and not dtype.is_packed and dtype.carrier.isbuiltin != 2
+    return not dtype.in_ml_dtypes and not dtype.is_packed and dtype.storage_dtype.isbuiltin != 2
 
 
 def descr(tensor: TensorToWrite) -> object:
-    dtype = tensor.dtype.carrier.newbyteorder("<")
+    dtype = tensor.dtype.storage_dtype.newbyteorder("<")
     with suppress(ValueError, TypeError):
         described = np.lib.format.dtype_to_descr(dtype)
         if np.lib.format.descr_to_dtype(described) == dtype and (dtype.itemsize or 0 in tensor.shape):

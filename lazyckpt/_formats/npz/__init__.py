@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import LimitError, blame
+from lazyckpt._base.errors import LimitError, blame
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.sizes import MIB
 from lazyckpt._formats import npy
 from lazyckpt._formats.containers.zip import Member
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Index, Record, byte_record
-from lazyckpt._limits import enforce
-from lazyckpt._sizes import MIB
 from lazyckpt._tree.names import unique
 
 _USUAL_HEADER = 256

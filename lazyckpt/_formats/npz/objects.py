@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lazyckpt._errors import FormatError, IntegrityError, LimitError
+from lazyckpt._base.errors import FormatError, IntegrityError, LimitError
+from lazyckpt._base.warnings import warn
 from lazyckpt._formats.containers.pickle import indexing, prices
 from lazyckpt._formats.containers.zip import Member
 from lazyckpt._formats.npy import ArrayHeader
@@ -11,7 +12,6 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Checksum, Record
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.values import Opaque
-from lazyckpt._warnings import warn
 
 
 class Pickles:

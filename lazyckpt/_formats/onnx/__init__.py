@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lazyckpt._errors import FormatError, LimitError, blame
+from lazyckpt._base.errors import FormatError, LimitError, blame
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.threads import run_parallel
+from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.fields import Fields
-from lazyckpt._formats.files import SIDE_BY_SIDE
 from lazyckpt._formats.onnx import wire
 from lazyckpt._formats.onnx.tensors import Repeated, Tensor, listed_numbers, read_tensor
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
-from lazyckpt._index.encodings import unreadable
+from lazyckpt._index.encodings.basic import unreadable
 from lazyckpt._index.records import Blob, Index, Record, checked_shape
-from lazyckpt._limits import enforce
-from lazyckpt._storage.base import Source, cut_short
-from lazyckpt._threads import run_parallel
+from lazyckpt._storage.source import Source, cut_short
 from lazyckpt._tree.names import unique
 
 # There is no magic number. The first field is the IR version, and the second is one that a model may have next.
@@ -216,7 +216,7 @@ def _open_files(probe: Probe, names: set[str]) -> dict[str, Source | str]:
         except (FileNotFoundError, IsADirectoryError):
             return f"the file with its data, {found[name].location.name}, is missing"
 
-    return causes | dict(zip(found, run_parallel(opened, list(found), SIDE_BY_SIDE)))
+    return causes | dict(zip(found, run_parallel(opened, list(found), CONCURRENT_FILES)))
 
 
 def _external_range(tensor: Tensor, files: dict[str, Source | str]) -> Blob:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.fields import Fields, checked_rank
 from lazyckpt._formats.onnx import wire
 from lazyckpt._index.dtypes import BYTE, DTYPES, E2M1, FLOAT32, DType
-from lazyckpt._index.encodings import PackedBits, unreadable
-from lazyckpt._index.formula import Formula
+from lazyckpt._index.encodings.basic import PackedBits, unreadable
+from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.records import Blob, Box, Record, Shape, byte_record, checked_shape, positions, strided
-from lazyckpt._storage.base import OpenState
 from lazyckpt._storage.memory import BufferSource
+from lazyckpt._storage.state import OpenState
 
 #: By ONNX's number for each.
 _TYPES = [
@@ -120,7 +120,7 @@ class Tensor:
             return unreadable(f"ONNX's {what} are not read", shape, blob, name)
         if name not in _NARROW:
             return _stored(dtype, shape, blob, number, may_be_longer=self._is_open_ended)
-        values = _NARROW[name][1].astype(dtype.carrier)
+        values = _NARROW[name][1].astype(dtype.storage_dtype)
         bits = len(values).bit_length() - 1
         packed = _stored(BYTE, (-(-math.prod(shape) * bits // 8),), blob, number, may_be_longer=self._is_open_ended)
         codes = Record(BYTE, shape, encoding=PackedBits(packed, shape, bits))
@@ -203,7 +203,7 @@ class _Varints(Formula):
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
         bits = np.empty(self._shape, f"u{self._dtype.itemsize}")
         wire.decode_varints(arrays[0], bits.reshape(-1))
-        values = bits.astype(bool) if self._dtype.name == "bool" else bits.view(self._dtype.carrier)
+        values = bits.astype(bool) if self._dtype.name == "bool" else bits.view(self._dtype.storage_dtype)
         return np.asarray(values[np.ix_(*map(positions, box))])
 
 

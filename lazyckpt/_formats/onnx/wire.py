@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
+from lazyckpt._base.sizes import MIB
 from lazyckpt._formats.fields import LONGEST_VARINT, Fields
-from lazyckpt._sizes import MIB
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 _WIDTHS = {FIXED64: 8, FIXED32: 4}

@@ -5,18 +5,18 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError, blame, require
+from lazyckpt._base.errors import FormatError, blame, require
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.threads import Lock, run_parallel
 from lazyckpt._formats import text
-from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.orbax.ocdbt import MANIFEST, OcdbtLookup
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import path_within
 from lazyckpt._formats.zarr.lookup import ChunkLookup, FolderLookup
-from lazyckpt._index.encodings import unreadable
+from lazyckpt._index.encodings.basic import unreadable
 from lazyckpt._index.records import Blob, Index
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._storage.base import Location
-from lazyckpt._threads import Lock, run_parallel
+from lazyckpt._storage.location import Location
 from lazyckpt._tree.names import name_leaves
 
 _TREE, _ABOUT, _STRINGS = "_METADATA", "_CHECKPOINT_METADATA", "_strings.json"
@@ -92,7 +92,7 @@ class _Reader:
         enforce(self._limits, "max_tensors", len(leaves), "the number of tensors")
         has_text = any(leaf.value_metadata.value_type == "string" for leaf in leaves)
         strings = self._optional(_STRINGS) if has_text else {}
-        workers = SIDE_BY_SIDE if self._arrays is self._files and self._nothing.source.costs.remote else 1
+        workers = CONCURRENT_FILES if self._arrays is self._files and self._nothing.source.costs.remote else 1
         tree = _nested(leaves, run_parallel(lambda leaf: self._value(leaf, strings), leaves, workers), self._limits)
         metadata = self._optional(_ABOUT)
         if self._tree.custom_metadata:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from lazyckpt._errors import CheckpointError, FormatError, blame, require
-from lazyckpt._formats.files import SIDE_BY_SIDE
+from lazyckpt._base.errors import CheckpointError, FormatError, blame, require
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.threads import run_parallel
+from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._index.records import Blob
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._storage.base import Source, cut_short
-from lazyckpt._streams.files import Held
-from lazyckpt._threads import run_parallel
+from lazyckpt._storage.source import Source, cut_short
+from lazyckpt._storage.streams.files import Held
 
 MANIFEST = "manifest.ocdbt"
 _ENTRY_BYTES = 128  # what an entry takes in memory, besides its key and value
@@ -74,7 +74,7 @@ class _Walk:
                     raise FormatError("the OCDBT database leads to one of its nodes twice")
                 seen.add(place)
                 self._spend(place.size)
-            nodes = run_parallel(lambda pair: _decode(pair[0].blob(), pair[1]), places, SIDE_BY_SIDE)
+            nodes = run_parallel(lambda pair: _decode(pair[0].blob(), pair[1]), places, CONCURRENT_FILES)
             below = []
             for (prefix, _), node in zip(level, nodes):
                 for entry in node["entries"]:

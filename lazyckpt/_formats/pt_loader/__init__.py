@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.sizes import KIB
 from lazyckpt._formats import safetensors, text
 from lazyckpt._formats.containers.yaml import decode_yaml
 from lazyckpt._formats.probe import Probe
@@ -27,9 +29,7 @@ from lazyckpt._index.records import (
     byte_record,
     checked_shape,
 )
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._sizes import KIB
-from lazyckpt._streams.derived import Checked
+from lazyckpt._storage.streams.range import Checked
 
 _FIELD = re.compile(
     r"""(?m)(^|[{,])[ \t]*["']?(format_version|source_(file|sha256)|safetensors_files?|created_at_unix)["']?[ \t]*:"""

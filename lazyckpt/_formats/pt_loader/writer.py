@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.tensor import LazyTensor
 from lazyckpt._formats.containers.yaml.writer import Yaml
 from lazyckpt._formats.safetensors import dtype_code
 from lazyckpt._formats.writing import Contents
@@ -16,8 +15,9 @@ from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Blob, Shape, byte_record, c_strides
-from lazyckpt._storage.base import Source
-from lazyckpt._streams.derived import underlying
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.range import underlying
+from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.nodes import children, is_tensor
 from lazyckpt._tree.unfolding import Unfolding
 from lazyckpt._tree.values import Opaque

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.text import within_depth
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType
-from lazyckpt._index.encodings import Unreadable
+from lazyckpt._index.encodings.basic import Unreadable
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
-from lazyckpt._storage.base import cut_short
+from lazyckpt._storage.source import cut_short
 
 CODES = {
     "BOOL": "bool",

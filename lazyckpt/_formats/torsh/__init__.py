@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats import safetensors, text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.torsh import binary, json

@@ -4,13 +4,13 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from lazyckpt._errors import CheckpointError, FormatError, blame
+from lazyckpt._base.errors import CheckpointError, FormatError, blame
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.fields import Fields, checked_rank
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.records import Blob, Index, Record, Shape, checked_shape
-from lazyckpt._limits import enforce
-from lazyckpt._sizes import KIB
 
 #: The text fields of the metadata record, in order. A list of tags follows them.
 TEXT_FIELDS = ("architecture", "version", "created_at", "framework_version")

@@ -9,16 +9,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lazyckpt._errors import FormatError, blame
+from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._base.limits import enforce
+from lazyckpt._base.sizes import MIB
+from lazyckpt._base.threads import Lock
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.records import Blob, Index, Record, checked_shape
-from lazyckpt._limits import enforce
-from lazyckpt._sizes import MIB
-from lazyckpt._storage.base import Source
-from lazyckpt._streams.derived import Derived
-from lazyckpt._threads import Lock
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.range import Derived
 
 _OPENING = re.compile(r'\s*\{\s*"parameters"\s*:\s*\{')
 _HINT = re.compile(r'"(parameters|config|framework_version|created_at)"\s*:')

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.warnings import warn
 from lazyckpt._formats.safetensors.writer import Safetensors
 from lazyckpt._formats.torsh import unpack_metadata
 from lazyckpt._formats.torsh.binary import F32, TEXT_FIELDS, WIDTHS
@@ -16,7 +17,6 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._version import __version__
-from lazyckpt._warnings import warn
 
 _AT_ONCE = 1 << 16  # numbers turned into text
 _LONGEST_NUMBER = 26  # with its separator

@@ -23,7 +23,7 @@ from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
-from lazyckpt._storage.base import Location
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.output import OutputFile
 
 

@@ -11,25 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyckpt._batching import batched
+from lazyckpt._base.errors import blame
+from lazyckpt._base.prefetch import batched
+from lazyckpt._base.threads import Background, check_cancelled
+from lazyckpt._base.tuning import tuning
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._engine.copies import Convert, Copy
 from lazyckpt._engine.expansion import find_tiles
+from lazyckpt._engine.fill import fill
 from lazyckpt._engine.memory import as_bytes, empty
-from lazyckpt._engine.reading import fill
 from lazyckpt._engine.reordering import Spill, runs_across
-from lazyckpt._errors import blame
 from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
 from lazyckpt._index.view import View, blocks
-from lazyckpt._sizes import MIB
 from lazyckpt._storage.output import OutputFile
-from lazyckpt._threads import Background, check_cancelled
 
-_BATCH = 8 * MIB  # read in one plan
-_ACROSS = 32 * MIB  # a transposed tensor of up to this size is rearranged in memory, and a larger one in a file
-_AHEAD = 56 * MIB
 _MOST_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
 _CAST_ELEMENTS = 1 << 18
 _ALIGNMENT = 64
@@ -144,7 +141,9 @@ class TensorStream:
 
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
         spills: list[Spill] = []
-        groups = batched(self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), _BATCH, _MOST_CHUNKS)
+        groups = batched(
+            self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), tuning.save_batch, _MOST_CHUNKS
+        )
         batches = map(_Chunks, groups)
         following = next(batches, None)
         reading: deque[tuple[_Chunks, np.ndarray, Background[None]]] = deque()
@@ -154,12 +153,14 @@ class TensorStream:
             nonlocal following
             while following is not None:
                 ahead = held + sum(len(buffer) + batch.scratch for batch, buffer, _ in reading)
-                if reading and (following.in_turn or ahead + following.size + following.scratch > _AHEAD):
+                if reading and (
+                    following.in_turn or ahead + following.size + following.scratch > tuning.save_read_ahead
+                ):
                     return
-                if following.size > _BATCH:
+                if following.size > tuning.save_batch:
                     spare.clear()
                 with blame(None, following.chunks[0].tensor.name):
-                    buffer = spare.pop() if spare else empty((max(following.size, _BATCH),), _BYTE)
+                    buffer = spare.pop() if spare else empty((max(following.size, tuning.save_batch),), _BYTE)
                 reading.append((following, buffer, Background(partial(self._read, following, buffer))))
                 following = next(batches, None)
 
@@ -177,9 +178,9 @@ class TensorStream:
                 read_ahead(len(buffer))
                 for chunk, values in batch.within(buffer):
                     data = as_bytes(values).data
-                    step = _BATCH - _BATCH % chunk.tensor.dtype.itemsize or len(data)
+                    step = tuning.save_batch - tuning.save_batch % chunk.tensor.dtype.itemsize or len(data)
                     yield from (data[start : start + step] for start in range(0, len(data), step))
-                if len(buffer) == _BATCH:
+                if len(buffer) == tuning.save_batch:
                     spare.append(buffer)
         finally:
             finding.cancel()
@@ -196,10 +197,12 @@ class TensorStream:
             view, spill = tensor.view, None
             if view is not None and runs_across(view, most):
                 most, in_turn = view.size, True
-                if view.size * width > _ACROSS:
+                if view.size * width > tuning.max_transposed_in_memory:
                     spill = Spill(view, _written_type(tensor), self._converter(tensor))
                     spills.append(spill)
-                    most = max(1, _ACROSS // 2 // width)  # one chunk is written while the next is read
+                    most = max(
+                        1, tuning.max_transposed_in_memory // 2 // width
+                    )  # one chunk is written while the next is read
             for block in blocks(tensor.shape, most):
                 shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
                 yield _Chunk(tensor, block, shape, in_turn, spill)
@@ -225,8 +228,8 @@ class TensorStream:
                 np.copyto(out, values)
                 continue
             for block in blocks(chunk.shape, _CAST_ELEMENTS):
-                part = np.require(values[(*block, ...)], tensor.source_dtype.carrier, ["C", "A"]).reshape(-1)
-                result = np.empty(part.shape, tensor.dtype.carrier)
+                part = np.require(values[(*block, ...)], tensor.source_dtype.storage_dtype, ["C", "A"]).reshape(-1)
+                result = np.empty(part.shape, tensor.dtype.storage_dtype)
                 convert(part, result)
                 out[(*block, ...)] = result.reshape(out[(*block, ...)].shape)
         fill(copies)
@@ -241,7 +244,7 @@ class TensorStream:
 
 
 def _written_type(tensor: TensorToWrite) -> np.dtype:
-    return tensor.dtype.carrier.newbyteorder("<")
+    return tensor.dtype.storage_dtype.newbyteorder("<")
 
 
 def _width(tensor: TensorToWrite) -> int:
@@ -258,7 +261,7 @@ def _transparent_parts(tensor: TensorToWrite) -> Iterable[View]:
 
 def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
     """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
-    view, usual = tensor.view, max(1, _BATCH // _width(tensor))
+    view, usual = tensor.view, max(1, tuning.save_batch // _width(tensor))
     if view is None:
         return usual, False
     encoding = view.record.encoding
@@ -266,4 +269,4 @@ def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
         # Cutting it up repeats the work. That is worth it only where little is stored.
         return (usual if view.record.sparse else view.size), True
     in_turn = any(source.costs.sequential for source in view.record.sources())
-    return (max(1, encoding.portion(usual)) if encoding else usual), in_turn
+    return (max(1, encoding.batch_size(usual)) if encoding else usual), in_turn

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._api.tensor import LazyTensor, view_of
 from lazyckpt._frameworks.bits import dtype_of, record_in_memory
 from lazyckpt._index.casts import check_castable
 from lazyckpt._index.dtypes import BYTE, FLOAT32, DType
-from lazyckpt._index.encodings import Meta, PackedBits, Quantized
+from lazyckpt._index.encodings.basic import Meta, PackedBits, Quantized
+from lazyckpt._index.encodings.sparse import Sparse
 from lazyckpt._index.records import Record
-from lazyckpt._index.sparse import Sparse
 from lazyckpt._index.view import View
+from lazyckpt._tensor.tensor import LazyTensor, view_of
 from lazyckpt._tree.nodes import TensorLeaf, is_torch_tensor
 
 #: The bits of a code, for the quantized types that pack several into a byte.

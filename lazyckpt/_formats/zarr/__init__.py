@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from lazyckpt._errors import FormatError, LimitError, blame, require
+from lazyckpt._base.errors import FormatError, LimitError, blame, require
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.sizes import MIB
+from lazyckpt._base.threads import Lock, run_parallel
 from lazyckpt._formats import text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, MEMBERS, lost, without_notes
 from lazyckpt._formats.zarr.lookup import FolderLookup, ZipLookup
 from lazyckpt._index.records import Blob, Index
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._sizes import MIB
-from lazyckpt._storage.base import Location, Source
-from lazyckpt._threads import Lock, run_parallel
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
 from lazyckpt._tree.names import name_leaves
 
 _VERSIONS = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}
@@ -67,7 +68,7 @@ class _GroupOrArray(NamedTuple):
 
 
 class _Hierarchy:
-    """Goes down level by level, and reads the documents of each side by side."""
+    """Goes down level by level, and reads the documents of each concurrently."""
 
     def __init__(self, lookup: FolderLookup | ZipLookup, limits: Limits, zipped: Source | None = None) -> None:
         self._lookup = lookup

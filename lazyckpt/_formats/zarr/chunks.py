@@ -8,15 +8,15 @@ import numpy as np
 from zarr.codecs import ShardingCodec
 from zarr.core.array import parse_array_metadata
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.zarr import codecs
 from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, lost
 from lazyckpt._formats.zarr.lookup import ChunkLookup
 from lazyckpt._index.dtypes import BYTE, DTYPES, from_numpy
-from lazyckpt._index.encodings import Unreadable
-from lazyckpt._index.grid import Cell, Chunk, Grid
+from lazyckpt._index.encodings.basic import Unreadable
+from lazyckpt._index.encodings.grid import Cell, Chunk, Grid
 from lazyckpt._index.records import Blob, Encoding, Record, byte_record, checked_shape
-from lazyckpt._limits import Limits, enforce
 from lazyckpt._tree.values import Opaque
 
 _OBJECT_TYPES = ("|O", "string", "bytes", "variable_length_bytes")
@@ -93,7 +93,7 @@ class ZarrGrid(Grid):
         plain = self._decoder.plain
         self._is_plain = plain is not None and plain == dtype.numpy
         group_shape = self._shards.counts if self._shards else (1,) * len(in_file)
-        fill_value = np.asarray(spec.fill_value, dtype.numpy).view(dtype.carrier)
+        fill_value = np.asarray(spec.fill_value, dtype.numpy).view(dtype.storage_dtype)
         index = byte_record(blob, 0, blob.size)
         super().__init__(index, dtype, metadata.shape, metadata.chunks, group_shape, fill_value, limits)
 
@@ -125,7 +125,7 @@ class ZarrGrid(Grid):
         return [Chunk(blob, *found, self._is_plain) if found else None for found in ranges]
 
     def decode_chunk(self, chunk: Chunk, data: np.ndarray) -> np.ndarray:
-        return np.asarray(self._decoder(data), self.dtype.numpy).view(self.dtype.carrier)
+        return np.asarray(self._decoder(data), self.dtype.numpy).view(self.dtype.storage_dtype)
 
     def confirm(self) -> None:
         """The chunks of a store that was removed or rewritten would pass for fill values, or for this array's."""

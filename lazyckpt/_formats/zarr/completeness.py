@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 
 #: Of an array: true if every chunk was written, even one that equals the fill value.
 ALL_CHUNKS = "lazyckpt.all_chunks_written"

@@ -3,12 +3,12 @@
 import copy
 from typing import Protocol
 
+from lazyckpt._base.errors import SourceChangedError
 from lazyckpt._engine.checksums import WatchedFile
-from lazyckpt._errors import SourceChangedError
 from lazyckpt._formats import downloads
 from lazyckpt._formats.containers.zip import Archive, Member
 from lazyckpt._index.records import Blob, Checksum
-from lazyckpt._storage.base import Location
+from lazyckpt._storage.location import Location
 
 
 class ChunkLookup(Protocol):

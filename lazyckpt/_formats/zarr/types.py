@@ -57,7 +57,7 @@ class _Float(ZDType[Any, Any], HasItemSize):
 
     def _from_bits(self, bits: int) -> Any:
         dtype = DTYPES[self._zarr_v3_name]
-        return np.array(bits, dtype.carrier).view(dtype.numpy)[()]
+        return np.array(bits, dtype.storage_dtype).view(dtype.numpy)[()]
 
     def default_scalar(self) -> Any:
         return self._from_bits(0)  # float8_e8m0fnu has no zero

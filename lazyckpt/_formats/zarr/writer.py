@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._errors import require
+from lazyckpt._base.errors import require
+from lazyckpt._base.sizes import MIB
+from lazyckpt._base.threads import Background
 from lazyckpt._formats.writing import Contents, FolderWriter
 from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._formats.writing.tensor import TensorToWrite
@@ -18,9 +20,7 @@ from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, MEMBERS, without_not
 from lazyckpt._formats.zarr.ownership import own_files
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index, Shape
-from lazyckpt._sizes import MIB
-from lazyckpt._storage.base import Location
-from lazyckpt._threads import Background
+from lazyckpt._storage.location import Location
 from lazyckpt._tree.nodes import children
 from lazyckpt._tree.walk import walk
 
@@ -37,7 +37,7 @@ class Zarr(FolderWriter):
 
     @classmethod
     def holds(cls, dtype: DType) -> bool:
-        return not dtype.is_packed and (dtype.in_torch or dtype.carrier.kind in "mMSUV")
+        return not dtype.is_packed and (dtype.in_torch or dtype.storage_dtype.kind in "mMSUV")
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
@@ -99,8 +99,8 @@ class Zarr(FolderWriter):
                     taken, left = left[: len(data) - filled], left[len(data) - filled :]
                     data[filled : filled + len(taken)] = taken
                     filled += len(taken)
-                carrier = tensor.dtype.carrier
-                values = np.ndarray(shape, carrier.newbyteorder("<"), data).astype(carrier, copy=False)
+                storage_dtype = tensor.dtype.storage_dtype
+                values = np.ndarray(shape, storage_dtype.newbyteorder("<"), data).astype(storage_dtype, copy=False)
                 yield partial(_put_block, folder, path, document, block, values.view(tensor.dtype.numpy))
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 
-from lazyckpt import _machine
+from lazyckpt._base import system
 from lazyckpt._storage import claims
 from lazyckpt._storage.local import locks
 
@@ -36,7 +36,7 @@ class FileClaim(claims.Claim):
             return True
 
     def _is_shared(self) -> bool:
-        return _machine.is_network_filesystem(os.stat(self._folder).st_dev)
+        return system.is_network_filesystem(os.stat(self._folder).st_dev)
 
     def _renew(self) -> None:
         os.utime(self._path)

@@ -14,16 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt import _machine
-from lazyckpt._sizes import MIB
+from lazyckpt._base import system
+from lazyckpt._base.threads import Lock
+from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import pages
-from lazyckpt._storage.base import OpenState
-from lazyckpt._threads import Lock
+from lazyckpt._storage.state import OpenState
 
 _BLOCK = 4096  # direct I/O wants offsets, lengths and addresses in whole blocks
 _IN_PLACE_FROM = 16 * _BLOCK  # a shorter buffer is not worth its own entry in a direct read
-_ORDINARY_TRIAL = 512 * MIB  # a shorter read is over too soon to gain much
-_DIRECT_TRIAL = 64 * MIB  # kept short, since the next process has to read these bytes again
 _WORTHWHILE = 2  # times as fast: direct I/O then wins even if the file is loaded twice
 
 _bounce = pages.Scratch()
@@ -63,8 +61,8 @@ class DirectChoice:
         self._demanded = demanded
         self._sizes: dict[tuple[int, int], int] = {}  # by device and inode
         self._total_size = 0
-        self._has_other_ranks = _machine.has_other_ranks()
-        self._ordinary, self._direct = _Trial(_ORDINARY_TRIAL), _Trial(_DIRECT_TRIAL)
+        self._has_other_ranks = system.has_other_ranks()
+        self._ordinary, self._direct = _Trial(tuning.buffered_trial), _Trial(tuning.direct_trial)
         self._lock = Lock()
 
     @staticmethod
@@ -82,12 +80,12 @@ class DirectChoice:
             return False
         if self._demanded is not None:
             return self._demanded
-        return not self._has_other_ranks and not _machine.is_network_filesystem(device)
+        return not self._has_other_ranks and not system.is_network_filesystem(device)
 
     def is_needed(self) -> bool:
         """Whether it is used, where it is allowed, however slow it is and however often the bytes are read."""
         # The page cache has to share the memory with the tensors that are read through it.
-        return bool(self._demanded) or 2 * self._total_size > _machine.memory()
+        return bool(self._demanded) or 2 * self._total_size > system.memory()
 
     def pays(self) -> bool:
         """For the next read of uncached bytes, where it is allowed."""

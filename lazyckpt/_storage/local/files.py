@@ -16,19 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt import _machine
-from lazyckpt._errors import FormatError, SourceChangedError, blame
-from lazyckpt._sizes import KIB, MIB
+from lazyckpt._base import system
+from lazyckpt._base.errors import FormatError, SourceChangedError, blame
+from lazyckpt._base.sizes import KIB, MIB
+from lazyckpt._base.threads import Lock
 from lazyckpt._storage import pages
-from lazyckpt._storage.base import Costs, Location, OpenState, Source
 from lazyckpt._storage.local import direct, writing
 from lazyckpt._storage.local.access import Access, access_of
 from lazyckpt._storage.local.claims import FileClaim
 from lazyckpt._storage.local.locks import FileLock
 from lazyckpt._storage.local.maps import FileMaps
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.locks import SaveLock, lock_name
 from lazyckpt._storage.output import OutputFile
-from lazyckpt._threads import Lock
+from lazyckpt._storage.source import Costs, Source
+from lazyckpt._storage.state import OpenState
 
 _LARGE = MIB  # a smaller read gains nothing from direct I/O, or from a descriptor of its own
 _MAP_FROM = MIB  # smaller ranges are copied sooner than they are mapped
@@ -175,7 +177,7 @@ class Handle:
 
     def is_of(self, version: Stamp) -> bool:
         """For a version that was seen earlier, perhaps on another machine. FUSE mounts make up their inode numbers."""
-        return version == self.version or (version[1:] == self.version[1:] and _machine.is_fuse(self.device))
+        return version == self.version or (version[1:] == self.version[1:] and system.is_fuse(self.device))
 
     def reopened(self, flags: int = 0) -> "Handle":
         """By descriptor, since the path may name another file by now. Only Linux can."""
@@ -187,7 +189,7 @@ class Handle:
             return self
         if not hasattr(self._of_thread, "handle"):
             self._of_thread.handle = None
-            if not _machine.is_network_filesystem(self.device):  # where opening asks a server
+            if not system.is_network_filesystem(self.device):  # where opening asks a server
                 with suppress(OSError):
                     self._of_thread.handle = self.reopened()
         return self._of_thread.handle or self
@@ -234,7 +236,7 @@ def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
 class LocalFile(Source):
     """A regular file from `start` on. It keeps giving the old bytes if another file takes its name."""
 
-    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=max(8, min(16, _machine.cores())), peek=512)
+    costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=max(8, min(16, system.cores())), peek=512)
 
     def __init__(
         self,
@@ -319,7 +321,7 @@ class LocalFile(Source):
             return None
         self._admit(offset, length)
         handle = self._open()
-        if _machine.is_network_filesystem(handle.device):  # a page that it fails to send again would kill the process
+        if system.is_network_filesystem(handle.device):  # a page that it fails to send again would kill the process
             return None
         if self._may_go_direct(handle) and self._choice.is_needed():
             return None

@@ -5,10 +5,10 @@ import sys
 import time
 from contextlib import suppress
 
+from lazyckpt._base.threads import pause
+from lazyckpt._base.tuning import tuning
 from lazyckpt._storage.locks import SaveLock, busy
-from lazyckpt._threads import pause
 
-PATIENCE = 60.0  # seconds; a commit that only renames files takes far less
 _POLL = 0.02
 
 
@@ -20,7 +20,7 @@ class FileLock(SaveLock):
         self._fd: int | None = None
 
     def acquire(self) -> None:
-        folder, deadline = os.path.dirname(self._path), time.monotonic() + PATIENCE
+        folder, deadline = os.path.dirname(self._path), time.monotonic() + tuning.lock_timeout
         os.makedirs(folder, exist_ok=True)
         while (fd := _take(self._path)) is None:
             if time.monotonic() >= deadline:

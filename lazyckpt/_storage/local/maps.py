@@ -5,9 +5,9 @@ from bisect import bisect
 
 import numpy as np
 
+from lazyckpt._base.threads import Lock
+from lazyckpt._base.warnings import warn
 from lazyckpt._storage import pages
-from lazyckpt._threads import Lock
-from lazyckpt._warnings import warn
 
 _MOST_TRIED = 8  # of a file's private maps, for one that has not given the range away
 

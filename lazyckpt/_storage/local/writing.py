@@ -11,16 +11,16 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import BinaryIO
 
-from lazyckpt import _machine
-from lazyckpt._sizes import GIB, MIB, format_size
-from lazyckpt._storage.base import OpenState
+from lazyckpt._base import system
+from lazyckpt._base.sizes import GIB, MIB, format_size
+from lazyckpt._base.threads import Background
+from lazyckpt._base.tuning import tuning
 from lazyckpt._storage.local.access import Access, access_of, grant
 from lazyckpt._storage.local.claims import FileClaim
 from lazyckpt._storage.output import OutputFile, StreamOutput, owner_of, temporary_name
-from lazyckpt._threads import Background
+from lazyckpt._storage.state import OpenState
 
 _WRITE_BACK = 16 * MIB  # bytes written between requests that the disk start on them
-_SYNC = 64 * MIB  # and between early syncs, which took a quarter off a conversion on a disk with a large cache
 _AT_FDCWD = -100  # Linux: a relative path starts at the working folder
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)  # what a mount without it answers
@@ -36,7 +36,7 @@ class _LocalOutput(StreamOutput):
         super().__init__(file)
         self.can_patch &= not in_place
         # A mount of a bucket takes a sync as the word to upload the file.
-        self._syncs_early = not in_place and not _machine.is_network_filesystem(os.fstat(file.fileno()).st_dev)
+        self._syncs_early = not in_place and not system.is_network_filesystem(os.fstat(file.fileno()).st_dev)
         self._handed_over = self._synced = 0  # how far the disk has been asked to write, and to empty its own cache
         self._syncing: Background[None] | None = None
 
@@ -47,7 +47,11 @@ class _LocalOutput(StreamOutput):
             with suppress(OSError):
                 os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)  # which starts writing the new pages
             self._handed_over = end
-        if self._syncs_early and end - self._synced >= _SYNC and (not self._syncing or self._syncing.done.is_set()):
+        if (
+            self._syncs_early
+            and end - self._synced >= tuning.sync_every
+            and (not self._syncing or self._syncing.done.is_set())
+        ):
             self.wait()
             self._syncing, self._synced = Background(partial(os.fsync, fd), awaited=True), end
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from lazyckpt._base.threads import Lock
 from lazyckpt._index.dtypes import FLOAT32, DType
-from lazyckpt._index.encodings import as_type
-from lazyckpt._index.formula import Formula
+from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.records import Box, Encoding, Fetch, Record
-from lazyckpt._threads import Lock
 from lazyckpt._weights.floats import AT_ONCE, round_into, to_float32
 from lazyckpt._weights.scaling import scaled
 
@@ -78,7 +78,7 @@ class _Updated(Formula):
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
         weight = arrays[0].reshape(len(box[0]), -1)
         left, right, *lengths = (to_float32(array, part.dtype) for array, part in zip(arrays[1:], self.parts[1:]))
-        out, step = np.empty(weight.shape, self._dtype.carrier), max(1, AT_ONCE // weight.shape[1])
+        out, step = np.empty(weight.shape, self._dtype.storage_dtype), max(1, AT_ONCE // weight.shape[1])
         product = _product(left, right.reshape(len(right), -1))
         with np.errstate(all="ignore"):
             for start in range(0, len(weight), step):

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from lazyckpt._errors import CheckpointError, FormatError, blame
-from lazyckpt._index.encodings import as_type
+from lazyckpt._base.errors import CheckpointError, FormatError, blame
+from lazyckpt._base.warnings import warn
+from lazyckpt._index.cast_rule import is_wide_float
+from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Record
-from lazyckpt._index.reshaping import reshaped
-from lazyckpt._index.sparing import is_wide_float
-from lazyckpt._storage.base import OpenState
-from lazyckpt._warnings import warn
+from lazyckpt._storage.state import OpenState
 from lazyckpt._weights.config import config_beside, folders_of, given_config
-from lazyckpt._weights.dequantizing import quantized_part
+from lazyckpt._weights.dequantize import quantized_part
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.lora import arithmetic
 from lazyckpt._weights.lora.settings import Settings

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._weights.config import Config, Options
 
 #: These choose the layers, which the adapter's tensors show anyway, or matter only for training.

@@ -1,6 +1,6 @@
 """AWQ in its GEMM layout: 4-bit codes of shape (inputs, outputs), packed along the outputs."""
 
-from lazyckpt._errors import CheckpointError
+from lazyckpt._base.errors import CheckpointError
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.packing import unpacked

@@ -7,11 +7,11 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.text import decode_json
 from lazyckpt._index.dtypes import FLOAT32
+from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Record
-from lazyckpt._index.reshaping import reshaped
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.packing import unpacked

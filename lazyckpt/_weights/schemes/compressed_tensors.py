@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from lazyckpt._errors import CheckpointError, FormatError
+from lazyckpt._base.errors import CheckpointError, FormatError
 from lazyckpt._index.records import Record, Shape, checked_shape
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.packing import unpacked

@@ -2,7 +2,7 @@
 
 import math
 
-from lazyckpt._errors import CheckpointError
+from lazyckpt._base.errors import CheckpointError
 from lazyckpt._index.records import Record
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.scaling import scaled, scaled_fp4

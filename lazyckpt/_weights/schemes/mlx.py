@@ -1,6 +1,6 @@
 """MLX: codes packed in 32-bit words, with a scale and a bias for each group of a row; or small floats."""
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._index.records import Record
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.packing import unpacked

@@ -1,7 +1,7 @@
 """The experts of gpt-oss: 4-bit floats in blocks of 32, each with a power of two for its scale."""
 
-from lazyckpt._errors import FormatError
-from lazyckpt._index.reshaping import reshaped
+from lazyckpt._base.errors import FormatError
+from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._weights.config import Options
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.scaling import scaled_fp4

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, bytes_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.records import Blob, Record, c_strides, checked_shape, strided
-from lazyckpt._streams.latin1 import Latin1Text
+from lazyckpt._storage.streams.latin1 import Latin1Text
 from lazyckpt._tree.values import Opaque
 
 #: A shorter byte string is read with the opcodes around it.

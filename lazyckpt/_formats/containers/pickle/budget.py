@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._errors import FormatError, LimitError
+from lazyckpt._base.errors import FormatError, LimitError
+from lazyckpt._base.limits import Limits, enforce
+from lazyckpt._base.sizes import MIB
 from lazyckpt._formats.containers.pickle import prices
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._sizes import MIB
 from lazyckpt._tree.allowance import Allowance
 from lazyckpt._tree.values import Opaque
 

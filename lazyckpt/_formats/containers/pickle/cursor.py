@@ -2,9 +2,9 @@
 
 import zlib
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle.budget import Budget
-from lazyckpt._storage.base import Source, cut_short
+from lazyckpt._storage.source import Source, cut_short
 
 _LEAST = 2048  # bytes in a read
 

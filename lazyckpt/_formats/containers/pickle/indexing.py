@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lazyckpt._base.limits import enforce
 from lazyckpt._formats.containers.pickle import legacy
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
@@ -11,9 +12,8 @@ from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.containers.zip import Member
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index
-from lazyckpt._limits import enforce
-from lazyckpt._storage.base import Source
-from lazyckpt._streams.derived import underlying
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.range import underlying
 from lazyckpt._tree.names import name_leaves
 
 

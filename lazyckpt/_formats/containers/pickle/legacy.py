@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices, tensors
 from lazyckpt._formats.containers.pickle.arrays import Skipped
 from lazyckpt._formats.containers.pickle.cursor import Cursor
@@ -10,7 +10,7 @@ from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.standard import bytes_of
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.records import Blob, Guess
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.source import Source
 
 MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
@@ -27,8 +27,8 @@ class _Elements(Blob):
         header = self.header
         return None if header < 0 else Guess(self.offset, header, _COUNT_SIZE)
 
-    def settle(self, proof: bytes) -> None:
-        if (count := int.from_bytes(proof, "little")) != self.count:
+    def settle(self, local_header: bytes) -> None:
+        if (count := int.from_bytes(local_header, "little")) != self.count:
             raise FormatError(f"a storage has {count:,} elements, and the pickle says {self.count:,}")
         self.header = -1
 

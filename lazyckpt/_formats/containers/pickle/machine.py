@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from lazyckpt._errors import CheckpointError, FormatError, LimitError
+from lazyckpt._base.errors import CheckpointError, FormatError, LimitError
 from lazyckpt._formats.containers.pickle import arrays, prices
 from lazyckpt._formats.containers.pickle.budget import SALT
 from lazyckpt._formats.containers.pickle.cursor import Cursor

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.warnings import warn
 from lazyckpt._formats.containers.pickle.writer import Call, Global, Pickler
 from lazyckpt._tree.values import Opaque, Origin
 from lazyckpt._tree.walk import path_below
-from lazyckpt._warnings import warn
 
 #: What the machine makes real values of, and torch's safe loader refuses or would get as another type.
 _STANDARD = frozenset(

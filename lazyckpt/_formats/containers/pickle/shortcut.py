@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.tuning import tuning
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._tree.values import TorchValue
 
 _FIRST_SLOT = 256  # one byte fetches the slots below, and any byte may be mistaken for that
-_WORTH_IT = 1 << 15  # a shorter pickle is read in the time that the pattern takes to compile
 
 _GET = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J....|\x8a\x05.....|\x8a\x06......)"
@@ -97,7 +97,7 @@ class Shortcut:
         `puts` counts the memo slots filled so far. Gives the position after what it took, and the new count.
         """
         data, numbered = self._data, self._numbered
-        if puts < _FIRST_SLOT or len(data) < _WORTH_IT:
+        if puts < _FIRST_SLOT or len(data) < tuning.min_pickle_for_shortcut:
             return start, puts
         match, kinds, blob_of, push = self._match, self._kinds, self._blob_of, stack.append
         stop = self._stops[bisect_left(self._stops, start if numbered else puts)]

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._index.records import Blob
-from lazyckpt._storage.base import Source
+from lazyckpt._storage.source import Source
 from lazyckpt._tree.values import Opaque
 
 

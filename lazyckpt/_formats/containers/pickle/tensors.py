@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from lazyckpt._errors import FormatError
+from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, items_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32, DType
-from lazyckpt._index.encodings import Cast, Meta, PackedBits, Quantized, SignBits
+from lazyckpt._index.encodings.basic import Cast, Meta, PackedBits, Quantized, SignBits
+from lazyckpt._index.encodings.sparse import COMPRESSED_LAYOUTS, Sparse
 from lazyckpt._index.records import Blob, Record, byte_record, c_strides, checked_shape, strided
-from lazyckpt._index.sparse import COMPRESSED_LAYOUTS, Sparse
 from lazyckpt._tree.values import Opaque, TorchDevice, TorchSize, TorchValue
 
 STORAGE_TYPES = {

@@ -6,12 +6,13 @@ from collections import OrderedDict
 from types import SimpleNamespace
 from typing import Any
 
-from lazyckpt._errors import CheckpointError, FormatError
+from lazyckpt._base.errors import CheckpointError, FormatError
 from lazyckpt._formats.containers.pickle import arrays, prices, standard, tensors
 from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._index.records import Blob, Record
-from lazyckpt._storage.base import OpenState, Source
 from lazyckpt._storage.memory import BufferSource
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.state import OpenState
 from lazyckpt._tree.values import Opaque, Origin
 
 _RENAMED_MODULES = {

@@ -4,9 +4,9 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from lazyckpt._errors import FormatError, require
+from lazyckpt._base.errors import FormatError, require
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.text import decode_text
-from lazyckpt._limits import Limits, enforce
 
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),

@@ -5,7 +5,7 @@ import io
 import re
 from typing import Any
 
-from lazyckpt._errors import require
+from lazyckpt._base.errors import require
 
 _MAY_BE_A_NUMBER = re.compile(r"[-+]?\.?[0-9][0-9a-fA-FxXo_+.-]*\Z")
 _RECENT_SCALARS = 1024  # keys, dtypes and lengths repeat for every tensor

@@ -9,12 +9,12 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
-from lazyckpt._errors import FormatError, IntegrityError
+from lazyckpt._base.errors import FormatError, IntegrityError
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._index.records import Blob, Checksum, ChecksummedBlob, Guess, byte_record
-from lazyckpt._limits import Limits, enforce
-from lazyckpt._storage.base import Source
-from lazyckpt._streams.inflate import inflated
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.inflate import inflated
 
 _END = struct.Struct("<4s6xH2IH")
 _LOCATOR = struct.Struct("<4s4xQ4x")
@@ -43,18 +43,18 @@ class Member(Blob):
     def guess(self) -> Guess | None:
         if self.offset >= 0:
             return None
-        proof = _LOCAL.size + len(self.name)
+        local_header = _LOCAL.size + len(self.name)
         wide = max(self.header, self.size) >= _OVERFLOW
         descriptor = (24 if wide else 16) if self.flags & _HAS_DESCRIPTOR and self.size else 0
-        earliest = self.header + proof
+        earliest = self.header + local_header
         likely = self.limit - descriptor - self.size
         # An extra field is under 64 KiB: a larger gap is dead space after the data.
-        return Guess(likely if 0 <= likely - earliest <= _LONGEST_FIELD else earliest, self.header, proof)
+        return Guess(likely if 0 <= likely - earliest <= _LONGEST_FIELD else earliest, self.header, local_header)
 
-    def settle(self, proof: bytes) -> None:
-        magic, name_size, extra_size = _LOCAL.unpack_from(proof)
+    def settle(self, local_header: bytes) -> None:
+        magic, name_size, extra_size = _LOCAL.unpack_from(local_header)
         offset = self.header + _LOCAL.size + name_size + extra_size
-        named = name_size == len(self.name) and proof[_LOCAL.size :].replace(b"\\", b"/") == self.name
+        named = name_size == len(self.name) and local_header[_LOCAL.size :].replace(b"\\", b"/") == self.name
         if magic != b"PK\x03\x04" or not named or offset + self.size > self.limit:
             raise FormatError(f"the header of the zip member {self.text!r} disagrees with the directory")
         self.offset = offset
@@ -136,7 +136,7 @@ class Archive:
         return data
 
     def heads(self, sizes: Mapping[Member, int]) -> dict[Member, bytes]:
-        """The first decoded bytes of members. Those that lie close share a request, and requests go side by side."""
+        """The first decoded bytes of members. Those that lie close share a request, and requests go concurrently."""
         ranges = {}
         for member, size in sizes.items():
             guess = member.guess()
@@ -194,7 +194,7 @@ class Archive:
 def _stored_in(fetched: memoryview, member: Member) -> memoryview:
     """As much of a member's stored bytes as were fetched, by a read that began at its header."""
     if guess := member.guess():
-        member.settle(bytes(fetched[: guess.proof_size]))
+        member.settle(bytes(fetched[: guess.local_header_size]))
     return fetched[member.offset - member.header :][: member.size]
 
 

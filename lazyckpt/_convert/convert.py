@@ -1,0 +1,261 @@
+"""`lazyckpt.convert`: what goes into a converted checkpoint, and what is left out of it."""
+
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from lazyckpt._base.limits import Limits
+from lazyckpt._base.warnings import collected, warn
+from lazyckpt._checkpoint.checkpoint import Checkpoint, provenance_of
+from lazyckpt._checkpoint.open import CACHE_SIZE, new_open_state, open, open_target
+from lazyckpt._checkpoint.patterns import Pattern
+from lazyckpt._convert import companions, configs
+from lazyckpt._convert.folder import write_folder
+from lazyckpt._convert.select import Choice, Rename, as_tuple, choose
+from lazyckpt._convert.shares import refuse_share
+from lazyckpt._convert.survey import Survey, Weights, models_beside
+from lazyckpt._convert.transform import Computing
+from lazyckpt._engine.checksums import check_file
+from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
+from lazyckpt._formats.registry import OutputFormat, output_format_by_extension
+from lazyckpt._save.destination import Destination, locate
+from lazyckpt._save.metadata import carried_metadata, lost_metadata
+from lazyckpt._save.plan import FilesPlan, Options, SavePlan, TreeOf
+from lazyckpt._save.save import plan_save_to
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
+from lazyckpt._storage.urls import location_of
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` did."""
+
+    format: str
+    #: The paths or URLs of the new files.
+    written: list[str]
+    #: The names of what the source has and the result has not, each with what it is.
+    left_out: dict[str, str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class DryRun(Conversion):
+    """What `convert` would have done."""
+
+    #: About how many bytes each file of `written` would take.
+    sizes: dict[str, int]
+
+
+def convert(
+    source: Any,
+    dest: str | os.PathLike[str],
+    *,
+    under: str = "",
+    drop: str | Iterable[str] = (),
+    select: Pattern | Iterable[Pattern] = (),
+    exclude: Pattern | Iterable[Pattern] = (),
+    rename: Rename = (),
+    dequantize: bool = False,
+    lora: Any = None,
+    format: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
+    tied: str = "copy",
+    keep_objects: bool = False,
+    manifest: bool = False,
+    overwrite: bool = False,
+    check: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    dest_options: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str = CACHE_SIZE,
+    executor: Executor | None = None,
+    progress: bool = False,
+    dry_run: bool = False,
+) -> Conversion:
+    """Write a checkpoint, or a part of it, in another format or place, as `lazyckpt convert` does.
+
+    `source` is a `Checkpoint`, which stays open, or anything that `open` takes. `under`, then `drop`, then `select`
+    and `exclude`, then `rename` choose the tensors and their names. `drop` takes the paths of subtrees, and keeps
+    the structure. `rename` is a function of the name, or a dict or pairs of regular expressions and replacements.
+    After `drop`, `dequantize` undoes quantization, to `dtype` or else to bfloat16, and the adapter `lora` is merged in.
+
+    `limits`, `cache` and `cache_size` are those of `open`. `storage_options` serve the source, and also `dest`
+    unless `dest_options` are given. The other options are those of `save`, but `overwrite` is off by default.
+
+    From a folder to a folder, the whole model is converted: the weights of sub-folders too, and the other files are
+    copied. With `dry_run`, nothing is written, and the result also has the `sizes` that the files would have.
+
+    What the format cannot hold is no error, as it is to `save`: it is listed in the result's `left_out`.
+    Warnings are issued when all is written, and are also listed in its `warnings`.
+    """
+    dest = os.fsdecode(dest)
+    dest_options = storage_options if dest_options is None else dest_options
+    choice = Choice(under, as_tuple(drop), as_tuple(select), as_tuple(exclude), rename)
+    options = Options(
+        metadata=metadata,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        tied=tied,
+        keep_objects=keep_objects,
+        manifest=manifest,
+        overwrite=overwrite,
+        check=check,
+        executor=executor,
+        progress=progress,
+    )
+    with collected() as messages, ExitStack() as opened:
+        found: Checkpoint | Location  # a folder is not opened yet, since it may hold several checkpoints
+        if isinstance(source, Checkpoint):
+            if limits is not None or cache is not None:
+                raise ValueError("the source is already open; give limits and cache to lazyckpt.open")
+            found = source
+        elif isinstance(source, str | os.PathLike):
+            open_state = new_open_state(storage_options, cache, cache_size)
+            opened.callback(open_state.close)
+            location = location_of(os.fsdecode(source), open_state)
+            found = _folder_or_checkpoint(location, limits or Limits())
+        else:
+            found = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
+            opened.enter_context(found)
+        from_folder = isinstance(found, Location)
+        if _means_a_new_folder(dest, format, from_folder):
+            dest += "/"
+        destination = locate(dest, format, dest_options, keeps_format=not from_folder)
+        weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype, lora is not None)
+        for file in files.values() if check and not dry_run else ():
+            check_file(file)
+        computing = Computing(dequantize, lora, dtype)
+        weights = computing.chosen(weights, left_out)
+
+        # Everything is planned, and so checked, before anything is written.
+        plans: list[SavePlan] = []
+        for each, place in zip(weights, _places(weights, files, destination, from_folder)):
+            contents, own_options, lost = _prepare(each, choice, computing, destination.output_format, options)
+            left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
+            if destination.is_in_folder:
+                plans.append(FilesPlan(contents, place, own_options))
+            else:
+                plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
+            messages += plans[-1].warnings
+        files = configs.edited(computing.files(files, weights, left_out), weights, configs.edits_for(dtype))
+        if files or len(plans) > 1:
+            _refuse_clashes(plans, files, destination)
+        wanted = companions.plan(files, destination.folder, overwrite)
+        if dry_run:
+            sizes = dict(_sizes(plans, wanted, destination))
+        else:
+            written, later = _write(plans, files, destination, overwrite)
+            messages += later
+    for message in messages:
+        warn(message, stacklevel=2)
+    name = destination.output_format.name
+    if dry_run:
+        return DryRun(name, list(sizes), left_out, messages, sizes)
+    return Conversion(name, written, left_out, messages)
+
+
+def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | Location:
+    """An archive of a model's folder counts as that folder."""
+    if _is_folder(location):
+        return location
+    checkpoint = open_target(location, limits)
+    inner = provenance_of(checkpoint).location
+    return checkpoint if inner is None or inner is location else inner
+
+
+def _is_folder(location: Location) -> bool:
+    try:
+        location.open()
+    except IsADirectoryError:
+        return True
+    except FileNotFoundError:
+        pass  # opening it as a checkpoint gives the better message
+    return False
+
+
+def _parts(
+    source: Checkpoint | Location, destination: Destination, limits: Limits, choice: Choice, dtype: Any, merges: bool
+) -> tuple[list[Weights], dict[str, Source], dict[str, str]]:
+    """The checkpoints to convert, the files to copy, and what of a folder is left out."""
+    if isinstance(source, Checkpoint):
+        location = provenance_of(source).location
+        return [Weights(source, location.basename if location else "")], {}, {}
+    if not destination.is_in_folder:
+        return [Weights(root := open_target(source, limits), "")], {}, models_beside(root, source)
+    survey = Survey(source, destination.folder, limits, is_cast=dtype is not None, is_partial=any(choice) or merges)
+    if any(choice) and not any(each.is_main for each in survey.weights):
+        paths = ", ".join(each.path for each in survey.weights)
+        raise ValueError(f"{source.name} holds several models, so tensors cannot be chosen; name one of {paths}")
+    return survey.weights, survey.files, survey.left_out
+
+
+def _prepare(
+    weights: Weights, choice: Choice, computing: Computing, output_format: OutputFormat, options: Options
+) -> tuple[Checkpoint | TreeOf, Options, dict[str, str]]:
+    """What to save of one checkpoint, the options with its metadata, and what is left out."""
+    if not options.keep_objects:  # with which it stays recognisable as a share
+        refuse_share(weights.checkpoint)
+    root, choice, left_out = computing.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
+    contents, not_chosen = choose(root, choice, output_format, options)
+    chosen = contents.checkpoint if isinstance(contents, TreeOf) else contents
+    metadata = carried_metadata(chosen, output_format)
+    left_out |= not_chosen | lost_metadata(chosen, metadata)
+    return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out
+
+
+def _places(weights: list[Weights], files: Iterable[str], folder: Destination, from_folder: bool) -> list[Destination]:
+    """The destination of each checkpoint, if `folder` is one."""
+    places = [_place_of(each, folder, from_folder) for each in weights]
+    written = [(each.folder, name) for each, place in zip(weights, places) for name in (place.name, place.index)]
+    written += map(posixpath.split, files)
+    return [
+        replace(place, alongside=frozenset(name for parent, name in written if parent == each.folder))
+        for each, place in zip(weights, places)
+    ]
+
+
+def _place_of(weights: Weights, folder: Destination, from_folder: bool) -> Destination:
+    """A stem that libraries look for is kept. Any other gives way to the name of the folder's weights, and so does
+    the `model` of a single file, which says nothing of its library."""
+    name = WeightsName.parse(weights.entry)
+    if name.is_standard and (from_folder or name.family != "model" or name.variant):
+        return folder.for_weights(name, weights.folder, weights.is_default)
+    return folder
+
+
+def _sizes(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> list[tuple[str, int]]:
+    copies = [(destination.folder.child(path).name, file.size) for path, file in files.items()]
+    return [item for plan in plans for item in plan.sizes().items()] + copies
+
+
+def _refuse_clashes(plans: list[SavePlan], files: dict[str, Source], destination: Destination) -> None:
+    path, count = Counter(path for path, _ in _sizes(plans, files, destination)).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"two different files would be written as {path}; convert the weights' file by itself")
+
+
+def _write(
+    plans: list[SavePlan], files: dict[str, Source], destination: Destination, overwrite: bool
+) -> tuple[list[str], list[str]]:
+    if len(plans) == 1 and not files:
+        return plans[0].run()
+    return write_folder(cast(list[FilesPlan], plans), files, destination.folder, overwrite)
+
+
+def _means_a_new_folder(dest: str, format: str | None, from_folder: bool) -> bool:
+    """Whether `dest` is meant as a folder, though it does not exist and does not end in a slash."""
+    if not dest or dest.endswith("/") or os.path.exists(dest) or output_format_by_extension(dest):
+        return False
+    if looks_like_a_file(dest):
+        return False
+    has_extension = bool(os.path.splitext(dest)[1])
+    return from_folder or not (format or has_extension)

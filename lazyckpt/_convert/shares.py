@@ -1,0 +1,28 @@
+"""Refusing a source that is one rank's share of a model, whose conversion would pass for the whole."""
+
+import posixpath
+
+from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, provenance_of
+
+
+def refuse_share(checkpoint: Checkpoint) -> None:
+    name = provenance_of(checkpoint).name
+    if kind := _kind_of_share(checkpoint, name):
+        raise ValueError(
+            f"{name} holds only one rank's share of {kind}; convert its folder to get the whole tensors, "
+            "or open it and pass it to lazyckpt.save to write the share alone"
+        )
+
+
+def _kind_of_share(checkpoint: Checkpoint, name: str) -> str | None:
+    index = index_of(checkpoint)
+    if "DCP_SHARDING_INFO" in index.metadata and posixpath.basename(name).startswith("shard-"):
+        return "a distributed checkpoint"
+    if index.format not in ("torch-zip", "sharded"):
+        return None
+    from lazyckpt._formats.torch.deepspeed.states import is_share
+    from lazyckpt._formats.torch.fsdp.shares import is_sharded_class
+
+    if any(map(is_sharded_class, index.globals)):
+        return "DTensors or ShardedTensors"
+    return "a ZeRO checkpoint" if is_share(index.tree) else None

@@ -1,0 +1,1 @@
+"""The formats of torch and of the trainers that are built on it."""

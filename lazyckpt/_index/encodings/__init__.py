@@ -1,0 +1,1 @@
+"""Tensors whose values are computed from other records, or assembled from them."""

@@ -1,0 +1,1 @@
+"""Stand-ins for the loading functions of other libraries."""

@@ -1,0 +1,147 @@
+"""`from_pretrained` for a model: transformers builds it from unread tensors, which are then read or offloaded."""
+
+import os
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+from lazyckpt._base.errors import CheckpointError, blame
+from lazyckpt._base.sizes import parse_size
+from lazyckpt._checkpoint.checkpoint import Checkpoint
+from lazyckpt._integrations.transformers import configs, filling
+from lazyckpt._integrations.transformers.folder import MODEL_FILES, ModelFolder, with_config
+from lazyckpt._integrations.transformers.stored import ReadOnDemand, Stored
+from lazyckpt._modules.load_into import MismatchError, commonest_prefix
+from lazyckpt._modules.state import is_dense_in_torch, stand_in
+from lazyckpt._storage.urls import share_options
+from lazyckpt._tensor.tensor import LazyTensor, record_of
+from lazyckpt._weights.config import quantization_of
+
+_DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
+_SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # values of `device_map`
+
+
+def load_model(
+    cls: Any,
+    folder: ModelFolder,
+    offload: int | str | None,
+    dequantize: bool,
+    open_options: Mapping[str, Any],
+    options: dict[str, Any],
+) -> Any:
+    if is_deepspeed_zero3_enabled():
+        raise CheckpointError("DeepSpeed's ZeRO-3 is enabled, and loads in a way of its own that is not supported")
+    if "gguf_file" in options:
+        raise TypeError("gguf_file= is not supported; transformers reads such a file only from a local folder")
+    budget = None if offload is None else parse_size(offload)
+    variant, use_safetensors = options.pop("variant", None), options.pop("use_safetensors", None)
+    progress, is_trusted, given = (
+        options.pop("progress", False),
+        options["trust_remote_code"],
+        options.pop("config", None),
+    )
+    with ExitStack() as stack:
+        beside = folder.local_copy(MODEL_FILES, is_trusted)
+        _refuse_adapter(folder, beside)
+        if isinstance(given, PreTrainedConfig):
+            config, rest = given, options
+        elif given is None:
+            config, rest = configs.read_config(cls, with_config(beside, folder.name), options)
+        else:
+            shared = open_options if share_options(folder.name, os.fsdecode(given)) else {}
+            other = stack.enter_context(ModelFolder(given, "", shared))
+            config, rest = configs.read_config(cls, other.config_path(is_trusted), options)
+        checkpoint = folder.weights(variant, use_safetensors, getattr(config, "transformers_weights", None))
+        if dequantize:
+            checkpoint, config = _dequantized(checkpoint, config, rest)
+        chosen, config = configs.model_class(cls, config, rest)
+    if beside is not None and rest.get("generation_config") is None and chosen.can_generate():
+        overrides = {} if configs.is_auto(cls) else {name: options[name] for name in options.keys() - rest.keys()}
+        rest["generation_config"] = configs.generation_config(beside, overrides)
+
+    obstacle = _needs_real_tensors(config, rest)
+    if budget is not None and obstacle:
+        raise ValueError(f"offload= cannot be combined with {obstacle}")
+    device = None if budget is None else _devices(rest.pop("device_map", None)).pop()
+    tensors = _in_loading_order(checkpoint)
+    for extra in folder.extra_weights(type(config).extra_files):
+        tensors.update(extra.items())
+    with ThreadPoolExecutor(1) as queue:
+        wrap = partial(ReadOnDemand, queue=queue) if obstacle else Stored
+        state = {
+            name: wrap(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
+        }
+        result = chosen.from_pretrained(None, config=config, state_dict=state, **rest)
+    model = result[0] if isinstance(result, tuple) else result
+
+    if not any(isinstance(value, Stored) and value.is_wanted for value in state.values()):
+        _check_some_fit(model, state, folder.name)
+    if budget is None:
+        filling.read_all(model, progress)
+    else:
+        filling.offload_all(model, budget, device)
+        folder.keep_open()
+    model.name_or_path = model.config.name_or_path = folder.name
+    if is_trusted and beside is not None and os.path.exists(os.path.join(beside, "custom_generate", "generate.py")):
+        model.generate = partial(model.load_custom_generate(beside, trust_remote_code=True), model=model)
+    return result
+
+
+def _refuse_adapter(folder: ModelFolder, beside: str | None) -> None:
+    """transformers would apply the adapter, so to pass it over would give another model."""
+    if beside is not None and folder.is_chosen_from and os.path.exists(os.path.join(beside, "adapter_config.json")):
+        with blame(folder.name):
+            raise CheckpointError(
+                "it holds a PEFT adapter; pass lazyckpt.open(base_model).merge_lora(adapter) as the source"
+            )
+
+
+def _dequantized(checkpoint: Checkpoint, config: Any, options: Mapping[str, Any]) -> tuple[Checkpoint, Any]:
+    """The weights are computed in the model's type, so that they are rounded once."""
+    choices = (options.get("dtype"), options.get("torch_dtype"), config.dtype, "bfloat16")
+    dtype = next(each for each in choices if each not in (None, "auto") and not isinstance(each, dict))
+    settings = config.to_dict()  # where it says nothing, a quantizer may have left a file of its own
+    weights = checkpoint.dequantize(dtype, config=settings if quantization_of(settings) else None)
+    return weights, configs.unquantized(config)
+
+
+def _devices(device_map: Any) -> set[Any]:
+    return set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+
+
+def _needs_real_tensors(config: Any, options: Mapping[str, Any]) -> str | None:
+    """What, if anything, hands the weights to code that may go straight to their memory, or keep them elsewhere."""
+    if options.get("quantization_config") is not None:
+        return "quantization_config="
+    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True))):
+        return "a model that stays quantized; pass dequantize=True"
+    if distributing := [name for name in _DISTRIBUTING if options.get(name) is not None]:
+        return f"{distributing[0]}="
+    if len(devices := _devices(options.get("device_map"))) != 1 or devices & _SPREADING:
+        return "a device_map of several devices; name one, as in device_map='cuda'"
+    return None
+
+
+def _in_loading_order(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    """With no dtype given, transformers takes that of the first float, and safetensors lists its names sorted."""
+    items = checkpoint.items()
+    return dict(sorted(items, key=lambda item: item[0]) if checkpoint.format == "safetensors" else items)
+
+
+def _check_some_fit(model: Any, names: Collection[str], source: str) -> None:
+    """transformers only logs that a model is random from end to end."""
+    own = set(model.state_dict())
+    if not own.isdisjoint(names):
+        return
+    own |= {name.removeprefix(f"{model.base_model_prefix}.") for name in own}
+    prefix, found = commonest_prefix(names, own)
+    advice = f"its first is {next(iter(names), None)!r}"
+    if found:
+        advice = f"pass lazyckpt.open(source).under({prefix!r}) as the source"
+    with blame(source):
+        raise MismatchError(f"none of its names is one of {type(model).__name__}'s; {advice}")

@@ -1,0 +1,1 @@
+"""A save by all the ranks of a process group."""

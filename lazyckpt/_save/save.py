@@ -1,0 +1,284 @@
+"""`lazyckpt.save`."""
+
+import copy
+import inspect
+import io
+import os
+import stat
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from lazyckpt._base.progress import progress_bar
+from lazyckpt._distributed import joining
+from lazyckpt._engine.checksums import Checker
+from lazyckpt._formats import registry
+from lazyckpt._formats.writing import FileWriter, Writer
+from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._save import background
+from lazyckpt._save.deferred import arrays_behind
+from lazyckpt._save.destination import Destination, locate
+from lazyckpt._save.plan import Options, SavePlan, plan_save, spoiled_warnings
+from lazyckpt._save.snapshot import snapshot
+from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.output import StreamOutput
+from lazyckpt._tensor.tensor import LazyTensor
+from lazyckpt._tree.nodes import is_torch_tensor, tensor_types
+from lazyckpt._tree.walk import find_all
+
+if TYPE_CHECKING:
+    from lazyckpt._distributed.group import Group
+
+
+def save(
+    obj: Any,
+    dest: str | os.PathLike[str] | BinaryIO,
+    *,
+    format: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
+    tied: str = "copy",
+    keep_objects: bool = False,
+    manifest: bool = False,
+    overwrite: bool = True,
+    check: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    executor: Executor | None = None,
+    progress: bool = False,
+    group: Any = None,
+) -> list[str]:
+    """Stream a checkpoint, or a nested structure of arrays and tensors, to `dest`, and return the paths written.
+
+    `dest` is a path, a URL or a writable binary file, and may be where the tensors come from. Whatever happens,
+    it opens afterwards as the old checkpoint or the new one. The format comes from its extension.
+
+    A checkpoint keeps its own metadata within one format, unless `metadata` is given.
+
+    A single `dtype` casts the weights of 16 bits or more; `dtype(name, tensor)` chooses for each. `max_shard_size`
+    cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
+    the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
+
+    `keep_objects` gives a torch file each `Opaque`, path, date and `Namespace` back as the pickle had it. Nothing is
+    run here, but loading the result with torch is as unsafe as loading its source.
+
+    What is read whole is compared with its source's checksums, and damage raises `IntegrityError`. `check=False`
+    skips that, to salvage a damaged file.
+
+    All ranks of the torch process `group` make the call, and may pass DTensors. Together they write one ordinary
+    checkpoint, each a share of its shards. What is no DTensor must be the same on all.
+    """
+    with joining(group) as ranks:
+        options = Options(
+            metadata=metadata,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            tied=tied,
+            keep_objects=keep_objects,
+            manifest=manifest,
+            overwrite=overwrite,
+            check=check,
+            executor=executor,
+            progress=progress,
+        )
+        call = _Save(dest, format, storage_options, options)
+        background.wait_for_saves([call.place])
+        _wait_for_devices(obj)
+        return call.plan(obj, ranks)()
+
+
+def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any) -> Future[list[str]]:
+    """Copy `obj` to the host's memory, and give a future of `save`'s result. `obj` may change once this returns.
+
+    It first waits for an earlier save to the same place. What `save` would refuse before writing is raised here. A
+    later error is logged and kept in the future. If nobody asks for it, the next call raises it, or else the process
+    exits with a status that is not 0. A `group` must be one that nothing else uses meanwhile.
+    """
+    arguments = inspect.signature(save).bind(obj, dest, **options)
+    arguments.apply_defaults()
+    options = arguments.kwargs
+    if (group := options.pop("group")) is not None:
+        from lazyckpt._distributed.group import check_spare
+
+        check_spare(group, obj)
+    turns = [background.DestinationLock([] if group is None else [group])]
+    held = ExitStack()
+    try:
+        with joining(group) as ranks:
+            options["metadata"] = copy.deepcopy(options["metadata"] and dict(options["metadata"]))
+            call = _Save(dest, options.pop("format"), options.pop("storage_options"), Options(**options))
+            turns.append(background.DestinationLock([call.place]))
+            background.raise_unseen_error()
+            _wait_for_devices(obj)
+            copied, open_states = snapshot(obj, has_group=group is not None)
+            for open_state in open_states:
+                held.enter_context(open_state.held())
+            write = call.plan(copied, ranks)
+    except BaseException:
+        held.close()
+        for turn in turns:
+            turn.end()
+        raise
+
+    def run() -> list[str]:
+        with held, ranks or nullcontext():  # the same `Group`, which knows the caller's device
+            return write()
+
+    return background.start(run, turns, call.name)
+
+
+def _wait_for_devices(obj: Any) -> None:
+    """Wait for the work that the caller has queued for its tensors. Other threads read them, on other streams."""
+    if "torch" not in sys.modules:
+        return
+    kinds: Any = tensor_types()
+    tensors = list(find_all(obj, kinds))
+    tensors += [array for tensor in tensors if isinstance(tensor, LazyTensor) for array in arrays_behind(tensor)]
+    for device in {tensor.device for tensor in tensors if is_torch_tensor(tensor)}:
+        from lazyckpt._engine.gpu import registry as devices
+
+        if copier := devices.copier_for(device):
+            copier.wait_for_caller()
+
+
+class _Save:
+    """A save whose destination is settled, so that a later change of the working directory does not move it."""
+
+    def __init__(
+        self,
+        dest: str | os.PathLike[str] | BinaryIO,
+        format: str | None,
+        storage_options: Mapping[str, Any] | None,
+        options: Options,
+    ) -> None:
+        self._options = options
+        self._dest, self._format = dest, format
+        self._destination = _destination(dest, format, storage_options)
+        #: Equal for two saves to one place, however it was spelled.
+        self.place: Hashable = os.fspath(dest) if isinstance(dest, str | os.PathLike) else id(dest)
+        self.name = str(dest)
+        if self._destination:
+            folder, name = self._destination.folder, self._destination.name
+            self.place = self.name = folder.child(name).name
+            if isinstance(folder, LocalLocation):
+                self.place = os.path.join(os.path.realpath(folder.path), name)
+
+    def plan(self, obj: Any, group: "Group | None") -> Callable[[], list[str]]:
+        """Make every check, and give the function that writes."""
+        if group is None:
+            _warn(self._prepare(obj, self._options.executor))
+            return self._write
+        from lazyckpt._save.distributed.save import Rounds
+
+        if self._destination is None or self._options.executor is not None:
+            raise ValueError("a save with group= needs a path or a URL, and takes no executor: the ranks are that")
+        group.check_same("saving", {"the destination": repr(self.place)})
+        rounds = Rounds(obj, group, is_sharded=bool(self._options.shard_size))
+        messages = rounds.run(partial(self._prepare, rounds.tree, rounds))
+        _warn(messages if group.rank == 0 else ())
+        return partial(rounds.run, self._write)
+
+    def _prepare(self, obj: Any, executor: Executor | None) -> list[str]:
+        """Make the plan, and give its warnings."""
+        self._plan = _plan(obj, self._destination, self._dest, self._format, replace(self._options, executor=executor))
+        return self._plan.warnings
+
+    def _write(self) -> list[str]:
+        written, later = self._plan.run()
+        _warn(later)
+        return written
+
+
+def plan_save_to(
+    obj: Any,
+    dest: str | os.PathLike[str] | BinaryIO,
+    format: str | None,
+    storage_options: Mapping[str, Any] | None,
+    options: Options,
+) -> SavePlan:
+    """`plan_save`, for a destination as the caller wrote it."""
+    return _plan(obj, _destination(dest, format, storage_options), dest, format, options)
+
+
+def _destination(dest: object, format: str | None, storage_options: Mapping[str, Any] | None) -> Destination | None:
+    """`None` for an open file, a pipe or a device."""
+    if isinstance(dest, str | os.PathLike) and not is_device(dest):
+        return locate(dest, format, storage_options)
+    return None
+
+
+def _plan(
+    obj: Any,
+    destination: Destination | None,
+    dest: str | os.PathLike[str] | BinaryIO,
+    format: str | None,
+    options: Options,
+) -> SavePlan:
+    if destination:
+        return plan_save(obj, destination, options)
+    return _StreamPlan(obj, dest, _stream_format(dest, format), options)
+
+
+class _StreamPlan(SavePlan):
+    def __init__(
+        self, obj: Any, dest: str | os.PathLike[str] | BinaryIO, output_format: registry.OutputFormat, options: Options
+    ) -> None:
+        if options.shard_size or options.manifest or options.executor or output_format.is_folder:
+            raise ValueError(
+                "an open file takes one file alone: shards, a manifest, a folder or an executor need a path"
+            )
+        super().__init__(obj, output_format, options)
+        self._dest, self._writer = dest, output_format.writer(self._whole)
+
+    def sizes(self) -> dict[str, int]:
+        return {str(self._dest): self._writer.expected_size()}
+
+    def run(self) -> tuple[list[str], list[str]]:
+        spoiled = _save_stream(self._writer, self._dest, self._options.progress, self._options.check)
+        return [], list(spoiled_warnings(spoiled))
+
+
+def is_device(path: str | os.PathLike[str]) -> bool:
+    """A pipe or a device, such as /dev/stdout, is written into and must never be replaced."""
+    with suppress(OSError, ValueError):
+        mode = os.stat(path).st_mode
+        return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+    return False
+
+
+def _stream_format(dest: object, format: str | None) -> registry.OutputFormat:
+    if isinstance(dest, str | os.PathLike):
+        return registry.choose_output_format(format, os.fsdecode(dest))
+    if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
+        raise TypeError(f"expected a path, a URL or a file that is open with mode 'wb', not {type(dest).__name__}")
+    name = getattr(dest, "name", None) or getattr(dest, "path", None)
+    return registry.choose_output_format(format, name if isinstance(name, str) else f"<{type(dest).__name__}>")
+
+
+def _save_stream(
+    writer: Writer, dest: str | os.PathLike[str] | BinaryIO, progress: bool, check: bool
+) -> dict[str, str]:
+    assert isinstance(writer, FileWriter)
+    if isinstance(dest, str | os.PathLike):
+        with open(dest, "wb") as file:
+            return _save_stream(writer, file, progress, check)
+    checker = Checker() if check else None
+    with (
+        progress_bar(progress, "Writing", writer.contents.nbytes) as advance,
+        closing(TensorStream(advance, checker=checker)) as stream,
+    ):
+        writer.write(StreamOutput(dest), stream)
+        stream.finish_checks()
+    if hasattr(dest, "flush"):
+        dest.flush()
+    return stream.spoiled
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=4)

@@ -1,0 +1,288 @@
+"""S3 and its likes. s3fs makes the calls, except that reads use a signed URL and our own connections where they can."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from lazyckpt._base.errors import SourceChangedError, require
+from lazyckpt._base.sizes import MIB
+from lazyckpt._base.threads import Lock, run_parallel
+from lazyckpt._base.tuning import tuning
+from lazyckpt._storage import retry
+from lazyckpt._storage.output import OutputFile
+from lazyckpt._storage.remote.backend import Backend, RangeReply, Version, prefix_of, ranged
+from lazyckpt._storage.remote.files import RemoteLocation
+from lazyckpt._storage.remote.http.connections import Client
+from lazyckpt._storage.remote.s3 import errors, uploads
+from lazyckpt._storage.remote.s3 import session as s3_session
+from lazyckpt._storage.remote.s3.errors import REGION_HEADER, Answer
+from lazyckpt._storage.remote.s3.session import Session
+from lazyckpt._storage.remote.scatter import BytesBody
+from lazyckpt._storage.remote.stall import Meter, Pace
+from lazyckpt._storage.retry import TransientError, Unsupported, log
+from lazyckpt._storage.state import OpenState
+
+R = TypeVar("R")
+
+_MOST_SIGNED = 1024  # URLs kept
+_REUSE_SECONDS = 30  # of a signed URL; a directory bucket's credentials may have little more left
+_SAVE_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
+_DELETES_AT_ONCE = 16
+_MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
+_CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
+_ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]+"
+
+
+def location(url: str, open_state: OpenState) -> RemoteLocation:
+    require("s3fs", "s3")
+    scheme, _, rest = url.partition("://")
+    address, _, version_id = rest.partition("?versionId=")
+    match = re.fullmatch(f"({_ACCESS_POINT}|[^/]+)/?(.*)", address, re.DOTALL)
+    if not match:
+        raise ValueError(f"{url!r} names no bucket; write it like s3://bucket/key")
+    bucket, key = match.groups()
+    version_id = version_id or open_state.storage_options.get("version_id") or ""
+    # A save gives back its paths as they were spelled. Reads have one spelling, by which the cache knows a file.
+    shown = scheme if open_state.is_saving else "s3"
+    backend = S3Backend(shown, bucket, {key: str(version_id)} if version_id else {}, open_state)
+    found = RemoteLocation(backend, key.rstrip("/"))
+    if not version_id:
+        found.expect(key)
+    return found
+
+
+class S3Backend(Backend):
+    """The keys of one bucket."""
+
+    replaces_atomically = writes_conditionally = True
+
+    def __init__(self, scheme: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        super().__init__(open_state)
+        self._scheme = scheme
+        self._bucket = bucket
+        self._version_ids = version_ids
+        self._region: str | None = None  # set if the bucket turns out to be in another
+        self._session: Session | None = None
+        self._client: Client | None = None  # None if the options need the bytes to come through s3fs
+        self._detour_until = 0.0
+        self._pace = Pace(retry.TIMEOUT)  # of the bytes that come through s3fs
+        self._signed: dict[str, tuple[str, float]] = {}
+        self._lock = Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None, "_client": None, "_signed": {}, "_detour_until": 0.0}
+
+    def name(self, path: str) -> str:
+        return f"{self._scheme}://{self._bucket}/{path}".removesuffix("/")
+
+    def identity(self, path: str) -> str:
+        return f"{self._with_session(path, lambda session: session.client.meta.endpoint_url)} {self.name(path)}"
+
+    def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
+        wanted = {"Range": f"bytes={start}-{stop - 1}"}
+        if pinned and pinned.tag:
+            wanted["If-Match"] = f'"{pinned.tag}"'
+        return self._with_session(path, partial(self._get, path, wanted))
+
+    def entries(self, path: str) -> dict[str, Version | None]:
+        prefix = prefix_of(path)
+        found: dict[str, Version | None] = {}
+        for page in self._pages(path, Prefix=prefix, Delimiter="/"):
+            for item in page.get("Contents", ()):
+                found[item["Key"][len(prefix) :]] = Version(item["Size"], _tag(item.get("ETag")))
+            for item in page.get("CommonPrefixes", ()):
+                name = item["Prefix"][len(prefix) : -1]
+                if not ((twin := found.get(name)) and twin.size):  # some tools mark a folder with an empty object
+                    found[name] = None
+        return {name: version for name, version in found.items() if name}
+
+    def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
+        return self._upload(path, expected_size).writing()
+
+    def put_if(self, path: str, data: bytes, tag: str | None) -> None:
+        if tag is None:
+            with suppress(SourceChangedError):  # which a 412 becomes
+                self.call(path, "put_object", Body=data, IfNoneMatch="*")
+        else:
+            with suppress(SourceChangedError, FileNotFoundError):
+                self.call(path, "put_object", Body=data, IfMatch=f'"{tag}"')
+
+    def copy(self, source: str, target: str) -> None:
+        size = self.call(source, "head_object")["ContentLength"]
+        # A customer's key has to be given twice: to decrypt the source, and to encrypt the copy.
+        key = {f"CopySource{name}": value for name, value in self._extras().items() if name in _CUSTOMER_KEY}
+        self._upload(target, size, **key).copy_from({"Bucket": self._bucket, "Key": source})
+
+    def remove(self, path: str) -> None:
+        self.call(path, "delete_object")
+
+    def remove_folder(self, path: str) -> None:
+        pages = retry.retried(self.name(path), lambda: list(self._pages(path, Prefix=prefix_of(path))))
+        keys = [item["Key"] for page in pages for item in page.get("Contents", ())]
+        run_parallel(self.remove, keys, _DELETES_AT_ONCE)
+
+    def call(self, path: str, method: str, **parameters: Any) -> Any:
+        """A call about one object, repeated while it fails in a way that may pass."""
+        work = partial(self._call, method=method, Key=path, **parameters)
+        return retry.retried(self.name(path), partial(self._with_session, path, work))
+
+    def _extras(self) -> Mapping[str, Any]:
+        return self.open_state.storage_options.get("s3_additional_kwargs") or {}
+
+    def _upload(self, path: str, size: int, **parameters: Any) -> uploads.Upload:
+        """s3fs leaves the `parameters` out of the calls that do not take them."""
+        return uploads.Upload(partial(self.call, path, **parameters), size, self._extras().get("ChecksumAlgorithm"))
+
+    def _pages(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self._with_session(path, partial(self._call, method="list_objects_v2", **query))
+            yield page
+            if not page.get("IsTruncated") or not page.get("NextContinuationToken"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _with_session(self, path: str, work: Callable[[Session], R]) -> R:
+        """Follow the bucket to its region. If access is refused, look once for credentials that have changed."""
+        session = stale = None
+        for _ in range(3):
+            try:
+                session = self._connected(stale)
+                return work(session)
+            except Exception as error:
+                failure, answer = errors.translated(error, self.name(path)), errors.answer_in(error)
+            if session and answer and self._follow(session, answer):
+                continue
+            if stale or not session or not isinstance(failure, PermissionError) or session.fs.anon:
+                break
+            stale = session
+        raise failure from None
+
+    def _follow(self, session: Session, answer: Answer) -> bool:
+        """Move to the bucket's region, if that is why a request was refused."""
+        if answer.status not in _MISDIRECTED:
+            return False
+        region = answer.region or (self._ask_region(session) if answer.suggests_another_region() else None)
+        if not region or region == session.client.meta.region_name:
+            return False
+        self._region, self._session = region, None
+        return True
+
+    def _ask_region(self, session: Session) -> str | None:
+        """The reply to HeadBucket names the region even where it is a refusal."""
+        try:
+            return self._call(session, "head_bucket")["ResponseMetadata"]["HTTPHeaders"].get(REGION_HEADER)
+        except Exception as error:
+            if isinstance(failure := errors.translated(error, self.name("")), TransientError):
+                raise failure from None
+            return answer.region if (answer := errors.answer_in(error)) else None
+
+    def _connected(self, stale: Session | None = None) -> Session:
+        with self._lock:
+            session = self._session
+            if session is None or session is stale or session.pid != os.getpid():
+                options = {key: value for key, value in self.open_state.storage_options.items() if key != "version_id"}
+                if self.open_state.is_saving:
+                    options["config_kwargs"] = {"read_timeout": _SAVE_TIMEOUT, **(options.get("config_kwargs") or {})}
+                session = s3_session.session_for(options, self._region, stale)
+                self._signed, self._pace = {}, Pace(session.timeout)
+                if reason := session.obstacle():
+                    log.debug("%s: reading through s3fs, because of %s", self.name(""), reason)
+                    self._client = None
+                else:
+                    log.debug("%s: reading over direct connections", self.name(""))
+                    count = partial(self.open_state.count, 0)
+                    self._client = Client(session.verify(), session.timeout, count, errors.TRUST_ADVICE)
+                self._session = session
+            return session
+
+    def _get(self, path: str, wanted: Mapping[str, str], session: Session) -> RangeReply:
+        for attempt in range(2):
+            if (client := self._client) is None or time.monotonic() < self._detour_until:
+                return self._get_through_s3fs(session, path, wanted)
+            response = client.get(self._url(session, path, renew=attempt > 0), wanted)
+            status, headers = response.status, response.headers
+            if status in (200, 206, 416):
+                return ranged(status, headers, _tag(headers.get("etag")), response)
+            answer = errors.answer_of(status, headers, response.text())
+            failure = errors.refusal(answer, self.name(path))
+            if status not in _MISDIRECTED or not isinstance(failure, PermissionError | Unsupported):
+                raise failure
+            if self._follow(session, answer):
+                session = self._connected()
+            elif "Token" in answer.code:
+                raise failure
+        # A policy can forbid signed URLs alone, so s3fs has the last word. The refusal may also have been a passing
+        # one, so they get another chance later.
+        reply = self._get_through_s3fs(session, path, wanted)
+        log.debug("%s: reading through s3fs for a while, because a signed URL drew HTTP %s", self.name(""), status)
+        self._detour_until = time.monotonic() + tuning.presigned_retry_after
+        return reply
+
+    def _url(self, session: Session, path: str, renew: bool) -> str:
+        signed = self._signed
+        url, since = signed.get(path, ("", 0.0))
+        if renew or not url or time.time() - since > _REUSE_SECONDS:
+            url = session.sign({"Bucket": self._bucket, **self._object(path)})
+            if len(signed) >= _MOST_SIGNED:
+                signed.clear()
+            signed[path] = url, time.time()
+        return url
+
+    def _object(self, path: str) -> dict[str, str]:
+        return {"Key": path, "VersionId": self._version_ids[path]} if path in self._version_ids else {"Key": path}
+
+    def _call(self, session: Session, method: str, **parameters: Any) -> Any:
+        self.open_state.count(0)
+        return session.call(method, Bucket=self._bucket, **parameters)
+
+    def _get_through_s3fs(self, session: Session, path: str, wanted: Mapping[str, str]) -> RangeReply:
+        parameters = {name.replace("-", ""): value for name, value in wanted.items()}
+        try:
+            result = self._call(session, "get_object", **self._object(path), **parameters)
+        except Exception as error:
+            if (answer := errors.answer_in(error)) and answer.status == 416:
+                return ranged(416, answer.headers, "", BytesBody(b""))
+            raise
+        about = result["ResponseMetadata"]
+        body = _StreamedBody(session, result["Body"], self._pace)
+        return ranged(about["HTTPStatusCode"], about["HTTPHeaders"], _tag(result.get("ETag")), body)
+
+
+class _StreamedBody:
+    """The body of a reply to s3fs, brought over from its event loop a little at a time."""
+
+    def __init__(self, session: Session, stream: Any, pace: Pace) -> None:
+        self._session = session
+        self._stream = stream
+        self._meter = Meter(pace)
+        self._held = BytesBody(b"")
+        self._failure: str | None = None
+
+    def readinto(self, buffer: memoryview) -> int:
+        if not (count := self._held.readinto(buffer)) and not self._failure:
+            self._held = BytesBody(self._session.run(self._next()))
+            count = self._held.readinto(buffer)
+        if not count and self._failure:
+            raise TransientError(self._failure)
+        return count
+
+    async def _next(self) -> bytearray:
+        data, since = bytearray(), time.monotonic()
+        try:
+            while len(data) < MIB and not self._failure and (chunk := await self._stream.read(MIB)):
+                data += chunk
+                self._failure, since = self._meter.received(len(chunk), since), time.monotonic()
+        except Exception as error:
+            self._failure = retry.described(error)
+        return data
+
+    def close(self) -> None:
+        self._session.fs.loop.call_soon_threadsafe(self._stream.close)
+
+
+def _tag(etag: str | None) -> str:
+    return (etag or "").removeprefix("W/").strip('"')

@@ -1,0 +1,117 @@
+"""One version of one file, read by range."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from lazyckpt._base.errors import CheckpointError, FormatError, blame
+from lazyckpt._storage.location import Location
+from lazyckpt._storage.pages import memory_at
+from lazyckpt._storage.state import OpenState
+
+if TYPE_CHECKING:
+    pass
+
+
+class Costs(msgspec.Struct, frozen=True):
+    """What the planner needs to know of a source."""
+
+    gap: int  # reading this many unwanted bytes costs about as much as one more request
+    piece: int  # the size of a request in a bulk read
+    workers: int  # requests worth having in flight
+    peek: int  # bytes worth reading at either end of a file in the hope that they hold the index
+    sequential: bool = False  # requests must come one at a time, in order
+    wide_gap: int = 0  # replaces `gap` within a slice that would take more requests than can be in flight
+    ahead: int = 0  # bytes worth reading past the end of an index, where a small part of it may follow
+    remote: bool = False  # a request waits for a server
+    longest: int = 0  # what requests may grow to in a very large read
+
+    @property
+    def header_gap(self) -> int:
+        """`gap` next to a header. With more, reading headers would turn into reading the data between them."""
+        return min(self.gap, self.peek)
+
+
+class Source(ABC):
+    """One version of one file. Safe to share between threads."""
+
+    costs: Costs
+    may_map = False
+
+    def __init__(self, name: str, size: int, open_state: OpenState, location: Location | None = None) -> None:
+        self.name = name
+        self.size = size
+        self.open_state = open_state
+        self.location = location
+        open_state.adopt(self)
+
+    def read(self, offset: int, length: int) -> bytearray:
+        self._admit(offset, length)
+        buffer = bytearray(length)
+        self.read_into(offset, [memoryview(buffer)])
+        return buffer
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the byte buffers, one after another, from one range that starts at `offset`."""
+        length = sum(map(len, buffers))
+        self._admit(offset, length)
+        if length:
+            with blame(self.name):
+                self._fill(offset, length, buffers)
+
+    def read_to_addresses(self, offset: int, spans: np.ndarray) -> None:
+        """`read_into` for buffers that are given as rows of an address and a length."""
+        self.read_into(offset, [memory_at(start, length) for start, length in spans.tolist()])
+
+    def read_small(self, offset: int, buffer: memoryview) -> None:
+        """`read_into` for one short buffer, where the time goes to Python and not to the bytes."""
+        self.read_into(offset, [buffer])
+
+    def take_rows(self, offset: int, length: int, rows: np.ndarray, target: np.ndarray) -> bool:
+        """Copy some rows of a range to those of a matrix of bytes, if that takes no wait. Else return False."""
+        return False
+
+    def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
+        """The range as bytes that are paged in on use, or `None` where it has to be read.
+
+        Their address is a multiple of `alignment`. Writes never reach the file. They may show in other
+        maps, unless `private` is set.
+        """
+        return None
+
+    def page_in(self, offset: int, length: int, alignment: int) -> np.ndarray | None:
+        """As a private `map`, but it is read now, and stops counting as this process's memory once it is dropped."""
+        return None
+
+    def check_maps(self) -> None:  # noqa: B027
+        """Raise `SourceChangedError` if the file was rewritten under its maps."""
+
+    def stream_position(self) -> "tuple[Source, int]":
+        """For a source that is read in order: the stream that it shares with others, if any, and where it starts."""
+        return self, 0
+
+    def release(self) -> None:  # noqa: B027
+        """Let go of descriptors and buffers. Reads in flight finish."""
+
+    @abstractmethod
+    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
+        """Fill all the buffers or raise, and count what was read."""
+
+    def _admit(self, offset: int, length: int) -> None:
+        if self.open_state.closed:
+            with blame(self.name):
+                raise CheckpointError("the checkpoint is closed; read tensors before it closes")
+        if offset < 0 or length < 0 or offset + length > self.size:
+            with blame(self.name):
+                raise cut_short(offset + length, self.size)
+
+
+def cut_short(needed: int, size: int) -> FormatError:
+    if needed <= size:
+        return FormatError("the index points outside the file")
+    return FormatError(
+        f"truncated: it has {size:,} bytes, and at least {needed - size:,} more are missing; download or copy it again"
+    )

@@ -1,0 +1,1 @@
+"""`LazyTensor`, and reading many lazy tensors at once."""

@@ -1,0 +1,119 @@
+"""`lazyckpt.defer`: a tensor that is computed from others when it is read."""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lazyckpt._frameworks.bits import as_bits, dense, dtype_of
+from lazyckpt._frameworks.registry import get_framework
+from lazyckpt._index.dtypes import BYTE, DType, parse_dtype
+from lazyckpt._index.encodings.basic import Unreadable
+from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, positions
+from lazyckpt._tensor.materialize import read, wanted
+from lazyckpt._tensor.tensor import LazyTensor
+from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
+
+
+class _NotStored(Unreadable):
+    def stored(self) -> tuple[Record, ...]:
+        raise ValueError(self.reason)
+
+
+class Computed(Encoding):
+    """Nothing is known of the function, so any part of its result costs all of it."""
+
+    divisible = False
+    is_same_everywhere = False
+
+    def __init__(
+        self, function: Callable[..., Any], inputs: tuple[Any, ...], framework: str, shape: Shape, dtype: DType
+    ) -> None:
+        self.function = function
+        # The function may work in place, so each occurrence of a tensor becomes an input of its own.
+        apart = Rebuilder(lambda leaf: copy.copy(leaf) if isinstance(leaf, LazyTensor) else leaf, shares=False)
+        self.inputs, self._tensors = copy_with_leaves(apart(inputs), LazyTensor)
+        self._framework = framework
+        self._shape = shape
+        self._dtype = dtype
+        self.parts = tuple(tensor._record for tensor in self._tensors)
+        label = getattr(function, "__name__", type(function).__name__)
+        self.name = f"{label}({', '.join(dict.fromkeys(tensor._name for tensor in self._tensors[:4]))})"
+
+    def check_readable(self) -> None:
+        for tensor in self._tensors:
+            tensor._view.check_readable()
+
+    def stored(self) -> tuple[Record, ...]:
+        reason = f"{self.name} is computed, and has no stored bytes; use numpy()"
+        return (Record(BYTE, (0,), encoding=_NotStored(reason, Record(BYTE, (0,)))),)
+
+    def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
+        values = self.values()
+        if all(isinstance(pick, range) for pick in box):
+            key: Any = (*map(_as_slice, box), ...)
+            return values[key]
+        return values[np.ix_(*map(positions, box))]
+
+    def of(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> "Computed":
+        """Another of the same shape and type."""
+        return Computed(function, inputs, self._framework, self._shape, self._dtype)
+
+    def values(self) -> np.ndarray:
+        """The whole result, in the storage dtype of its type."""
+        framework = get_framework(self._framework)
+        items = wanted(((tensor._name, tensor) for tensor in self._tensors), framework)
+        values = dict(zip(self._tensors, read(items, ties=False)))
+        inputs = Rebuilder(lambda leaf: values.pop(leaf) if isinstance(leaf, LazyTensor) else framework.plain(leaf))(
+            self.inputs
+        )
+        try:
+            result = self.function(*inputs)
+        except Exception as error:
+            error.add_note(f"while computing {self.name}")
+            raise
+        del inputs
+        result = dense(result)
+        if tuple(result.shape) != self._shape:
+            raise ValueError(f"{self.name} gave the shape {tuple(result.shape)}, not {self._shape}; pass shape=")
+        if (found := dtype_of(result).name) != self._dtype.name:
+            raise TypeError(f"{self.name} gave {found}, not {self._dtype.name}; cast the result, or pass dtype=")
+        return as_bits(result).astype(self._dtype.storage_dtype, copy=False)
+
+
+def _as_slice(pick: Any) -> slice:
+    return slice(pick.start, None if pick.stop < 0 else pick.stop, pick.step)
+
+
+def defer(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    shape: Sequence[int] | None = None,
+    dtype: Any = None,
+    framework: str = "numpy",
+) -> LazyTensor:
+    """A lazy tensor whose values are `fn(*inputs)`, computed each time that it is read.
+
+    Lazy tensors among the inputs, also within lists and dicts, reach `fn` as arrays of `framework` in memory of
+    their own. `shape` and `dtype` default to the first input's, and the result is checked against them. `fn` may
+    be called from any thread. The tensor can be pickled if `fn` can.
+    """
+    if not callable(fn):
+        raise TypeError(f"defer takes a function and then its inputs, not a {type(fn).__name__}")
+    get_framework(framework)
+    first = inputs[0] if inputs else None
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if (shape is None or dtype is None) and not hasattr(first, "shape"):
+        raise TypeError("the first input is not a tensor, so defer needs both shape= and dtype=")
+    sizes = tuple(map(operator.index, first.shape if shape is None else shape))  # type: ignore[union-attr]
+    if any(length < 0 for length in sizes):
+        raise ValueError(f"{sizes} is not a shape")
+    if dtype is not None:
+        element = parse_dtype(dtype)
+    else:
+        element = first._record.dtype.native if isinstance(first, LazyTensor) else dtype_of(first)
+    encoding = Computed(fn, inputs, framework, sizes, element)
+    return LazyTensor(Record(element, sizes, encoding=encoding), encoding.name)

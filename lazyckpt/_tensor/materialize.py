@@ -1,0 +1,163 @@
+"""Reading many tensors at once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, zip_longest
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lazyckpt._base.prefetch import batched
+from lazyckpt._base.sizes import MIB
+from lazyckpt._base.threads import Background
+from lazyckpt._distributed import execute_in, joining
+from lazyckpt._engine.memory import check_room
+from lazyckpt._frameworks.base import Framework, ReadTask
+from lazyckpt._frameworks.placement import goes_by_name
+from lazyckpt._frameworks.registry import get_framework, kinds_of, orders_into, rows_by
+from lazyckpt._index.casts import CastRule
+from lazyckpt._index.dtypes import DType
+from lazyckpt._index.view import View
+from lazyckpt._tensor.tensor import LazyTensor
+from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
+from lazyckpt._tree.names import name_leaves
+from lazyckpt._tree.walk import pair
+
+if TYPE_CHECKING:
+    from lazyckpt._distributed.group import Group
+
+_PLACE = ("record.offset", "record.blob")
+_MAX_BATCH = 256 * MIB  # enough to keep the readers busy, and the first tensor is not kept waiting
+
+
+class ReadSpec(NamedTuple):
+    """The results of a load, as columns: each one's view, its type if it is cast, and the framework for its device."""
+
+    views: list[View]
+    dtypes: list[DType | None]
+    frameworks: list[Framework]
+
+    def take(self, rows: Sequence[int]) -> "ReadSpec":
+        views, dtypes, frameworks = self
+        return ReadSpec([views[row] for row in rows], [dtypes[row] for row in rows], [frameworks[row] for row in rows])
+
+
+def wanted(
+    tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any = None, views: list[View] | None = None
+) -> ReadSpec:
+    """Settle what type each tensor is to have, and on what device. `views` are theirs, if the caller has them."""
+    rule = CastRule(dtype)
+    if views is not None and dtype is None and not framework.goes_by_name:
+        return ReadSpec(views, [None] * len(views), [framework] * len(views))
+    items = ReadSpec([], [], [])
+    tensors = list(tensors)
+    records = (tensor._record for _, tensor in tensors)
+    types = [None if framework.keeps_quantized and record.quantized else record.dtype for record in records]
+    rule.look_at((name, current) for (name, _), current in zip(tensors, types))
+    for (name, tensor), current in zip(tensors, types):
+        items.views.append(tensor._view)
+        items.dtypes.append(rule.target(name, tensor, current))
+        items.frameworks.append(framework.placing(name))
+    return items
+
+
+def read(
+    items: ReadSpec,
+    progress: bool = False,
+    also: Sequence[ReadTask] = (),
+    ties: bool = True,
+    group: "Group | None" = None,
+    also_for: Iterable[View] = (),
+) -> list[Any]:
+    """A result for each item, from one plan with the orders in `also`. With `ties`, tied tensors are one object.
+
+    The ranks of a `group` share the reading, and must have the same items, and orders for the same views, `also_for`.
+
+    A model has many tensors and few kinds of them, so all that is decided in Python is decided once for a kind.
+    """
+    kinds = [_Batch(items, rows, ties) for rows in rows_by(kinds_of(items.views), items.dtypes, items.frameworks)]
+    for kind in kinds:
+        kind.views[0].check_readable()
+    on_host = (kind for kind in kinds if kind.framework.on_host)
+    check_room([(kind.views[0], kind.framework.size(kind.views[0], kind.dtype), len(kind.views)) for kind in on_host])
+    orders = [kind.framework.order_all(kind.views, kind.dtype) for kind in kinds]
+    results: dict[int, Any] = {}
+    for kind, made in zip(kinds, execute_in(group, [*orders, *also], chain(items.views, also_for), progress)):
+        results.update(zip(kind.rows, map(made.__getitem__, kind.result_of_row)))
+    return list(map(results.__getitem__, range(len(results))))
+
+
+class _Batch:
+    """Items that differ only in where their records lie. `views` has one for each result."""
+
+    def __init__(self, items: ReadSpec, rows: list[int], ties: bool) -> None:
+        self.rows = rows
+        self.dtype, self.framework = items.dtypes[rows[0]], items.frameworks[rows[0]]
+        self.views = list(map(items.views.__getitem__, rows))
+        self.result_of_row: Sequence[int] = range(len(rows))
+        if ties and len(rows) > 1 and self._may_be_tied():
+            firsts: dict[Any, tuple[int, View]] = {}
+            self.result_of_row = [firsts.setdefault(view.identity(), (len(firsts), view))[0] for view in self.views]
+            self.views = [view for _, view in firsts.values()]
+
+    def _may_be_tied(self) -> bool:
+        """In most files, either each tensor has a blob of its own, or each has its own offset in one."""
+        return all(len(set(map(attrgetter(field), self.views))) < len(self.views) for field in _PLACE)
+
+
+def stream(names: Sequence[str], items: ReadSpec, max_memory: int) -> Iterator[tuple[str, Any]]:
+    """Hands out one batch while the next is read, provided that both fit in `max_memory`. No arrays are tied."""
+    sizes = [framework.size(view, dtype) for view, dtype, framework in zip(*items)]
+    batches = list(batched(range(len(sizes)), sizes.__getitem__, min(max_memory // 2, _MAX_BATCH)))
+    ahead: Background[list[Any]] | None = None
+    try:
+        for batch, following in zip_longest(batches, batches[1:]):
+            results = ahead.result() if ahead else read(items.take(batch), ties=False)
+            ahead = None
+            if following and sum(map(sizes.__getitem__, batch + following)) <= max_memory:
+                ahead = Background(partial(read, items.take(following), ties=False))
+            results.reverse()
+            for row in batch:
+                yield names[row], results.pop()
+    finally:
+        if ahead:
+            ahead.cancel()
+
+
+def materialize(
+    obj: Any,
+    framework: str = "numpy",
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    into: Any = None,
+    progress: bool = False,
+    group: Any = None,
+) -> Any:
+    """A copy of a nested structure with every lazy tensor read, all in one plan.
+
+    `into` is a matching structure of writable arrays or tensors, which are filled and take the lazy
+    tensors' places in the result. Where it has `None`, new memory is used.
+
+    All ranks of the torch process `group` make the call, with the same tensors or any slices of them, and what several
+    want is fetched by one.
+    """
+    with joining(group) as ranks:
+        return _materialize(obj, framework, device, dtype, into, progress, ranks)
+
+
+def _materialize(
+    obj: Any, framework: str, device: Any, dtype: Any, into: Any, progress: bool, group: "Group | None"
+) -> Any:
+    chosen = get_framework(framework, device)
+    obj, tensors = copy_with_leaves(obj, LazyTensor)
+    names = {}
+    if CastRule(dtype).function or goes_by_name(device):
+        names = {tensor: name for name, tensor in reversed(name_leaves(obj, leaf=LazyTensor).items())}
+    pairs = list(pair(obj, into, LazyTensor, "`into`"))
+    targets = dict(reversed(pairs))
+    fresh = [tensor for tensor in tensors if tensor not in targets]
+    items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
+    orders = orders_into((tensor._view, target) for tensor, target in pairs)
+    results = dict(zip(fresh, read(items, progress, orders, group=group, also_for=(each._view for each in targets))))
+    results.update(targets)
+    return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)
