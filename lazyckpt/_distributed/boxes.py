@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lazyckpt._index.records import AxisIndex, Box, Shape, positions
+from lazyckpt._index.records import AxisIndex, Box, Shape, as_numpy_index, positions
 
 #: For each axis, some places along it.
 Places = tuple[slice | np.ndarray, ...]
@@ -41,11 +41,7 @@ def are_slices(places: Places) -> bool:
     return all(isinstance(place, slice) for place in places)
 
 
-def as_index(places: Places) -> Any:
-    """For numpy and torch alike. It gives a view if all the places are slices."""
-    if are_slices(places):
-        return (*places, ...)
-    return np.ix_(*(np.arange(each.start, each.stop) if isinstance(each, slice) else each for each in places))
+as_index = as_numpy_index
 
 
 def hull(picks: Sequence[AxisIndex]) -> range:

@@ -12,7 +12,7 @@ import torch
 from lazyckpt._base.progress import progress_bar
 from lazyckpt._base.threads import Background
 from lazyckpt._distributed.assign import Layout, Piece, Want, deal
-from lazyckpt._distributed.boxes import Places, are_slices, as_index, overlap
+from lazyckpt._distributed.boxes import Places, are_slices, overlap
 from lazyckpt._distributed.group import Group, Part
 from lazyckpt._distributed.identity import Identities
 from lazyckpt._engine.copies import Convert, RunCopies, store
@@ -21,6 +21,7 @@ from lazyckpt._engine.fill import fill
 from lazyckpt._engine.gpu.slots import DeviceCopies
 from lazyckpt._frameworks.base import ReadTask, combined, execute
 from lazyckpt._frameworks.torch.tensors import wrap
+from lazyckpt._index.records import as_numpy_index
 from lazyckpt._index.view import View
 from lazyckpt._storage.pages import memory_at
 
@@ -121,7 +122,7 @@ def _read_rounds(
 
 
 def _take(array: np.ndarray, places: Places, out: np.ndarray) -> None:
-    np.copyto(out, array[as_index(places)])
+    np.copyto(out, array[as_numpy_index(places)])
 
 
 def _in_view_order(view: View, places: Places, values: np.ndarray) -> tuple[Places, np.ndarray]:
@@ -148,15 +149,15 @@ def _targets(order: ReadTask) -> Iterator[_Target]:
 
 def _put(target: np.ndarray, convert: Convert | None, places: Places, values: np.ndarray) -> None:
     if are_slices(places):
-        store(values, target[as_index(places)], convert)
+        store(values, target[as_numpy_index(places)], convert)
     else:
         converted = np.empty(values.shape, target.dtype)
         store(values, converted, convert)
-        target[as_index(places)] = converted
+        target[as_numpy_index(places)] = converted
 
 
 def _put_on_device(copies: DeviceCopies, places: Places, values: np.ndarray) -> None:
     target, converted = copies.targets[0], np.empty(values.shape, copies.dtype.storage_dtype)
     store(values, converted, copies.convert)
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target[as_index(places)] = wrap(converted, copies.dtype).to(target.device).to(target.dtype)
+        target[as_numpy_index(places)] = wrap(converted, copies.dtype).to(target.device).to(target.dtype)

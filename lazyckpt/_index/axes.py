@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.encodings.tiles import as_record, tiled
 from lazyckpt._index.view import View

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 import numpy as np
@@ -13,10 +13,6 @@ from lazyckpt._index.dtypes import BYTE, DType
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
 from lazyckpt._tree.nodes import TensorLeaf
-
-if TYPE_CHECKING:
-    from lazyckpt._index.encodings.basic import Quantized
-    from lazyckpt._index.encodings.sparse import Sparse
 
 Shape = tuple[int, ...]
 #: The positions wanted along one axis, in the order wanted. An array may repeat them.
@@ -113,14 +109,14 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
         return (self.encoding and self.encoding.stored_as) or self.dtype.name
 
     @property
-    def sparse(self) -> "Sparse | None":
-        """Its encoding, if that is one of torch's sparse layouts."""
-        return self.encoding.as_sparse() if self.encoding else None
+    def sparse(self) -> Any:
+        """The encoding if it is a `Sparse`, one of torch's sparse layouts, and else `None`."""
+        return self.encoding if self.encoding and self.encoding.is_sparse else None
 
     @property
-    def quantized(self) -> "Quantized | None":
-        """Its encoding, if that is one of torch's quantized types."""
-        return self.encoding.as_quantized() if self.encoding else None
+    def quantized(self) -> Any:
+        """The encoding if it is a `Quantized`, one of torch's quantized types, and else `None`."""
+        return self.encoding if self.encoding and self.encoding.is_quantized else None
 
     @property
     def is_meta(self) -> bool:
@@ -182,12 +178,9 @@ class Encoding(ABC):
     is_meta = False
     #: Whether every process that has an equal one gets the same values, so that one rank may decode it for all.
     is_same_everywhere = True
-
-    def as_sparse(self) -> "Sparse | None":
-        return None
-
-    def as_quantized(self) -> "Quantized | None":
-        return None
+    #: Whether torch has a kind of tensor that keeps this encoding.
+    is_sparse = False
+    is_quantized = False
 
     @abstractmethod
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
@@ -282,5 +275,20 @@ def byte_record(blob: Blob, offset: int, size: int) -> Record:
     return strided(BYTE, (size,), blob, offset)
 
 
-def positions(pick: AxisIndex) -> np.ndarray:
-    return np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick
+def positions(index: AxisIndex) -> np.ndarray:
+    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+
+
+def as_numpy_index(box: Sequence[AxisIndex | slice]) -> tuple[Any, ...]:
+    """The numpy index that selects a box. It gives a view, never a scalar, unless an axis is indexed by an array.
+
+    A slice may stand for a range if it has a start and a stop. torch takes the result too, if no range runs backward.
+    """
+    ranges = [range(each.start, each.stop, each.step or 1) if isinstance(each, slice) else each for each in box]
+    if sum(isinstance(each, np.ndarray) for each in ranges) > 1:
+        return np.ix_(*map(positions, ranges))
+    return (*(_as_slice(each) if isinstance(each, range) else each for each in ranges), ...)
+
+
+def _as_slice(index: range) -> slice:
+    return slice(index.start, index.stop if index.stop >= 0 else None, index.step) if index else slice(0)

@@ -10,8 +10,8 @@ import numpy as np
 from lazyckpt._frameworks.bits import as_bits, dense, dtype_of
 from lazyckpt._frameworks.registry import get_framework
 from lazyckpt._index.dtypes import BYTE, DType, parse_dtype
-from lazyckpt._index.encodings.basic import Unreadable
-from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, positions
+from lazyckpt._index.encodings.unreadable import Unreadable
+from lazyckpt._index.records import Box, Encoding, Fetch, Record, Shape, as_numpy_index
 from lazyckpt._tensor.materialize import read, wanted
 from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
@@ -51,11 +51,7 @@ class Computed(Encoding):
         return (Record(BYTE, (0,), encoding=_NotStored(reason, Record(BYTE, (0,)))),)
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        values = self.values()
-        if all(isinstance(pick, range) for pick in box):
-            key: Any = (*map(_as_slice, box), ...)
-            return values[key]
-        return values[np.ix_(*map(positions, box))]
+        return self.values()[as_numpy_index(box)]
 
     def of(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> "Computed":
         """Another of the same shape and type."""
@@ -81,10 +77,6 @@ class Computed(Encoding):
         if (found := dtype_of(result).name) != self._dtype.name:
             raise TypeError(f"{self.name} gave {found}, not {self._dtype.name}; cast the result, or pass dtype=")
         return as_bits(result).astype(self._dtype.storage_dtype, copy=False)
-
-
-def _as_slice(pick: Any) -> slice:
-    return slice(pick.start, None if pick.stop < 0 else pick.stop, pick.step)
 
 
 def defer(

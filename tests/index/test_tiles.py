@@ -12,7 +12,7 @@ from lazyckpt._engine.copies import Copy
 from lazyckpt._engine.expansion import Expansion, find_tiles
 from lazyckpt._engine.fill import fill
 from lazyckpt._index.dtypes import parse_dtype
-from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.encodings.tiles import as_record, as_view, concatenated, stacked, tiled
 from lazyckpt._tensor.tensor import view_of

@@ -10,8 +10,8 @@ import numpy as np
 
 from lazyckpt._base.prefetch import batched
 from lazyckpt._base.sizes import KIB, MIB
-from lazyckpt._index.encodings.basic import Transparent
 from lazyckpt._index.encodings.tiles import as_record
+from lazyckpt._index.encodings.transparent import Transparent
 from lazyckpt._index.records import MAX_RANK, AxisIndex, Box, Fetch, Record, Shape, c_strides, positions
 from lazyckpt._index.view import View
 

@@ -16,6 +16,8 @@ class Sparse(Encoding):
 
     divisible = False
 
+    is_sparse = True
+
     def __init__(self, layout: str, shape: Shape, parts: tuple[Record, ...], coalesced: bool = False) -> None:
         self.layout = layout
         self.shape = shape
@@ -32,9 +34,6 @@ class Sparse(Encoding):
             claimed = max(claimed, 8 * max(self._block))
         if claimed > _FREE_BYTES + 64 * sum(map(_held, parts)):
             raise LimitError(f"a {layout} tensor claims far more entries than the file holds")
-
-    def as_sparse(self) -> "Sparse":
-        return self
 
     def _fits_coo(self, indices: Shape, values: Shape) -> bool:
         if len(indices) != 2 or indices[0] > len(self.shape):

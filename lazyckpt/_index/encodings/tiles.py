@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings.basic import Transparent
+from lazyckpt._index.encodings.transparent import Transparent
 from lazyckpt._index.records import AxisIndex, Box, Fetch, Record, Shape
 from lazyckpt._index.view import View
 
