@@ -36,12 +36,12 @@ def mismatch(algorithm: str, found: str, expected: str, origin: str = "the file"
     return None if found == expected else f"its {algorithm} is {found}, and {origin} says {expected}"
 
 
-class _Progress(ABC):
+class _RunningChecksum(ABC):
     """One checksum, computed from runs of its bytes. They may come in any order, from any thread, and repeat."""
 
     def __init__(self, checksum: Checksum, name: str) -> None:
         self.checksum, self.name, self.size = checksum, name, checksum.covers.nbytes
-        #: How many of its bytes were read, whether or not they could be hashed.
+        #: How many of the covered bytes were read, whether or not they could be hashed.
         self.seen = 0
         #: Whether a tensor that was read takes all of its bytes but for a header.
         self.has_whole_tensor = False
@@ -54,7 +54,7 @@ class _Progress(ABC):
 
     @abstractmethod
     def missing(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The ranges between two positions that it still needs."""
+        """The ranges between two positions that have not been hashed."""
 
     def _conclude(self, found: str) -> None:
         if fault := mismatch(self.checksum.algorithm, found, self.checksum.digest.lower()):
@@ -62,8 +62,8 @@ class _Progress(ABC):
                 raise IntegrityError(f"it is damaged: {fault}; to write it as it is, pass check=False or --no-check")
 
 
-class _Crc(_Progress):
-    """The CRCs of separate runs can be joined, so no bytes are kept."""
+class _Crc(_RunningChecksum):
+    """A CRC-32. The CRCs of separate runs can be joined, so no bytes are kept."""
 
     def __init__(self, checksum: Checksum, name: str) -> None:
         super().__init__(checksum, name)
@@ -94,7 +94,7 @@ class _Crc(_Progress):
         return gaps
 
 
-class _Hash(_Progress):
+class _Hash(_RunningChecksum):
     """A hash that needs its bytes in order. Early ones are held while there is room, and else read again at the end."""
 
     def __init__(self, checksum: Checksum, name: str, held: dict[tuple["_Hash", int], bytes]) -> None:
@@ -146,9 +146,9 @@ class Checker:
     """Raises `IntegrityError` from the read that completes the bytes of a checksum, if they do not match it."""
 
     def __init__(self) -> None:
-        self._by_blob: dict[Blob, list[_Progress]] = {}
-        self._by_file: dict[WatchedFile, list[_Progress]] = {}
-        self._all: dict[Checksum, _Progress] = {}
+        self._by_blob: dict[Blob, list[_RunningChecksum]] = {}
+        self._by_file: dict[WatchedFile, list[_RunningChecksum]] = {}
+        self._all: dict[Checksum, _RunningChecksum] = {}
         self._held: dict[tuple[_Hash, int], bytes] = {}
 
     @contextmanager
@@ -187,7 +187,7 @@ class Checker:
                 data = memory_at(address, runs.length)
                 afterwards.append(partial(self._take, view, view.record.offset + runs.start, data))
 
-    def of_file(self, file: WatchedFile) -> list[_Progress]:
+    def of_file(self, file: WatchedFile) -> list[_RunningChecksum]:
         if file not in self._by_file:
             whole = byte_record(Blob(file, 0, file.size), 0, file.size)
             made = [self._new(Checksum(algorithm, digest, whole), "") for algorithm, digest in file.digests]
@@ -215,7 +215,7 @@ class Checker:
             for (each, start, _), copy in zip(batch, copies):
                 each.take(start, copy.target.data)
 
-    def _checksums(self, view: View) -> list[_Progress]:
+    def _checksums(self, view: View) -> list[_RunningChecksum]:
         blob = view.record.blob
         assert blob is not None
         if blob not in self._by_blob:
@@ -227,11 +227,11 @@ class Checker:
             self._by_blob[blob] = [self._all.setdefault(each, self._new(each, view.name)) for each in wanted]
         return self._by_blob[blob]
 
-    def _new(self, checksum: Checksum, name: str) -> _Progress:
+    def _new(self, checksum: Checksum, name: str) -> _RunningChecksum:
         return _Crc(checksum, name) if checksum.algorithm == "crc32" else _Hash(checksum, name, self._held)
 
-    def _overlaps(self, view: View, offset: int, length: int) -> Iterator[tuple[_Progress, int, slice]]:
-        """Each checksum that covers some of a range of the view's blob: where that lies in it, and in the range."""
+    def _overlaps(self, view: View, offset: int, length: int) -> Iterator[tuple[_RunningChecksum, int, slice]]:
+        """The checksums that overlap a range of the view's blob, with the overlap's place in each and in the range."""
         record = view.record
         for each in self._checksums(view):
             covers = each.checksum.covers
@@ -273,7 +273,7 @@ def check_file(source: Source) -> None:
 
 
 def watch_whole(view: View, data: memoryview) -> None:
-    """Show any checker all the bytes of a view's blob at once. It keeps nothing, so a blob in memory can be let go."""
+    """Check all the bytes of a view's blob, if a checker is active. No reference to the blob is kept."""
     if _CHECKER.get():
         Checker()._take(view, 0, data)
 

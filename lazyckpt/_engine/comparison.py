@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from lazyckpt._engine.fast_paths import raw
 from lazyckpt._engine.memory import as_bytes
 from lazyckpt._engine.scan import Job, numbers, scan
+from lazyckpt._engine.stored import raw
 from lazyckpt._index.view import View
 
 _STEP = 1 << 17  # elements at a time, so that the wide temporaries stay in the processor's cache

@@ -1,4 +1,4 @@
-"""What the engine is asked to do: put the elements of a view in some memory."""
+"""The engine's input: views, and the host memory that their elements go to."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ class Copy(msgspec.Struct, gc=False):
     convert: Convert | None = None
 
     def in_box_order(self) -> "Copy":
-        """The same copy, with a target that has one axis for each pick of the view's box."""
+        """The same copy, with a target that has one axis for each index of the view's box."""
         view = self.view
         if view.axes == tuple(range(len(view.box))):
             return self
@@ -32,7 +32,10 @@ class Copy(msgspec.Struct, gc=False):
 
 
 class RunCopies(msgspec.Struct, gc=False):
-    """Many copies that need no object each: views that are the same run of bytes, each of its own record."""
+    """Views that are each the same run of bytes of their own record, and an address for each.
+
+    A fast path: with a `Copy` for each, a load of many small tensors takes several times as long.
+    """
 
     views: Sequence[View]
     start: int  # within a record

@@ -16,7 +16,7 @@ from lazyckpt._base.sizes import MIB
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._engine.chunks import GridRead
 from lazyckpt._engine.copies import Advance, Copy, store
-from lazyckpt._engine.jobs import Job, in_turn, run_jobs
+from lazyckpt._engine.jobs import PoolJob, run_in_order, run_jobs
 from lazyckpt._engine.memory import empty
 from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.encodings.grid import Grid
@@ -24,7 +24,7 @@ from lazyckpt._index.records import Box, Record
 from lazyckpt._index.view import View, blocks
 
 _DECODE_ELEMENTS = 1 << 20
-_BATCH_BYTES, _BATCH_PORTIONS = 8 * MIB, 1024  # what one plan fetches for formulas
+_BATCH_BYTES, _BATCH_COPIES = 8 * MIB, 1024  # what one plan fetches for formulas
 _CHUNK_MEMORY = 1024 * MIB  # large chunks get fewer threads, so that those being decoded take about this much
 
 
@@ -47,8 +47,8 @@ class Decoding:
         self._advance = advance
         self._is_done = False
         of_grid: dict[Grid, list[Copy]] = defaultdict(list)
-        portions: list[Copy] = []  # of formulas
-        self._jobs: list[Job] = []
+        computed: list[Copy] = []  # of formulas
+        self._jobs: list[PoolJob] = []
         advised = system.cores()
         for copy in copies:
             encoding = copy.view.record.encoding
@@ -57,25 +57,25 @@ class Decoding:
             if isinstance(encoding, Grid):
                 of_grid[encoding].append(copy)
             elif any(each.sequential for each in costs):
-                self._jobs.append(partial(in_turn, [partial(self._decode, each) for each in _portions(copy)]))
+                self._jobs.append(partial(run_in_order, [partial(self._decode, each) for each in _split(copy)]))
             elif isinstance(encoding, Formula):
-                portions += _portions(copy)
+                computed += _split(copy)
             else:
-                self._jobs += [partial(self._decode, each) for each in _portions(copy)]
+                self._jobs += [partial(self._decode, each) for each in _split(copy)]
         self._grids = [GridRead(grid, its_copies, advance) for grid, its_copies in of_grid.items()]
-        self._width = len(self._jobs) + len(portions) + sum(read.width for read in self._grids)
-        portions.sort(key=_place_in_file)
-        for batch in batched(portions, _stored_share, _BATCH_BYTES, _BATCH_PORTIONS):
+        self._width = len(self._jobs) + len(computed) + sum(read.width for read in self._grids)
+        computed.sort(key=_place_in_file)
+        for batch in batched(computed, _stored_share, _BATCH_BYTES, _BATCH_COPIES):
             self._jobs.append(partial(self._fetch_together, batch))
         largest = max((grid.chunk_nbytes for grid in of_grid), default=1)
         self._workers = min(workers or advised, max(2, _CHUNK_MEMORY // largest))
-        #: The threads that a job may read with. It is more than one only where there are too few jobs to go round.
+        #: The threads that a job may read with. More than one only if there are fewer jobs than threads.
         self._share = max(1, self._workers // max(1, len(self._jobs) + sum(read.width for read in self._grids)))
 
     def run_with(self, function: Callable[[Any], None], items: Sequence[Any], workers: int) -> None:
         """Like `run_parallel`, with the decoding done by the same threads."""
         self._is_done = True
-        plain: Iterable[Job] = (partial(function, item) for item in items)
+        plain: Iterable[PoolJob] = (partial(function, item) for item in items)
         jobs = chain(plain, self._jobs, *(read.jobs() for read in self._grids))
         run_jobs(jobs, max(min(workers, len(items)), min(self._workers, len(items) + self._width)))
 
@@ -86,29 +86,29 @@ class Decoding:
         self._jobs.clear()  # which refer to this object, and would keep the targets until the collector runs
         run_parallel(GridRead.confirm, self._grids, self._workers)
 
-    def _fetch_together(self, portions: list[Copy]) -> list[Job]:
+    def _fetch_together(self, copies: list[Copy]) -> list[PoolJob]:
         parts = []
-        for batch_size in portions:
-            with blame(batch_size.view.record.file, batch_size.view.name):
-                parts.append(new_copies(_formula(batch_size).needs(_own_box(batch_size)), batch_size.view.name))
+        for copy in copies:
+            with blame(copy.view.record.file, copy.view.name):
+                parts.append(new_copies(_formula(copy).needs(_own_box(copy)), copy.view.name))
         self._fill(list(chain.from_iterable(parts)), workers=self._share)
-        batches = batched(zip(portions, parts), lambda pair: pair[0].target.size, _DECODE_ELEMENTS)
+        batches = batched(zip(copies, parts), lambda pair: pair[0].target.size, _DECODE_ELEMENTS)
         return [partial(self._compute, batch) for batch in batches]
 
     def _compute(self, batch: list[tuple[Copy, list[Copy]]]) -> None:
-        for batch_size, parts in batch:
-            formula, box, arrays = _formula(batch_size), _own_box(batch_size), [part.target for part in parts]
-            with blame(batch_size.view.record.file, batch_size.view.name):
-                if _takes_values_as_they_are(batch_size):
-                    formula.compute_into(box, arrays, batch_size.target)
+        for copy, parts in batch:
+            formula, box, arrays = _formula(copy), _own_box(copy), [part.target for part in parts]
+            with blame(copy.view.record.file, copy.view.name):
+                if _takes_values_as_they_are(copy):
+                    formula.compute_into(box, arrays, copy.target)
                     values = None
                 else:
                     values = formula.compute(box, arrays)
-            self._store(values, batch_size)
+            self._store(values, copy)
 
-    def _decode(self, batch_size: Copy) -> None:
-        """For an encoding that reads as it goes."""
-        record, name = batch_size.view.record, batch_size.view.name
+    def _decode(self, copy: Copy) -> None:
+        """Decode a copy of an encoding that fetches its own parts."""
+        record, name = copy.view.record, copy.view.name
         assert record.encoding is not None
 
         def fetch(wanted: Sequence[tuple[Record, Box]]) -> list[np.ndarray]:
@@ -117,51 +117,51 @@ class Decoding:
             return [part.target for part in parts]
 
         with blame(record.file, name):
-            values = record.encoding.decode(_own_box(batch_size), fetch)
-        self._store(values, batch_size)
+            values = record.encoding.decode(_own_box(copy), fetch)
+        self._store(values, copy)
 
-    def _store(self, values: np.ndarray | None, batch_size: Copy) -> None:
-        """`None` stands for values that are in the target already."""
+    def _store(self, values: np.ndarray | None, copy: Copy) -> None:
+        """Put values in the copy's target, and count them. `None` means that they are there already."""
         if values is not None:
-            added_axes = tuple(range(len(batch_size.view.record.shape), len(batch_size.view.box)))
-            store(np.expand_dims(values, added_axes), batch_size.target, batch_size.convert)
+            added_axes = tuple(range(len(copy.view.record.shape), len(copy.view.box)))
+            store(np.expand_dims(values, added_axes), copy.target, copy.convert)
         if self._advance:
-            self._advance(batch_size.target.nbytes)
+            self._advance(copy.target.nbytes)
 
 
-def _portions(copy: Copy) -> list[Copy]:
+def _split(copy: Copy) -> list[Copy]:
     view, target, encoding = copy.view, copy.target, copy.view.record.encoding
     assert encoding is not None
-    most = encoding.batch_size(_DECODE_ELEMENTS) if encoding.divisible else target.size
-    if target.size <= most:
+    max_elements = encoding.batch_size(_DECODE_ELEMENTS) if encoding.divisible else target.size
+    if target.size <= max_elements:
         return [copy]
-    return [Copy(view.index(block), target[(*block, ...)], copy.convert) for block in blocks(target.shape, most)]
+    return [
+        Copy(view.index(block), target[(*block, ...)], copy.convert) for block in blocks(target.shape, max_elements)
+    ]
 
 
-def _formula(batch_size: Copy) -> Formula:
-    encoding = batch_size.view.record.encoding
+def _formula(copy: Copy) -> Formula:
+    encoding = copy.view.record.encoding
     assert isinstance(encoding, Formula)
     return encoding
 
 
-def _takes_values_as_they_are(batch_size: Copy) -> bool:
-    target = batch_size.target
-    is_alike = target.dtype == batch_size.view.record.dtype.storage_dtype and target.shape == tuple(
-        map(len, _own_box(batch_size))
-    )
-    return is_alike and batch_size.convert is None and target.flags.c_contiguous and target.flags.aligned
+def _takes_values_as_they_are(copy: Copy) -> bool:
+    target = copy.target
+    is_alike = target.dtype == copy.view.record.dtype.storage_dtype and target.shape == tuple(map(len, _own_box(copy)))
+    return is_alike and copy.convert is None and target.flags.c_contiguous and target.flags.aligned
 
 
-def _own_box(batch_size: Copy) -> Box:
-    """Without the axes that `None` added."""
-    return batch_size.view.box[: len(batch_size.view.record.shape)]
+def _own_box(copy: Copy) -> Box:
+    """The copy's box without the axes that `None` added."""
+    return copy.view.box[: len(copy.view.record.shape)]
 
 
-def _place_in_file(batch_size: Copy) -> tuple[str, int]:
-    first = _formula(batch_size).parts[0]
+def _place_in_file(copy: Copy) -> tuple[str, int]:
+    first = _formula(copy).parts[0]
     return (first.blob.source.name, first.blob.offset + first.offset) if first.blob else ("", 0)
 
 
-def _stored_share(batch_size: Copy) -> int:
-    whole = sum(part.nbytes for part in _formula(batch_size).parts)
-    return whole * batch_size.target.size // math.prod(batch_size.view.record.shape)
+def _stored_share(copy: Copy) -> int:
+    whole = sum(part.nbytes for part in _formula(copy).parts)
+    return whole * copy.target.size // math.prod(copy.view.record.shape)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import TypeVar
@@ -25,23 +26,13 @@ T = TypeVar("T")
 
 
 def read_table(table: SegmentTable, advance: Advance | None, workers: int | None, run: Run = run_parallel) -> None:
-    """Fill the memory of all its segments. Those of a blob whose offset was guessed wrongly are read again."""
+    """Read all the table's segments. Segments of a blob whose offset was guessed wrongly are read again."""
     if not table.owners:
         return
-    segments, blobs = table.segments(), table.blobs
-    plan = Plan(segments, blobs)
+    plan = Plan(table.segments(), table.blobs)
     _run(plan, table.owners, advance, workers, run)
-    misplaced = []
-    for number, guess, local_header in plan.local_headers():
-        try:
-            blobs[number].settle(local_header)
-        except Exception:
-            with blame(blobs[number].source.name, _name(table.owners, segments.owner[segments.holder == number])):
-                raise
-        if blobs[number].offset != guess.offset:
-            misplaced.append(number)
-    if misplaced:
-        _run(Plan(segments.take(np.isin(segments.holder, misplaced)), blobs), table.owners, None, workers)
+    if len(misplaced := plan.misplaced(partial(_name, table.owners))):
+        _run(Plan(plan.segments.take(misplaced), plan.blobs), table.owners, None, workers)
 
 
 def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | None, run: Run = run_parallel) -> None:
@@ -51,7 +42,7 @@ def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | Non
     def work(queue: list[Request]) -> None:
         for request in queue:
             check_cancelled()
-            rows = plan.rows.take(request.rows)
+            rows = plan.rows_of(request)
             try:
                 _read(request, rows, owners, scratch)
             except Exception:
@@ -67,7 +58,7 @@ def _run(plan: Plan, owners: Owners, advance: Advance | None, workers: int | Non
 
 
 def _queues(requests: list[Request]) -> list[list[Request]]:
-    """Those of one stream wait for each other, in the stream's order. Any other is a queue of its own."""
+    """Queue the requests of each compressed stream in the stream's order. Every other request is its own queue."""
     queues = [[request] for request in requests if not request.source.costs.sequential]
     of_stream: dict[Source, list[tuple[int, Request]]] = defaultdict(list)
     for request in requests:
@@ -82,14 +73,14 @@ def in_regions(queues: list[list[T]], workers: int) -> list[list[T]]:
     """Join neighbouring queues, so that each thread reads a region of a local file in order.
 
     Threads that read next to each other defeat the kernel's read-ahead: an uncached file then takes twice as long.
-    The lanes shorten as the end nears, so that the threads end together and the disk stays busy until then.
+    The regions shorten as the end nears, so that the threads end together and the disk stays busy until then.
     """
-    lanes, first = [], 0
+    regions, first = [], 0
     while first < len(queues):
         length = -(-(len(queues) - first) // workers)
-        lanes.append(list(chain.from_iterable(queues[first : first + length])))
+        regions.append(list(chain.from_iterable(queues[first : first + length])))
         first += length
-    return lanes
+    return regions
 
 
 def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) -> None:
@@ -101,11 +92,11 @@ def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) ->
     if request.overlapping:
         spare = scratch.take(size)
         source.read_into(offset, [spare.data])
-        _deal(offset, rows, owners, spare)
+        _scatter(offset, rows, owners, spare)
     elif request.gathers:
         spare = scratch.take(size)
         source.read_to_addresses(offset, _spans(request, rows.take(rows.address != GATHERED), spare))
-        _deal(offset, rows.take(rows.address == GATHERED), owners, spare)
+        _scatter(offset, rows.take(rows.address == GATHERED), owners, spare)
     else:
         source.read_to_addresses(offset, _spans(request, rows, scratch.take(size - request.wanted)))
 
@@ -128,14 +119,14 @@ def _spans(request: Request, rows: Segments, spare: np.ndarray) -> np.ndarray:
 
 
 def _gathers(rows: Segments, owners: Owners) -> list[tuple[int, Gather]]:
-    """Each with its offset in the source."""
+    """The gathers among some rows, each with its offset in the source."""
     is_gathered = rows.address == GATHERED
     found = map(owners.__getitem__, rows.owner[is_gathered].tolist())
     return list(zip(rows.offset[is_gathered].tolist(), found))  # type: ignore[arg-type]
 
 
-def _deal(base: int, rows: Segments, owners: Owners, data: np.ndarray) -> None:
-    """Give each row its part of the bytes that start at `base` in the source."""
+def _scatter(base: int, rows: Segments, owners: Owners, data: np.ndarray) -> None:
+    """Copy to each row's target its part of `data`, which starts at `base` in the source."""
     for offset, length, address, owner in zip(
         *map(np.ndarray.tolist, (rows.offset, rows.length, rows.address, rows.owner))
     ):
@@ -148,7 +139,7 @@ def _deal(base: int, rows: Segments, owners: Owners, data: np.ndarray) -> None:
 
 
 def _name(owners: Owners, numbers: np.ndarray) -> str | None:
-    """The first tensor that some rows are for."""
+    """The name of the first tensor among the owners with these numbers."""
     for number in numbers[numbers != LOCAL_HEADER][:1]:
         owner = owners[number]
         return owner.view.name if isinstance(owner, Gather) else owner.name

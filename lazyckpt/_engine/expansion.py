@@ -11,25 +11,25 @@ from lazyckpt._base.threads import run_parallel
 from lazyckpt._engine.copies import Convert, Copy
 from lazyckpt._engine.memory import empty
 from lazyckpt._index.casts import cast
-from lazyckpt._index.encodings.basic import Cast
+from lazyckpt._index.encodings.cast import Cast
 from lazyckpt._index.encodings.reshape import Reshaped, reshaped_strides
 from lazyckpt._index.encodings.tiles import Share, Tiled, part_of
-from lazyckpt._index.records import positions
+from lazyckpt._index.records import as_numpy_index, positions
 from lazyckpt._index.view import View, blocks
 
-_DEALT_ELEMENTS = 1 << 20  # at a time, which bounds the temporary that numpy's indexing makes
+_SCATTER_ELEMENTS = 1 << 20  # at a time, which bounds the temporary that numpy's indexing makes
 
 
 class Expansion:
     """Copies that do the work of the given ones, with nothing transparent left. Call `finish` once they are done.
 
-    It reads nothing but what finds tiles, and finds those of all the copies concurrently.
+    The only reads are those that locate tiles, and they run concurrently.
     """
 
     def __init__(self, copies: Iterable[Copy], workers: int | None = None) -> None:
-        #: Of records with strides. They are in box order, and their lists of positions ascend.
+        #: Copies of strided records, in box order. Their lists of positions ascend.
         self.strided: list[Copy] = []
-        #: Of records that must be decoded. They are in box order.
+        #: Copies of records that must be decoded, in box order.
         self.encoded: list[Copy] = []
         self._afterwards: list[Callable[[], None]] = []
         self._waiting: list[tuple[Copy, Tiled, int, Share, View | None]] = []  # until all their tiles are found
@@ -83,33 +83,33 @@ class Expansion:
             self._add(Copy(View.of_box(encoding.parts[0], view.name, box), into, copy.convert))
 
     def _ascending(self, copy: Copy) -> Copy:
-        """The planner takes positions in order. Others are read once each, in order, and then dealt out."""
+        """Sort a copy's lists of positions for the planner. Each is read once, and scattered to the target later."""
         view = copy.view
-        if all(type(pick) is range or (np.diff(pick) > 0).all() for pick in view.box):
+        if all(type(index) is range or (np.diff(index) > 0).all() for index in view.box):
             return copy
         box, order = list(view.box), []
-        for axis, pick in enumerate(box):
-            if isinstance(pick, range):
-                order.append(positions(range(len(pick))))
+        for axis, index in enumerate(box):
+            if isinstance(index, range):
+                order.append(positions(range(len(index))))
             else:
-                box[axis], inverse = np.unique(pick, return_inverse=True)
+                box[axis], inverse = np.unique(index, return_inverse=True)
                 order.append(inverse)
         ordered = empty(tuple(map(len, box)), copy.target.dtype)
-        self._afterwards.append(partial(_deal, ordered, order, copy.target))
+        self._afterwards.append(partial(_scatter, ordered, order, copy.target))
         return Copy(View.of_box(view.record, view.name, tuple(box)), ordered, copy.convert)
 
 
-def _deal(ordered: np.ndarray, order: list[np.ndarray], target: np.ndarray) -> None:
-    for block in blocks(target.shape, _DEALT_ELEMENTS):
-        target[block] = ordered[np.ix_(*(along[part] for along, part in zip(order, block)))]
+def _scatter(ordered: np.ndarray, order: list[np.ndarray], target: np.ndarray) -> None:
+    for block in blocks(target.shape, _SCATTER_ELEMENTS):
+        target[block] = ordered[as_numpy_index([along[part] for along, part in zip(order, block)])]
 
 
 def _forward(copy: Copy) -> Copy:
     """The same copy, with no range that runs backward and none of the axes that `None` added."""
     view = copy.view
     box = view.box[: len(view.record.shape)]
-    turns = [slice(None, None, -1 if type(pick) is range and pick.step < 0 else 1) for pick in box]
-    box = tuple(pick[turn] for pick, turn in zip(box, turns))
+    turns = [slice(None, None, -1 if type(index) is range and index.step < 0 else 1) for index in box]
+    box = tuple(index[turn] for index, turn in zip(box, turns))
     target = part_of(copy.target, (*turns, *[0] * (len(view.box) - len(box))))
     return Copy(View.of_box(view.record, view.name, box), target, copy.convert)
 
@@ -130,7 +130,9 @@ def _unfound(view: View) -> Iterator[tuple[View, Tiled, int]]:
     encoding, rank = view.record.encoding, len(view.record.shape)
     if encoding is None or not encoding.is_transparent or not view.size:
         return
-    box = tuple(pick[:: 1 if pick.step > 0 else -1] if type(pick) is range else np.unique(pick) for pick in view.box)
+    box = tuple(
+        index[:: 1 if index.step > 0 else -1] if type(index) is range else np.unique(index) for index in view.box
+    )
     if isinstance(encoding, Tiled):
         with blame(view.record.file, view.name):
             shares = encoding.shares(box[:rank])

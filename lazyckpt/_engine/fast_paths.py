@@ -1,4 +1,10 @@
-"""Short paths to a single tensor, which make no plan: a map, one small read, a list of rows, and the stored bytes."""
+"""Ways round the general read path. Each is here because a race in benchmarks/ shows its gain.
+
+- `run_as_stored`: many tensors are planned as `RunCopies`, with no Python object for each (`small`, `loading`).
+- `small_run` and `read_run`: one small tensor is read with no plan (`small`).
+- `take_rows`: a list of rows is copied from the page cache (`small`).
+- `mapped` and `paged_in`: the result is a map of the file, and nothing is copied (`loading`, `offloading`).
+"""
 
 import numpy as np
 from msgspec.structs import replace
@@ -6,29 +12,33 @@ from msgspec.structs import replace
 from lazyckpt._base.errors import blame
 from lazyckpt._base.sizes import MIB
 from lazyckpt._engine import geometry
-from lazyckpt._engine.copies import Copy
-from lazyckpt._engine.fill import fill
-from lazyckpt._engine.memory import ALIGNMENT, SMALL, as_bytes, empty
-from lazyckpt._index.records import Record
+from lazyckpt._engine.memory import ALIGNMENT, SMALL
+from lazyckpt._engine.stored import raw, stored_size  # noqa: F401
+from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 from lazyckpt._storage.pages import memory_at
 
-_MOST_TAKEN = 16 * MIB  # a longer list of rows is worth a plan and its threads
+_MAX_TAKEN = 16 * MIB  # a longer list of rows is worth a plan and its threads
+
+
+def run_as_stored(view: View, dtype: DType | None) -> tuple[int, int] | None:
+    """`View.run`, if those bytes are the wanted values with no cast or byte swap."""
+    own = view.record.dtype
+    return view.run() if own.stored == own.storage_dtype and (dtype is None or dtype.name == own.name) else None
 
 
 def small_run(view: View) -> tuple[int, int] | None:
-    """Its offset in its source and its length, if one small read gives its values."""
+    """The view's offset in its source and its length, if one small read gives its values."""
     record, run = view.record, view.run()
     blob, dtype = record.blob, record.dtype
     if run is None or blob is None or run[1] >= SMALL:
         return None
-    if (
-        dtype.stored is not dtype.storage_dtype and dtype.stored != dtype.storage_dtype
-    ):  # the first test is much the quicker
+    # The identity test is much quicker than the comparison.
+    if dtype.stored is not dtype.storage_dtype and dtype.stored != dtype.storage_dtype:
         return None
     if blob.guess() is None:
         return blob.offset + record.offset + run[0], run[1]
-    if blob.source.costs.remote:  # a plan fetches the local header of the offset along with the data
+    if blob.source.costs.remote:  # a plan fetches the zip member's local header along with the data
         return None
     with blame(blob.source.name, view.name):
         return blob.locate() + record.offset + run[0], run[1]
@@ -58,7 +68,7 @@ def take_rows(view: View) -> np.ndarray | None:
         return None
     all_rows = replace(view, box=(range(record.shape[0]), *view.box[1:])) if record.shape else view
     nbytes = view.size * dtype.itemsize
-    if not 0 < nbytes <= _MOST_TAKEN or view.axes[0] or all_rows.run() != (0, record.nbytes):
+    if not 0 < nbytes <= _MAX_TAKEN or view.axes[0] or all_rows.run() != (0, record.nbytes):
         return None
     block = np.empty(nbytes + ALIGNMENT, np.uint8)  # from malloc, which hands a loop the same pages again
     start = -block.ctypes.data % ALIGNMENT
@@ -75,7 +85,7 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
     blob = record.blob
     if blob is None or not blob.source.may_map or not view.size or dtype.stored != dtype.storage_dtype:
         return None
-    if not all(isinstance(pick, range) for pick in view.box):
+    if not all(isinstance(index, range) for index in view.box):
         return None
     offset, axes = geometry.lay_out(record, view.box)
     lowest = offset + sum((axis.count - 1) * axis.stride for axis in axes if axis.stride < 0)
@@ -107,48 +117,3 @@ def check_unchanged(view: View) -> None:
     if blob := view.record.blob:
         with blame(blob.source.name, view.name):
             blob.source.check_maps()
-
-
-def stored_parts(view: View) -> list[View]:
-    """What `raw()` reads."""
-    record = view.record
-    if record.encoding is None:
-        return [view]
-    with blame(record.file, view.name):
-        parts = record.encoding.stored()
-    if not parts:  # only a container's compression lies between the file and the elements
-        return [view]
-    if len(parts) == 1 and parts[0].shape == record.shape:
-        return stored_parts(replace(view, record=parts[0]))
-    if not view.is_whole:
-        raise ValueError(f"the stored bytes of {view.name!r} cannot be sliced; call raw() on the whole tensor")
-    return [inner for part in parts for inner in stored_parts(View.whole(part, view.name))]
-
-
-def stored_size(view: View) -> int:
-    """The bytes that a view takes in its file. For a slice that has no bytes of its own, its share."""
-    record = view.record
-    if record.encoding is None:
-        repeated = [pick for pick, stride in zip(view.box, record.byte_strides + (0,) * len(view.box)) if not stride]
-        return view.size and view.size * record.dtype.itemsize // int(np.prod([len(pick) for pick in repeated]))
-    whole = _whole_size(record)
-    return whole if view.is_whole else whole * view.size // max(1, View.whole(record, "").size)
-
-
-def _whole_size(record: Record) -> int:
-    assert record.encoding is not None
-    if not any(part.nbytes for part in record.encoding.parts):
-        return 0
-    parts = record.encoding.stored()
-    return sum(stored_size(View.whole(part, "")) for part in parts) if parts else record.nbytes
-
-
-def raw(view: View) -> memoryview:
-    parts = stored_parts(view)
-    sizes = [part.size * part.record.dtype.itemsize for part in parts]
-    with blame(view.record.file, view.name):
-        data = empty((sum(sizes),), np.dtype(np.uint8))
-    starts = np.cumsum([0, *sizes])
-    outs = [np.ndarray(part.shape, part.record.dtype.stored, data, start) for part, start in zip(parts, starts)]
-    fill([Copy(part, out) for part, out in zip(parts, outs)])
-    return as_bytes(data).data.toreadonly()

@@ -1,4 +1,4 @@
-"""Carrying out copies: every read of tensor data that is not a short path comes through `fill`."""
+"""The engine's entry point: every read of tensor data into host memory, other than a fast path, calls `fill`."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from lazyckpt._index.records import Box, Record
 def fill(
     copies: Sequence[Copy], advance: Advance | None = None, workers: int | None = None, runs: Sequence[RunCopies] = ()
 ) -> None:
-    """Carry out the copies and the runs in one plan. `workers` overrides the sources' own advice."""
+    """Execute the copies and the runs in one plan. `workers` overrides the sources' own advice."""
     table = SegmentTable()
     for each in runs:
         table.add_runs(each)

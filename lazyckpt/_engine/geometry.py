@@ -21,17 +21,17 @@ Axes = tuple[Axis, ...]
 
 
 def lay_out(record: Record, box: Box) -> tuple[int, Axes]:
-    """The offset in the blob of a box's first element, and an axis for each pick. Arrays must ascend."""
+    """The offset in the blob of a box's first element, and an axis for each index. Arrays must ascend."""
     offset, axes = record.offset, []
-    for pick, stride in zip(box, record.byte_strides + (0,) * len(box)):
-        first = int(pick[0])
+    for index, stride in zip(box, record.byte_strides + (0,) * len(box)):
+        first = int(index[0])
         offset += first * stride
-        if len(pick) == 1 or not stride:
-            axes.append(Axis(len(pick), 0))
-        elif isinstance(pick, range):
-            axes.append(Axis(len(pick), pick.step * stride))
+        if len(index) == 1 or not stride:
+            axes.append(Axis(len(index), 0))
+        elif isinstance(index, range):
+            axes.append(Axis(len(index), index.step * stride))
         else:
-            axes.append(Axis(int(pick[-1]) - first + 1, stride, pick - first))
+            axes.append(Axis(int(index[-1]) - first + 1, stride, index - first))
     return offset, tuple(axes)
 
 
@@ -99,10 +99,10 @@ def cut(
 
 
 def _groups(axis: Axis, row: int, costs: Costs) -> Iterator[tuple[int, int]]:
-    """Which of an axis's rows, each spanning `row` bytes, to read together."""
-    most = (costs.piece - row) // axis.stride + 1
+    """The ranges of an axis's rows that are read together. Each row spans `row` bytes."""
+    max_rows = (costs.piece - row) // axis.stride + 1
     if axis.index is None:
-        parts = axis.count if axis.stride - row > costs.gap else -(-axis.count // most)
+        parts = axis.count if axis.stride - row > costs.gap else -(-axis.count // max_rows)
         for n in range(parts):
             yield n * axis.count // parts, (n + 1) * axis.count // parts
         return
@@ -110,7 +110,7 @@ def _groups(axis: Axis, row: int, costs: Costs) -> Iterator[tuple[int, int]]:
     breaks = np.flatnonzero(np.diff(axis.index) * axis.stride - row > costs.gap) + 1
     for end in (*breaks.tolist(), len(axis.index)):
         while first < end:
-            stop = min(end, int(np.searchsorted(axis.index, axis.index[first] + most)))
+            stop = min(end, int(np.searchsorted(axis.index, axis.index[first] + max_rows)))
             yield first, stop
             first = stop
 

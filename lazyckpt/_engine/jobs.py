@@ -7,17 +7,17 @@ from itertools import count
 
 from lazyckpt._base.threads import POLL, check_cancelled, run_parallel
 
-#: It may give further jobs, which any thread can take.
-Job = Callable[[], "Sequence[Job] | None"]
+#: A job may return further jobs, which any thread can take.
+PoolJob = Callable[[], "Sequence[PoolJob] | None"]
 
 
-def run_jobs(jobs: Iterable[Job], workers: int) -> None:
-    """Later steps go first. So what has been fetched is used up before more is, which bounds the memory."""
+def run_jobs(jobs: Iterable[PoolJob], workers: int) -> None:
+    """Run jobs and the jobs that they return. Later steps go first, so fetched bytes never pile up in memory."""
     fresh, turns, changed = iter(jobs), count(), threading.Condition()
-    waiting: list[tuple[int, int, Job]] = []  # a heap, by the steps that led to a job, negated, and then by age
+    waiting: list[tuple[int, int, PoolJob]] = []  # a heap, by the steps that led to a job, negated, and then by age
     running = 0
 
-    def take() -> tuple[int, Job] | None:
+    def take() -> tuple[int, PoolJob] | None:
         nonlocal running
         with changed:
             while True:
@@ -50,8 +50,8 @@ def run_jobs(jobs: Iterable[Job], workers: int) -> None:
     run_parallel(work, range(workers), workers)
 
 
-def in_turn(jobs: Iterable[Job]) -> None:
+def run_in_order(jobs: Iterable[PoolJob]) -> None:
     """Do the jobs and all that they lead to in this thread, in order, as a stream that only goes forward needs."""
     for job in jobs:
         check_cancelled()
-        in_turn(job() or ())
+        run_in_order(job() or ())

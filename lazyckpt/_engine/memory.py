@@ -85,7 +85,7 @@ def phase_of(view: View, nbytes: int) -> int | None:
         return None
     guess = record.blob.guess()
     start = (guess.offset if guess else record.blob.offset) + record.offset
-    return start + sum(int(pick[0]) * stride for pick, stride in zip(view.box, record.byte_strides))
+    return start + sum(int(index[0]) * stride for index, stride in zip(view.box, record.byte_strides))
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

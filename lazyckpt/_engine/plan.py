@@ -1,17 +1,21 @@
 """From a table of segments to requests: numpy sorts, joins and cuts its rows. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import count, pairwise
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
+from lazyckpt._base.errors import blame
 from lazyckpt._engine.segments import GATHERED, USUAL_GAP, Segments
-from lazyckpt._index.records import Blob, Guess
+from lazyckpt._index.records import Blob
 from lazyckpt._storage.source import Source
 
-#: For an owner: the bytes confirm the guessed offset of a blob.
+#: The owner of a row that holds a zip member's local header, which confirms the member's guessed offset.
 LOCAL_HEADER = -1
 
 
@@ -32,33 +36,78 @@ class Request(msgspec.Struct, gc=False):
 
 
 class Plan:
-    """A load's segments in the order of their sources, and the requests that fetch them.
+    """A load's segments, located in their sources and sorted, with a row for each local header that must be checked.
 
-    Requests are independent, so they can be divided among threads, or anything else.
+    The host reads `requests`, which are independent. A GPU's buffers are filled from `ranges`.
     """
 
     def __init__(self, segments: Segments, blobs: Sequence[Blob]) -> None:
-        #: Each blob whose offset is a guess, by its number. `local_headers` has the bytes that confirm the guesses.
-        self.guesses = {
+        self.segments, self.blobs = segments, blobs
+        #: The blobs whose offsets are guessed, by number.
+        self._guesses = {
             number: guess for number in np.unique(segments.holder).tolist() if (guess := blobs[number].guess())
         }
-        self.local_headers = np.empty(sum(guess.local_header_size for guess in self.guesses.values()), np.uint8)
+        #: The memory that the `LOCAL_HEADER` rows are read into.
+        self.local_headers = np.empty(sum(guess.local_header_size for guess in self._guesses.values()), np.uint8)
         numbers: dict[Source, int] = defaultdict(count().__next__)
         source_of_blob = np.array([numbers[blob.source] for blob in blobs])
-        self._sources = list(numbers)
-
+        self.sources = list(numbers)
         rows = self._in_sources(segments, blobs, source_of_blob)
-        rows = rows.take(np.lexsort((rows.offset, rows.holder)))
-        self.rows = self._cut(rows)
-        self.requests = _lengthened(list(self._requests()))
+        self.rows = rows.take(np.lexsort((rows.offset, rows.holder)))
+
+    @classmethod
+    def of_ranges(cls, blobs: Iterable[Any], offsets: ArrayLike, lengths: ArrayLike) -> "Plan":
+        """A plan for a range of each blob, with no addresses. A row's owner is the position of its range."""
+        numbers: dict[Blob, int] = defaultdict(count().__next__)
+        holders = np.fromiter(map(numbers.__getitem__, blobs), np.int64)
+        columns = np.broadcast_arrays(holders, offsets, lengths, GATHERED, USUAL_GAP, np.arange(len(holders)))
+        return cls(Segments(*columns), list(numbers))
+
+    def ranges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Join the rows across gaps that are worth reading. Returns each range's first row, offset and end."""
+        bounds, reach = _join(self.rows)
+        firsts, stops = np.array([bounds[:-1], bounds[1:]])
+        return firsts, self.rows.offset[firsts], reach[stops - 1]
+
+    def overhead(self) -> int:
+        """The bytes that are read besides the segments: gaps and local headers."""
+        bounds, reach = _join(self.rows)
+        gaps = np.maximum(0, self.rows.offset - np.roll(reach, 1))
+        gaps[bounds[:-1]] = 0
+        return int(gaps.sum()) + len(self.local_headers)
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return _lengthened(list(self._requests()))
+
+    def rows_of(self, request: Request) -> Segments:
+        return self._parts.take(request.rows)
+
+    def misplaced(self, name_of: Callable[[np.ndarray], str | None]) -> np.ndarray:
+        """Check the guessed offsets, once all is read. Returns the positions of the segments to read again.
+
+        `name_of` gives the tensor to blame for a bad local header, from the owners of the blob's segments.
+        """
+        data, start, wrong = self.local_headers.tobytes(), 0, []
+        for number, guess in self._guesses.items():
+            blob = self.blobs[number]
+            try:
+                blob.settle(data[start : start + guess.local_header_size])
+            except Exception:
+                with blame(blob.source.name, name_of(self.segments.owner[self.segments.holder == number])):
+                    raise
+            start += guess.local_header_size
+            if blob.offset != guess.offset:
+                wrong.append(number)
+        return np.flatnonzero(np.isin(self.segments.holder, wrong)) if wrong else np.empty(0, np.int64)
 
     def _cost(self, field: str) -> np.ndarray:
-        return np.array([getattr(source.costs, field) for source in self._sources])
+        return np.array([getattr(source.costs, field) for source in self.sources])
 
     def _in_sources(self, segments: Segments, blobs: Sequence[Blob], source_of_blob: np.ndarray) -> Segments:
         """The segments as ranges of sources, with the local headers added."""
         starts = np.array([blob.offset for blob in blobs])
-        guessed, guesses = list(self.guesses), self.guesses.values()
+        guessed, guesses = list(self._guesses), self._guesses.values()
         starts[guessed] = [guess.offset for guess in guesses]
         source = source_of_blob[segments.holder]
         gap = np.where(segments.gap == USUAL_GAP, self._cost("gap")[source], segments.gap)
@@ -76,8 +125,10 @@ class Plan:
         )
         return Segments(*map(np.concatenate, zip(local_headers, rows)))
 
-    def _cut(self, rows: Segments) -> Segments:
-        """Cut what is longer than a request into even parts. Gathered segments come short enough."""
+    @cached_property
+    def _parts(self) -> Segments:
+        """The rows, with those longer than a request cut into even parts. Gathered segments come short enough."""
+        rows = self.rows
         parts = np.where(rows.address == GATHERED, 1, -(-rows.length // self._cost("piece")[rows.holder]))
         if parts.max() == 1:
             return rows
@@ -94,13 +145,13 @@ class Plan:
         return rows.take(np.lexsort((rows.offset, rows.holder)))
 
     def _requests(self) -> Iterator[Request]:
-        rows = self.rows
+        rows = self._parts
         ends = rows.offset + rows.length
-        bounds, reach = join_rows(rows.holder, rows.offset, rows.length, rows.gap)
+        bounds, reach = _join(rows)
         firsts = []
         for first, stop in pairwise(bounds):
             # With some slack, a full segment still takes its small neighbours along.
-            largest = self._sources[rows.holder[first]].costs.piece * 5 // 4
+            largest = self.sources[rows.holder[first]].costs.piece * 5 // 4
             while first < stop - 1:
                 firsts.append(first)
                 limit = max(rows.offset[first] + largest, reach[first])
@@ -119,31 +170,22 @@ class Plan:
         )
         spans = map(slice, firsts, [*firsts[1:], len(ends)])
         for span, source, offset, end, overlapping, gathers, wanted in zip(spans, *map(np.ndarray.tolist, columns)):
-            yield Request(self._sources[source], offset, end, span, overlapping, gathers, wanted)
-
-    def local_headers(self) -> Iterator[tuple[int, Guess, bytes]]:
-        """Once the requests are done: each guessed blob's number, its guess, and the bytes that settle it."""
-        data, start = self.local_headers.tobytes(), 0
-        for number, guess in self.guesses.items():
-            yield number, guess, data[start : start + guess.local_header_size]
-            start += guess.local_header_size
+            yield Request(self.sources[source], offset, end, span, overlapping, gathers, wanted)
 
 
-def join_rows(
-    source: np.ndarray, offset: np.ndarray, length: np.ndarray, gap: np.ndarray
-) -> tuple[list[int], np.ndarray]:
-    """Join sorted rows into ranges of their sources. `gap` is what is worth reading through after a row.
+def _join(rows: Segments) -> tuple[list[int], np.ndarray]:
+    """Join sorted rows into ranges of their sources.
 
-    Gives the `_bounds` of the ranges, and how far each row and those before it in its source reach.
+    Returns the `_bounds` of the ranges, and how far each row and those before it in its source reach.
     """
-    reach, is_new_source = offset + length, source[1:] != source[:-1]
+    reach, is_new_source = rows.offset + rows.length, rows.holder[1:] != rows.holder[:-1]
     for first, stop in pairwise(_bounds(is_new_source)):
         np.maximum.accumulate(reach[first:stop], out=reach[first:stop])
-    return _bounds(is_new_source | (offset[1:] - reach[:-1] > gap[:-1])), reach
+    return _bounds(is_new_source | (rows.offset[1:] - reach[:-1] > rows.gap[:-1])), reach
 
 
 def _bounds(starts_anew: np.ndarray) -> list[int]:
-    """Where each group of rows starts, and where the last ends, given which rows after the first start one."""
+    """The first row of each group, and the end of the last. `starts_anew` has a flag for every row but the first."""
     return [0, *(np.flatnonzero(starts_anew) + 1).tolist(), len(starts_anew) + 1]
 
 
@@ -154,17 +196,17 @@ def _lengthened(requests: list[Request]) -> list[Request]:
     """
     left = sum(request.size for request in requests if request.source.costs.longest)
     joined: list[Request] = []
-    growing, most = None, 0
+    growing, max_size = None, 0
     for request in requests:
         costs = request.source.costs
-        # It needs scratch memory only for gaps, and those are under an eighth of it.
+        # Such a request needs scratch memory only for gaps, and those are under an eighth of it.
         in_place = not request.overlapping and not request.gathers and 8 * request.wanted >= 7 * request.size
-        if growing and in_place and _follows(growing, request) and request.end - growing.offset <= most:
+        if growing and in_place and _follows(growing, request) and request.end - growing.offset <= max_size:
             growing.end, growing.rows = request.end, slice(growing.rows.start, request.rows.stop)
             growing.wanted += request.wanted
         else:
             joined.append(request)
-            growing, most = request if in_place else None, min(costs.longest, left // (2 * costs.workers))
+            growing, max_size = request if in_place else None, min(costs.longest, left // (2 * costs.workers))
         if costs.longest:
             left -= request.size
     return joined

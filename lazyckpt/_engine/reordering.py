@@ -45,13 +45,15 @@ def permuted(view: View, order: list[int]) -> View:
     return replace(view, axes=tuple(view.axes[axis] for axis in order))
 
 
-def runs_across(view: View, most: int) -> bool:
-    """Whether the bytes of its `blocks` of `most` elements lie among one another's."""
+def runs_across(view: View, max_elements: int) -> bool:
+    """Whether the view's `blocks` of `max_elements` are interleaved in the file."""
     encoding, shape = view.record.encoding, view.shape
-    if view.size <= most or (encoding and not encoding.divisible):
+    if view.size <= max_elements or (encoding and not encoding.divisible):
         return False
     strides = _strides(view)
-    return any(0 < strides[axis] < max(strides[axis:]) for axis in range(len(shape)) if math.prod(shape[axis:]) > most)
+    return any(
+        0 < strides[axis] < max(strides[axis:]) for axis in range(len(shape)) if math.prod(shape[axis:]) > max_elements
+    )
 
 
 def _ranges(block: Block, shape: Shape) -> list[range]:
@@ -99,9 +101,9 @@ class Spill:
 
     def _write(self) -> None:
         view, order = self._view, stored_order(self._view)
-        most = max(1, tuning.transpose_slab // max(self._dtype.itemsize, view.record.dtype.itemsize))
+        max_elements = max(1, tuning.transpose_slab // max(self._dtype.itemsize, view.record.dtype.itemsize))
         if view.record.encoding:
-            most = view.record.encoding.batch_size(most)
+            max_elements = view.record.encoding.batch_size(max_elements)
         self._slabs.clear()
         with self._explained():
             file = self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -116,8 +118,10 @@ class Spill:
                 file.write(as_bytes(values).data)
                 file.flush()
 
-        in_turn = any(source.costs.sequential for source in view.record.sources())
-        run_parallel(add_slab, list(blocks(permuted(view, order).shape, most)), 1 if in_turn else _WORKERS)
+        is_sequential = any(source.costs.sequential for source in view.record.sources())
+        run_parallel(
+            add_slab, list(blocks(permuted(view, order).shape, max_elements)), 1 if is_sequential else _WORKERS
+        )
         self._is_written = True
 
     @contextmanager

@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 
 def scan(jobs: Sequence[Job], title: str, progress: bool) -> None:
-    """Small jobs share a plan, and a large one goes part by part."""
+    """Read the jobs' views and call their `take`. Small jobs share a plan, and a large one goes part by part."""
     batches = list(batched(jobs, lambda job: job.nbytes, tuning.scan_batch))
 
     def work(batch: list[Job]) -> None:
@@ -74,17 +74,21 @@ def _rounds(batch: list[Job]) -> Generator[list[list[np.ndarray]], None, None]:
         yield from ([arrays] for arrays in parts)
 
 
-def read_parts(views: Sequence[View], most: int, in_c_order: bool = False) -> Generator[list[np.ndarray], None, None]:
-    """Matching parts, of up to `most` elements, of views of one shape. No stored byte is read for two parts."""
+def read_parts(
+    views: Sequence[View], max_elements: int, in_c_order: bool = False
+) -> Generator[list[np.ndarray], None, None]:
+    """Matching parts, of up to `max_elements` elements, of views of one shape. No stored byte is read for two parts."""
     if not in_c_order:
         order = stored_order(views[0])
         views = [permuted(view, order) for view in views]
     with ExitStack() as stack:
         spills = [
-            stack.enter_context(closing(Spill(view, view.record.dtype.stored))) if runs_across(view, most) else None
+            stack.enter_context(closing(Spill(view, view.record.dtype.stored)))
+            if runs_across(view, max_elements)
+            else None
             for view in views
         ]
-        for block in blocks(views[0].shape, most):
+        for block in blocks(views[0].shape, max_elements):
             check_cancelled()
             parts = [view.index(block) for view in views]
             arrays = [empty(part.shape, part.record.dtype.stored) for part in parts]

@@ -16,9 +16,9 @@ from lazyckpt._index.records import Blob, positions
 from lazyckpt._index.view import View
 from lazyckpt._storage.source import Costs
 
-#: For an address: the segment goes to scratch memory, and its `Gather` takes the elements from there.
+#: The address of a segment that goes to scratch memory. Its `Gather` takes the elements from there.
 GATHERED = 0
-#: For a gap: the one that the source's costs give.
+#: The gap of a segment that uses its source's `Costs.gap`.
 USUAL_GAP = -1
 #: Shorter runs are gathered by numpy, since a row of the table takes as long as copying this many bytes.
 _SHORTEST_RUN = 256
@@ -76,7 +76,7 @@ class SegmentTable:
         self.owners += views
 
     def add(self, copy: Copy) -> None:
-        """A copy of a strided record, in box order, whose lists of positions ascend."""
+        """Add a copy of a strided record, in box order, whose lists of positions ascend."""
         view, target, record = copy.view, copy.target, copy.view.record
         assert record.blob is not None
         as_stored = copy.convert is None and target.dtype == record.dtype.stored
@@ -127,7 +127,7 @@ class SegmentTable:
 
 
 def _for_slice(costs: Costs, axes: geometry.Axes, target: np.ndarray, itemsize: int) -> Costs:
-    """Requests that run concurrently are nearly free. Those that would have to queue are worth a wider gap."""
+    """The costs for a slice, with a wider gap if it would take more requests than can run concurrently."""
     if not costs.wide_gap:
         return costs
     unbounded = replace(costs, piece=max(costs.piece, geometry.measure(axes, itemsize)[0]))

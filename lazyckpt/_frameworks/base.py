@@ -1,4 +1,4 @@
-"""What a framework does for a read."""
+"""The interface of a framework: it turns views into read tasks, and `execute` runs those."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -21,41 +21,35 @@ class ReadTask(msgspec.Struct, gc=False):
 
     copies: list[Copy]
     finish: Callable[[], Any]
-    device_copies: "Sequence[DeviceCopies]" = ()  # what goes to a device's memory instead
-    runs: Sequence[RunCopies] = ()
+    device_copies: "Sequence[DeviceCopies]" = ()  # into a GPU's memory
+    runs: Sequence[RunCopies] = ()  # into the host's memory, by the fast path for many tensors
 
 
-def combined(orders: Sequence[ReadTask]) -> ReadTask:
-    """One order for the list of their results."""
+def combined(tasks: Sequence[ReadTask]) -> ReadTask:
+    """A task whose result is the list of the tasks' results."""
     return ReadTask(
-        [copy for order in orders for copy in order.copies],
-        lambda: [order.finish() for order in orders],
-        [copies for order in orders for copies in order.device_copies],
-        [runs for order in orders for runs in order.runs],
+        [copy for task in tasks for copy in task.copies],
+        lambda: [task.finish() for task in tasks],
+        [copies for task in tasks for copies in task.device_copies],
+        [runs for task in tasks for runs in task.runs],
     )
 
 
-def execute(orders: Sequence[ReadTask], progress: bool = False) -> list[Any]:
-    """The orders' results, from one plan."""
-    order = combined(orders)
+def execute(tasks: Sequence[ReadTask], progress: bool = False) -> list[Any]:
+    """Run the tasks in one plan, and return their results."""
+    task = combined(tasks)
     total = 0
     if progress:
-        total += sum(copy.target.nbytes for copy in order.copies)
-        total += sum(copies.targets[0].nbytes * len(copies.targets) for copies in order.device_copies)
-        total += sum(runs.length * len(runs.views) for runs in order.runs)
+        total += sum(copy.target.nbytes for copy in task.copies)
+        total += sum(copies.targets[0].nbytes * len(copies.targets) for copies in task.device_copies)
+        total += sum(runs.length * len(runs.views) for runs in task.runs)
     with progress_bar(progress, "Reading", total) as advance:
-        fill(order.copies, advance if progress else None, runs=order.runs)
-        if order.device_copies:
+        fill(task.copies, advance if progress else None, runs=task.runs)
+        if task.device_copies:
             from lazyckpt._engine.gpu.loading import fill_devices
 
-            fill_devices(order.device_copies, advance if progress else None)
-    return order.finish()
-
-
-def run_as_stored(view: View, dtype: DType | None) -> tuple[int, int] | None:
-    """`View.run`, if its bytes are the values as they are wanted."""
-    own = view.record.dtype
-    return view.run() if own.stored == own.storage_dtype and (dtype is None or dtype.name == own.name) else None
+            fill_devices(task.device_copies, advance if progress else None)
+    return task.finish()
 
 
 class Framework(ABC):
@@ -72,19 +66,22 @@ class Framework(ABC):
         return self
 
     @abstractmethod
-    def order(self, view: View, dtype: DType | None) -> ReadTask:
-        """Read into new memory, as `dtype` or else as saved."""
+    def read_task(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
+        """Read views into new memory, as `dtype` or else as saved. The task's result is a list with an item for each.
 
-    def order_all(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
-        """A list of results for views that differ only in where their records lie."""
-        return combined([self.order(view, dtype) for view in views])
+        The views must differ only in where their records lie, so that the first decides how all are read.
+        """
+
+    def order(self, view: View, dtype: DType | None) -> ReadTask:
+        task = self.read_task([view], dtype)
+        return ReadTask(task.copies, lambda: task.finish()[0], task.device_copies, task.runs)
 
     def read_quickly(self, view: View) -> Any:
-        """The result as saved, by a short path, or `None` if it needs an order."""
+        """The result as saved, by a fast path, or `None` if it needs a read task."""
         return None
 
     def size(self, view: View, dtype: DType | None) -> int:
-        """The memory that `order` takes."""
+        """The memory that the view's result takes."""
         return view.size * (dtype or view.record.dtype).itemsize
 
     def plain(self, value: Any) -> Any:

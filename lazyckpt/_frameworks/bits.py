@@ -36,8 +36,8 @@ def dense(value: Any) -> Any:
     return value.dequantize() if value.is_quantized else value.to_dense()
 
 
-def record_in_memory(value: Any) -> Record:
-    """A dense array or tensor as the record that a file would give."""
+def record_in_memory(value: Any, file: str = "<memory>") -> Record:
+    """A dense array or tensor as the record that a file would give. Errors name `file`."""
     dtype = dtype_of(value)
     data = as_bytes(np.ascontiguousarray(as_bits(value), dtype.stored))
-    return Record(dtype, tuple(value.shape), Blob(BufferSource(data, OpenState(), "<memory>"), 0, data.nbytes))
+    return Record(dtype, tuple(value.shape), Blob(BufferSource(data, OpenState(), file), 0, data.nbytes))

@@ -1,13 +1,13 @@
 """Results as JAX arrays. This module imports jax, so it is itself imported on demand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from lazyckpt._frameworks.base import Framework, ReadTask
-from lazyckpt._frameworks.numpy import Numpy
+from lazyckpt._frameworks.base import Framework, ReadTask, combined
+from lazyckpt._frameworks.numpy import array_task
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 
@@ -19,11 +19,13 @@ _on_one_device = getattr(jax.sharding, "make_single_device_sharding", None) or j
 class Jax(Framework):
     def __init__(self, device: Any = None) -> None:
         self.device = _parse_device(device)
-        self._host = Numpy()
         # Asked now, because a thread that reads ahead is outside the caller's `with` blocks.
         self._has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
-    def order(self, view: View, dtype: DType | None) -> ReadTask:
+    def read_task(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
+        return combined([self._array_task(view, dtype) for view in views])
+
+    def _array_task(self, view: View, dtype: DType | None) -> ReadTask:
         target = dtype or view.record.dtype
         if target.name == "complex32" or not target.in_torch:
             raise TypeError(f"tensor {view.name!r}: JAX has no {target.name}; read it with numpy()")
@@ -31,8 +33,8 @@ class Jax(Framework):
             raise TypeError(f"tensor {view.name!r}: JAX would round this {target.name}; {_ADVICE}")
         if isinstance(self.device, jax.sharding.Sharding):
             return self._sharded(view, dtype, self.device)
-        order = self._host.order(view, dtype)
-        return ReadTask(order.copies, lambda: self._put(view, order.finish, self.device))
+        task = array_task(view, dtype)
+        return ReadTask(task.copies, lambda: self._put(view, task.finish, self.device))
 
     def _sharded(self, view: View, dtype: DType | None, sharding: jax.sharding.Sharding) -> ReadTask:
         """Each part that a device of this process holds is read once."""
@@ -43,16 +45,16 @@ class Jax(Framework):
             raise ValueError(f"tensor {view.name!r} of shape {view.shape} does not fit {sharding}: {error}") from None
         parts = {device: view.index(index or ()) for device, index in indices.items()}
         distinct = {part.identity(): part for part in parts.values()}
-        orders = {identity: self._host.order(part, dtype) for identity, part in distinct.items()}
+        tasks = {identity: array_task(part, dtype) for identity, part in distinct.items()}
 
         def finish() -> jax.Array:
             arrays = []
             for device, part in parts.items():
                 place = _on_one_device(device, memory_kind=sharding.memory_kind)
-                arrays.append(self._put(view, orders[part.identity()].finish, place))
+                arrays.append(self._put(view, tasks[part.identity()].finish, place))
             return jax.make_array_from_single_device_arrays(view.shape, sharding, arrays)
 
-        return ReadTask([copy for order in orders.values() for copy in order.copies], finish)
+        return ReadTask([copy for task in tasks.values() for copy in task.copies], finish)
 
     def _put(self, view: View, finish: Callable[[], np.ndarray], place: Any) -> jax.Array:
         array = finish()

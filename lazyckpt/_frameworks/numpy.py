@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._engine.copies import Convert, Copy, RunCopies
-from lazyckpt._engine.fast_paths import read_run, small_run, take_rows
+from lazyckpt._engine.fast_paths import read_run, run_as_stored, small_run, take_rows
 from lazyckpt._engine.memory import empty, empty_for, empty_for_all, unstacked
-from lazyckpt._frameworks.base import Framework, ReadTask, run_as_stored
+from lazyckpt._frameworks.base import Framework, ReadTask, combined
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import DType, from_numpy
 from lazyckpt._index.view import View
@@ -20,14 +20,9 @@ class Numpy(Framework):
         if device is not None and str(device) != "cpu":
             raise ValueError(f"numpy arrays cannot be on {device!r}; pass framework='torch'")
 
-    def order(self, view: View, dtype: DType | None) -> ReadTask:
-        target = dtype or view.record.dtype
-        out = empty_for(view, target.storage_dtype)
-        return ReadTask([Copy(view, out, converter(view, target))], partial(out.view, target.numpy))
-
-    def order_all(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
+    def read_task(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
         if not (run := run_as_stored(views[0], dtype)):
-            return super().order_all(views, dtype)
+            return combined([array_task(view, dtype) for view in views])
         own = views[0].record.dtype
         stacks, addresses = empty_for_all(views, own.storage_dtype)
 
@@ -46,7 +41,14 @@ class Numpy(Framework):
         return None if rows is None else rows.view(dtype.numpy)
 
 
-def order_into(view: View, array: np.ndarray) -> ReadTask:
+def array_task(view: View, dtype: DType | None) -> ReadTask:
+    """Read any view into a new array, which is the result."""
+    target = dtype or view.record.dtype
+    out = empty_for(view, target.storage_dtype)
+    return ReadTask([Copy(view, out, converter(view, target))], partial(out.view, target.numpy))
+
+
+def task_into(view: View, array: np.ndarray) -> ReadTask:
     if not array.flags.writeable:
         raise ValueError(f"the array for {view.name!r} is read-only")
     target = from_numpy(array.dtype)

@@ -1,4 +1,4 @@
-"""Which of the caller's arrays and tensors share memory with one another."""
+"""Finding the caller's arrays and tensors that share memory with one another."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-_MOST_COMPARED = 1000  # targets that interleave are compared in pairs. More than this are taken to overlap
-_MOST_WORK = 10_000  # for one pair
+_MAX_COMPARED = 1000  # targets that interleave are compared in pairs. More than this are taken to overlap
+_MAX_WORK = 10_000  # for one pair
 
 
 def overwriting(targets: Sequence[Any]) -> list[int]:
@@ -25,7 +25,7 @@ def overwriting(targets: Sequence[Any]) -> list[int]:
     found = []
     for first, stop in pairwise([0, *(np.flatnonzero(is_apart) + 1).tolist(), len(rows)]):
         group = sorted(rows[first:stop].tolist())
-        if len(group) > _MOST_COMPARED:
+        if len(group) > _MAX_COMPARED:
             found += group[1:]
         elif len(group) > 1:
             arrays = [_outline(targets[row]) for row in group]
@@ -34,7 +34,7 @@ def overwriting(targets: Sequence[Any]) -> list[int]:
 
 
 def _bounds(targets: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The address of each one's first byte, and of the byte after its last."""
+    """The address of each target's first byte, and of the byte after its last."""
     if not any(issubclass(kind, np.ndarray) for kind in set(map(type, targets))):
         from lazyckpt._frameworks.torch.targets import addresses_if_contiguous
 
@@ -64,4 +64,4 @@ def _outline(target: Any) -> np.ndarray:
 
 
 def _share(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.may_share_memory(first, second, max_work=_MOST_WORK))  # type: ignore[arg-type]
+    return bool(np.may_share_memory(first, second, max_work=_MAX_WORK))  # type: ignore[arg-type]

@@ -1,9 +1,11 @@
 """`device=` as a function of the name, or as a map from prefixes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lazyckpt._frameworks.base import Framework, ReadTask
+from msgspec.structs import replace
+
+from lazyckpt._frameworks.base import Framework, ReadTask, combined
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 
@@ -44,8 +46,9 @@ class Placed(Framework):
             self._made[device] = next((old for old in self._made.values() if old.device == new.device), new)
         return self._made[device]
 
-    def order(self, view: View, dtype: DType | None) -> ReadTask:
-        return self.placing(view.name).order(view, dtype)
+    def read_task(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
+        task = combined([self.placing(view.name).read_task([view], dtype) for view in views])
+        return replace(task, finish=lambda: [result for (result,) in task.finish()])
 
     def size(self, view: View, dtype: DType | None) -> int:
         return self._default.size(view, dtype)

@@ -38,7 +38,7 @@ def get_framework(name: str, device: Any = None, resizable: bool = False) -> Fra
 
 @cache
 def _on_cpu(name: str, resizable: bool) -> Framework:
-    """These have no state, and a loop over tensors asks for one at each turn."""
+    """Cached, since a CPU framework has no state, and a loop over tensors asks for one on every iteration."""
     return _make(name, None, resizable)
 
 
@@ -72,10 +72,10 @@ def rows_by(*columns: Iterable[Any]) -> Iterable[list[int]]:
     return groups.values()
 
 
-def orders_into(pairs: Iterable[tuple[View, Any]]) -> list[ReadTask]:
+def tasks_into(pairs: Iterable[tuple[View, Any]]) -> list[ReadTask]:
     """Read each view into memory that the caller owns, casting to its type. Where targets overlap, the last wins.
 
-    There is an order for each kind of view and target, so their results say nothing.
+    There is a task for each kind of view and target. Ignore their results.
     """
     pairs = list(pairs)
     views, targets = [view for view, _ in pairs], [target for _, target in pairs]
@@ -85,25 +85,27 @@ def orders_into(pairs: Iterable[tuple[View, Any]]) -> list[ReadTask]:
     copiers: dict[Any, Any] = {}
     late = overwriting(targets)
     # The reads of one plan land in any order, so these wait for it, and then go one by one.
-    afterwards = [ReadTask([], partial(execute, _alike([views[row]], [targets[row]], copiers))) for row in late]
+    afterwards = [
+        ReadTask([], partial(execute, _tasks_for_kind([views[row]], [targets[row]], copiers))) for row in late
+    ]
     for row in reversed(late):
         del views[row], targets[row]
-    orders = []
+    tasks = []
     for rows in rows_by(kinds_of(views), map(type, targets), map(attrgetter("dtype", "shape"), targets)):
-        orders += _alike([views[row] for row in rows], [targets[row] for row in rows], copiers)
-    return orders + afterwards
+        tasks += _tasks_for_kind([views[row] for row in rows], [targets[row] for row in rows], copiers)
+    return tasks + afterwards
 
 
-def _alike(views: list[View], targets: list[Any], copiers: dict[Any, Any]) -> list[ReadTask]:
-    """For views of one kind, and targets of one class, type and shape."""
+def _tasks_for_kind(views: list[View], targets: list[Any], copiers: dict[Any, Any]) -> list[ReadTask]:
+    """The tasks for views of one kind, and targets of one class, type and shape."""
     is_numpy = isinstance(targets[0], np.ndarray)
     is_strided = not is_numpy and set(map(str, set(map(attrgetter("layout"), targets)))) == {"torch.strided"}
     is_contiguous = is_strided and all(map(methodcaller("is_contiguous"), targets))
     for view, target in zip(views[:1] if is_contiguous else views, targets):
         _check_target(view, target)
     if is_numpy:
-        return list(map(numpy.order_into, views, targets))
-    return [torch_module().order_all_into(views, targets, copiers)]
+        return list(map(numpy.task_into, views, targets))
+    return [torch_module().task_into(views, targets, copiers)]
 
 
 def _check_target(view: View, target: Any) -> None:

@@ -12,7 +12,7 @@ from lazyckpt._distributed import execute_in
 from lazyckpt._engine.memory import SMALL, check_memory
 from lazyckpt._frameworks.overlaps import overwriting
 from lazyckpt._frameworks.placement import device_of
-from lazyckpt._frameworks.registry import orders_into, rows_by
+from lazyckpt._frameworks.registry import rows_by, tasks_into
 from lazyckpt._frameworks.torch.dtensors import is_distributed, local_part
 from lazyckpt._frameworks.torch.tensors import about_to_be_filled, is_ordinary, parse_device
 from lazyckpt._index.casts import CastRule
@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 
 
 def slots(root: Module, only_meta: bool = False) -> list[Slot]:
-    """In the order of `named_modules`, whose nested generators are several times as slow."""
+    """The module's parameters and buffers, in the order of `named_modules`, which is several times as slow."""
 
     # `found` is passed, since a function that calls itself keeps what it closes over until the collector runs.
     def visit(module: Module, prefix: str, found: list[Slot]) -> list[Slot]:
@@ -59,7 +59,7 @@ class ModuleFiller:
         self._devices: dict[Any, torch.device] = {}
 
     def device_for(self, write: Write) -> torch.device:
-        """Where the tensor will be."""
+        """The device that the tensor will be on."""
         target: Any = write.target
         if not target.is_meta:
             return target.device
@@ -78,14 +78,14 @@ class ModuleFiller:
         return getattr(torch, chosen.name) if chosen else own
 
     def write(self, writes: list[Write], progress: bool = False) -> dict[int, torch.Tensor]:
-        """Gives the new tensors by the id of the meta ones. The module takes them only once all are filled."""
+        """Fill the targets. Returns new tensors by the id of the meta ones, which they replace once all are filled."""
         with collector_paused():
             ties = {id(write.target): tie(write.target) for write in writes if write.target.is_meta}
             made = self._allocate({ties[id(write.target)]: write for write in writes if id(write.target) in ties})
             pairs = [(write, write.target) for write in writes if id(write.target) not in ties] + list(made.values())
         has_values = not all(isinstance(write.source, LazyTensor) for write, _ in pairs)
-        in_turn = has_values and overwriting([out for _, out in pairs])
-        for part in [[pair] for pair in pairs] if in_turn else [pairs]:
+        one_by_one = has_values and overwriting([out for _, out in pairs])
+        for part in [[pair] for pair in pairs] if one_by_one else [pairs]:
             _fill(part, progress, self._group)
         new: dict[int, torch.Tensor] = {}
         with collector_paused():
@@ -120,8 +120,8 @@ class ModuleFiller:
 
 def _fill(pairs: list[tuple[Write, torch.Tensor]], progress: bool, group: "Group | None") -> None:
     with collector_paused():
-        orders = orders_into((view_of(w.source), out) for w, out in pairs if isinstance(w.source, LazyTensor))
-    execute_in(group, orders, (view_of(w.source) for w, _ in pairs if isinstance(w.source, LazyTensor)), progress)
+        tasks = tasks_into((view_of(w.source), out) for w, out in pairs if isinstance(w.source, LazyTensor))
+    execute_in(group, tasks, (view_of(w.source) for w, _ in pairs if isinstance(w.source, LazyTensor)), progress)
     for write, out in pairs:
         if not isinstance(write.source, LazyTensor):
             _copy(write, out)
@@ -143,7 +143,7 @@ def _local(tensor: Any) -> torch.Tensor:
 
 
 def _copy(write: Write, out: torch.Tensor) -> None:
-    """For values that a hook has made."""
+    """Copy values that a hook has made into their target."""
     values = write.source
     if is_distributed(out) and not is_distributed(values):
         out, key = local_part(out, write.name)

@@ -1,19 +1,18 @@
 """Reading many tensors at once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import chain, zip_longest
+from contextlib import closing
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyckpt._base.prefetch import batched
+from lazyckpt._base.prefetch import batched, prefetch
 from lazyckpt._base.sizes import MIB
-from lazyckpt._base.threads import Background
 from lazyckpt._distributed import execute_in, joining
 from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Framework, ReadTask
 from lazyckpt._frameworks.placement import goes_by_name
-from lazyckpt._frameworks.registry import get_framework, kinds_of, orders_into, rows_by
+from lazyckpt._frameworks.registry import get_framework, kinds_of, rows_by, tasks_into
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
@@ -44,7 +43,7 @@ class ReadSpec(NamedTuple):
 def wanted(
     tensors: Iterable[tuple[str, LazyTensor]], framework: Framework, dtype: Any = None, views: list[View] | None = None
 ) -> ReadSpec:
-    """Settle what type each tensor is to have, and on what device. `views` are theirs, if the caller has them."""
+    """Decide each tensor's dtype and device. Pass the tensors' `views` if they are at hand."""
     rule = CastRule(dtype)
     if views is not None and dtype is None and not framework.goes_by_name:
         return ReadSpec(views, [None] * len(views), [framework] * len(views))
@@ -68,20 +67,20 @@ def read(
     group: "Group | None" = None,
     also_for: Iterable[View] = (),
 ) -> list[Any]:
-    """A result for each item, from one plan with the orders in `also`. With `ties`, tied tensors are one object.
+    """A result for each item, from one plan with the tasks in `also`. With `ties`, tied tensors are one object.
 
-    The ranks of a `group` share the reading, and must have the same items, and orders for the same views, `also_for`.
+    The ranks of a `group` share the reading, and must have the same items, and tasks for the same views, `also_for`.
 
-    A model has many tensors and few kinds of them, so all that is decided in Python is decided once for a kind.
+    A model has many tensors and few kinds of them, so Python decides how to read once for each kind.
     """
     kinds = [_Batch(items, rows, ties) for rows in rows_by(kinds_of(items.views), items.dtypes, items.frameworks)]
     for kind in kinds:
         kind.views[0].check_readable()
     on_host = (kind for kind in kinds if kind.framework.on_host)
     check_room([(kind.views[0], kind.framework.size(kind.views[0], kind.dtype), len(kind.views)) for kind in on_host])
-    orders = [kind.framework.order_all(kind.views, kind.dtype) for kind in kinds]
+    tasks = [kind.framework.read_task(kind.views, kind.dtype) for kind in kinds]
     results: dict[int, Any] = {}
-    for kind, made in zip(kinds, execute_in(group, [*orders, *also], chain(items.views, also_for), progress)):
+    for kind, made in zip(kinds, execute_in(group, [*tasks, *also], chain(items.views, also_for), progress)):
         results.update(zip(kind.rows, map(made.__getitem__, kind.result_of_row)))
     return list(map(results.__getitem__, range(len(results))))
 
@@ -105,22 +104,19 @@ class _Batch:
 
 
 def stream(names: Sequence[str], items: ReadSpec, max_memory: int) -> Iterator[tuple[str, Any]]:
-    """Hands out one batch while the next is read, provided that both fit in `max_memory`. No arrays are tied."""
+    """Yield one batch while the next is read, provided that both fit in `max_memory`. No arrays are tied."""
     sizes = [framework.size(view, dtype) for view, dtype, framework in zip(*items)]
     batches = list(batched(range(len(sizes)), sizes.__getitem__, min(max_memory // 2, _MAX_BATCH)))
-    ahead: Background[list[Any]] | None = None
-    try:
-        for batch, following in zip_longest(batches, batches[1:]):
-            results = ahead.result() if ahead else read(items.take(batch), ties=False)
-            ahead = None
-            if following and sum(map(sizes.__getitem__, batch + following)) <= max_memory:
-                ahead = Background(partial(read, items.take(following), ties=False))
+
+    def size_of(batch: list[int]) -> int:
+        # Over a third, so that at most two batches are held: one read already keeps the storage busy.
+        return max(sum(sizes[row] for row in batch), max_memory // 3 + 1)
+
+    with closing(prefetch(lambda batch: read(items.take(batch), ties=False), batches, size_of, max_memory)) as reads:
+        for batch, results in zip(batches, reads):
             results.reverse()
             for row in batch:
                 yield names[row], results.pop()
-    finally:
-        if ahead:
-            ahead.cancel()
 
 
 def materialize(
@@ -157,7 +153,7 @@ def _materialize(
     targets = dict(reversed(pairs))
     fresh = [tensor for tensor in tensors if tensor not in targets]
     items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
-    orders = orders_into((tensor._view, target) for tensor, target in pairs)
-    results = dict(zip(fresh, read(items, progress, orders, group=group, also_for=(each._view for each in targets))))
+    tasks = tasks_into((tensor._view, target) for tensor, target in pairs)
+    results = dict(zip(fresh, read(items, progress, tasks, group=group, also_for=(each._view for each in targets))))
     results.update(targets)
     return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)

@@ -1,7 +1,7 @@
 """Fetching the tensors that a loop over a remote checkpoint is about to ask for.
 
-Two bounds hold. What is held for the loop stays within `read_ahead`. And what is held, together with all that was
-fetched in vain, stays within what the loop has used, so the window grows with use.
+Two bounds hold. The prefetched bytes stay within `read_ahead`. And those, together with the bytes that were fetched
+and never used, stay within the bytes that the loop has used, so the window grows with use.
 
 An error in the background is dropped. If the loop comes that far, it reads the tensor itself and gets its own.
 """
@@ -24,17 +24,17 @@ from lazyckpt._base.sizes import MIB
 from lazyckpt._base.threads import POLL, Background, Cancelled, Lock, check_cancelled
 from lazyckpt._engine.copies import Copy
 from lazyckpt._engine.memory import as_bytes, empty
+from lazyckpt._engine.plan import Plan
 from lazyckpt._frameworks.base import Framework, ReadTask, execute
+from lazyckpt._frameworks.bits import record_in_memory
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Blob, Deferred, Pending, Record
+from lazyckpt._index.records import Deferred, Pending, Record
 from lazyckpt._index.view import View
-from lazyckpt._storage.memory import BufferSource
-from lazyckpt._storage.source import Source
 from lazyckpt._storage.state import OpenState
 from lazyckpt._tensor.loops import LoopDetector, NameOrder
 
 _BATCH = 32 * MIB  # a batch arrives as a whole, so the window is several of them
-_MOST_TENSORS = 8192  # in one step, since each takes some memory and time however small it is
+_MAX_TENSORS = 8192  # in one step, since each takes some memory and time however small it is
 _OVERTAKEN = 64  # a tensor is given up once the loop is this many further on; threads overtake each other by fewer
 
 
@@ -46,13 +46,13 @@ def _index_cost() -> int:
 
 
 class ResultKind(NamedTuple):
-    """What a read asks for, apart from the tensor."""
+    """The framework and dtype that a read asks for."""
 
     framework: Framework
     dtype: DType | None
 
 
-class _Held(msgspec.Struct):
+class _Prefetched(msgspec.Struct):
     """A tensor that has arrived, or is on its way."""
 
     view: View
@@ -74,7 +74,7 @@ class ReadAhead:
         self._start_afresh()
 
     def over(self, entries: Mapping[str, object]) -> "ReadAhead":
-        """One for a view of the same checkpoint."""
+        """A new `ReadAhead` for a view of the same checkpoint."""
         return ReadAhead(entries, self._open_state)
 
     def _start_afresh(self) -> None:
@@ -83,7 +83,7 @@ class ReadAhead:
         self._order: NameOrder | None = None
         self._frontier = 0  # the last position in `_order` that was dealt with
         self._kinds: deque[ResultKind] = deque(maxlen=16)  # of the last reads
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _Prefetched] = {}
         self._memory = 0  # that the held tensors take
         self._credit = 0  # bytes used, less those that are held or were fetched in vain
         self._stop = threading.Event()
@@ -93,7 +93,7 @@ class ReadAhead:
     def take(self, view: View, kind: ResultKind) -> tuple[Any, View]:
         """Take note of a read of a whole tensor, and fetch ahead of it.
 
-        Gives the result if that was fetched. If not, it gives `None` and the view to read, which may be in memory.
+        Returns the result if it was prefetched, or else `None`, and the view to read, which may be in memory.
         """
         with self._lock:
             if self._process != os.getpid():  # the threads that were fetching stayed in the parent
@@ -112,8 +112,8 @@ class ReadAhead:
             self._credit += held.stored  # it was not fetched in vain
         return (None, _in_memory(view, result)) if held.kind is None else (result, view)
 
-    def _follow(self, view: View, kind: ResultKind) -> _Held | None:
-        """Move the window along. Gives what was held for this read, if it is of use."""
+    def _follow(self, view: View, kind: ResultKind) -> _Prefetched | None:
+        """Move the window along. Returns the prefetched tensor for this read, if it is usable."""
         if isinstance(entry := self._entries[view.name], Pending):
             self._shards[entry.group] = True
         self._kinds.append(kind)
@@ -133,7 +133,7 @@ class ReadAhead:
             self._extend()
         return held if held and held.view.record is view.record and held.kind in (None, kind) else None
 
-    def _remove(self, name: str) -> _Held:
+    def _remove(self, name: str) -> _Prefetched:
         held = self._held.pop(name)
         self._memory -= held.memory
         return held
@@ -151,7 +151,7 @@ class ReadAhead:
     def _extend(self) -> None:
         """Fetch more, once there is room for enough to be worth a request."""
         room = min(self._credit, self._open_state.read_ahead - self._memory)
-        if room < min(self._memory, _BATCH) or len(self._held) > _MOST_TENSORS:
+        if room < min(self._memory, _BATCH) or len(self._held) > _MAX_TENSORS:
             return
         coming = self._coming()
         while True:
@@ -167,20 +167,22 @@ class ReadAhead:
                 self._held[held.view.name] = held
                 self._memory += held.memory
 
-    def _coming(self) -> list[_Held]:
+    def _coming(self) -> list[_Prefetched]:
         """As many of the next tensors as there is room for."""
         assert self._order is not None
         # Results are made in place for a loop that always asks for the same kind. Any other gets the stored elements.
         last = self._kinds[-1]
         kind = last if last.framework.on_host and all(each == last for each in self._kinds) else None
         coming, stored, memory = [], 0, self._memory
-        for position, name in islice(self._order.after(self._frontier), _MOST_TENSORS):
+        for position, name in islice(self._order.after(self._frontier), _MAX_TENSORS):
             record = self._record(name)
             if record is None:
                 break
             if name in self._held or not _is_worth_fetching(record) or (record.encoding and kind is None):
                 continue
-            held = _Held(View.whole(record, name), position, kind, _stored_size(record), _memory_size(record, kind))
+            held = _Prefetched(
+                View.whole(record, name), position, kind, _stored_size(record), _memory_size(record, kind)
+            )
             stored, memory = stored + held.stored, memory + held.memory
             if stored > self._credit or memory > self._open_state.read_ahead:
                 break
@@ -188,7 +190,7 @@ class ReadAhead:
         return coming
 
     def _record(self, name: str) -> Record | None:
-        """`None` until the index of its shard has arrived, which this asks for."""
+        """The tensor's record, or `None` until its shard's index has arrived. Starts fetching that index."""
         entry = self._entries[name]
         if not isinstance(entry, Pending):
             return entry if isinstance(entry, Record) else None
@@ -206,14 +208,14 @@ class ReadAhead:
         self._shards[shard] = True
 
     def _start(self, work: Callable[[], None]) -> threading.Event:
-        """Gives the event that marks its end. Where no thread can be had, that is set and the work is left undone."""
+        """Run `work` in a thread, and return the event that marks its end."""
         self._open_state.adopt(self)
         call = Background(partial(self._attempt, work), self._stop)
         self._running = [*(each for each in self._running if not each.done.is_set()), call]
         return call.done
 
     def _attempt(self, work: Callable[[], None]) -> None:
-        """As a method, it keeps this object alive for as long as there is work for `release` to stop."""
+        """Run `work` and drop its errors. A method, so that this object lives while `release` has work to stop."""
         with suppress(Exception, Cancelled):
             work()
 
@@ -229,23 +231,23 @@ class ReadAhead:
         return ReadAhead, (self._entries, self._open_state)
 
 
-def _fetch(batch: Sequence[_Held]) -> None:
-    """Give the tensors their results, from one plan. One that cannot be read as it is wanted is left out."""
-    ordered, orders = [], []
+def _fetch(batch: Sequence[_Prefetched]) -> None:
+    """Give the tensors their results, from one plan. A tensor that cannot be read as it is wanted is left out."""
+    readable, tasks = [], []
     for held in batch:
         with suppress(Exception):
-            orders.append(_order_for(held.view, held.kind))
-            ordered.append(held)
-    for held, result in zip(ordered, execute(orders)):
+            tasks.append(_task_for(held.view, held.kind))
+            readable.append(held)
+    for held, (result,) in zip(readable, execute(tasks)):
         held.result = result
 
 
-def _order_for(view: View, kind: ResultKind | None) -> ReadTask:
+def _task_for(view: View, kind: ResultKind | None) -> ReadTask:
     view.check_readable()
     if kind is not None:
-        return kind.framework.placing(view.name).order(view, kind.dtype)
+        return kind.framework.placing(view.name).read_task([view], kind.dtype)
     elements = empty(view.shape, view.record.dtype.stored)
-    return ReadTask([Copy(view, elements)], lambda: elements)
+    return ReadTask([Copy(view, elements)], lambda: [elements])
 
 
 def _is_worth_fetching(record: Record) -> bool:
@@ -254,7 +256,7 @@ def _is_worth_fetching(record: Record) -> bool:
 
 
 def _stored_size(record: Record) -> int:
-    """The bytes from its first element to its last, or those of its parts."""
+    """The bytes from a record's first element to its last, or those of its parts."""
     if record.encoding:
         return sum(map(_stored_size, record.encoding.parts)) or record.nbytes
     if record.strides is None or not record.nbytes:
@@ -268,25 +270,14 @@ def _memory_size(record: Record, kind: ResultKind | None) -> int:
     return record.nbytes // record.dtype.itemsize * kind.dtype.itemsize
 
 
-def _cost_of(batch: Sequence[_Held]) -> int:
+def _cost_of(batch: Sequence[_Prefetched]) -> int:
     """The bytes that a plan for the tensors fetches, with the gaps that it reads through."""
     total = sum(held.stored for held in batch)
-    extents: dict[Source, list[tuple[int, int]]] = {}
-    for held in batch:
-        record, blob = held.view.record, held.view.record.blob
-        if blob is not None:
-            guess = blob.guess()
-            start = (guess.offset if guess else blob.offset) + record.offset
-            extents.setdefault(blob.source, []).append((start, start + held.stored))
-    for source, pairs in extents.items():
-        starts, stops = np.array(sorted(pairs)).T
-        gaps = starts[1:] - np.maximum.accumulate(stops)[:-1]
-        total += int(gaps[(gaps > 0) & (gaps <= source.costs.gap)].sum())
-    return total
+    ranges = [(record.blob, record.offset, held.stored) for held in batch if (record := held.view.record).blob]
+    return total + Plan.of_ranges(*zip(*ranges)).overhead() if ranges else total
 
 
 def _in_memory(view: View, elements: np.ndarray) -> View:
     """The same tensor, with its stored elements at hand."""
-    assert view.record.blob is not None
-    source = BufferSource(as_bytes(elements), OpenState(), view.record.blob.source.name)
-    return View.whole(replace(view.record, blob=Blob(source, 0, source.size), offset=0, strides=None), view.name)
+    blob = record_in_memory(as_bytes(elements), view.record.file).blob
+    return View.whole(replace(view.record, blob=blob, offset=0, strides=None), view.name)

@@ -16,33 +16,39 @@ from lazyckpt._storage.source import Costs
 from tests.reference import assert_all_same, assert_same, random_tensor
 
 
-@pytest.fixture
-def through_fill(monkeypatch):
-    """Makes every request pass through `_fill`, where a test can see it."""
-    monkeypatch.delattr(LocalFile, "read_to_addresses")
+def watch_reads(monkeypatch, note):
+    """Call `note(offset, length)` before each read of a local file. The read itself takes its usual path."""
+    read_into, read_to_addresses = LocalFile.read_into, LocalFile.read_to_addresses
+
+    def to_buffers(self, offset, buffers):
+        note(offset, sum(map(len, buffers)))
+        read_into(self, offset, buffers)
+
+    def to_addresses(self, offset, spans):
+        note(offset, int(spans[:, 1].sum()))
+        read_to_addresses(self, offset, spans)
+
+    monkeypatch.setattr(LocalFile, "read_into", to_buffers)
+    monkeypatch.setattr(LocalFile, "read_to_addresses", to_addresses)
 
 
-def test_small_tensors_share_requests_and_large_ones_are_split_evenly(saved, monkeypatch, through_fill):
+def test_small_tensors_share_requests_and_large_ones_are_split_evenly(saved, monkeypatch):
     tensors = {f"small{n}": torch.randn(100) for n in range(3000)} | {"large": torch.randn(9, 1_000_000)}
-    checkpoint = lazyckpt.open(saved(tensors))
-    lengths, fill = [], LocalFile._fill
-    monkeypatch.setattr(
-        LocalFile, "_fill", lambda self, at, size, out: lengths.append(size) or fill(self, at, size, out)
-    )
+    checkpoint, lengths = lazyckpt.open(saved(tensors)), {}
+    watch_reads(monkeypatch, lengths.__setitem__)
     assert_all_same(checkpoint.load(), tensors)
     assert len(lengths) <= 6
-    assert max(lengths) <= 10 << 20
+    assert max(lengths.values()) <= 10 << 20
+    assert sum(lengths.values()) >= sum(tensor.nbytes for tensor in tensors.values())
 
 
-def test_a_large_read_starts_with_long_requests_and_takes_no_more_scratch(saved, monkeypatch, through_fill):
+def test_a_large_read_starts_with_long_requests_and_takes_no_more_scratch(saved, monkeypatch):
     tensors = {str(n): torch.randn(1000 + n) for n in range(600)}
     tensors |= {"view": tensors["40"][5:], "large": torch.randn(100_000), "turned": torch.randn(300, 300).T}
     checkpoint = lazyckpt.open(saved(tensors))
-    lengths, fill, scratches, take = {}, LocalFile._fill, [], Scratch.take
+    lengths, scratches, take = {}, [], Scratch.take
     monkeypatch.setattr(LocalFile, "costs", Costs(gap=9000, piece=20_000, workers=4, peek=512, longest=160_000))
-    monkeypatch.setattr(
-        LocalFile, "_fill", lambda self, at, size, out: lengths.update({at: size}) or fill(self, at, size, out)
-    )
+    watch_reads(monkeypatch, lengths.__setitem__)
     monkeypatch.setattr(Scratch, "take", lambda self, size: scratches.append(size) or take(self, size))
     assert_all_same(checkpoint.load(), tensors)
     assert 130_000 < lengths[min(lengths)] <= max(lengths.values()) <= 160_000
@@ -127,14 +133,12 @@ def test_stream_keeps_order_and_bounds_its_read_ahead(saved):
 
 def test_an_error_in_a_reader_reaches_the_caller(saved, monkeypatch):
     checkpoint = lazyckpt.open(saved([torch.zeros(3_000_000) for _ in range(4)]))
-    fill = LocalFile._fill
 
-    def failing(self, offset, length, buffers):
+    def failing(offset, length):
         if offset > 30_000_000:
             raise OSError("the disk is on fire")
-        fill(self, offset, length, buffers)
 
-    monkeypatch.setattr(LocalFile, "_fill", failing)
+    watch_reads(monkeypatch, failing)
     for read in (checkpoint.load, lambda: list(checkpoint.stream(max_memory="30MB"))):
         with pytest.raises(OSError, match="on fire"):
             read()

@@ -1,4 +1,4 @@
-"""All that a load or a save needs to know of a device."""
+"""Allocating on a device, copying to it and waiting for it."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,9 +13,9 @@ from lazyckpt._engine.gpu.pool import Event, Pool
 
 
 class DeviceCopier:
-    """The way to one device. This one makes plain copies, which are over when they return."""
+    """Copies to one device. The base class copies synchronously."""
 
-    #: Whether copies run behind the host's back, and the device is the cheaper place to cast and to scatter.
+    #: Whether copies are asynchronous, and the device is the cheaper place to cast and to scatter.
     is_async = False
 
     def __init__(self, device: torch.device) -> None:
@@ -23,7 +23,7 @@ class DeviceCopier:
         self.pool = _pageable
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, count: int = 1) -> list[torch.Tensor]:
-        """So many new tensors, each with memory of its own."""
+        """`count` new tensors, each with memory of its own."""
         first = torch.empty(shape, dtype=dtype, device=self.device)
         return [first, *map(torch.empty_like, repeat(first, count - 1))]
 

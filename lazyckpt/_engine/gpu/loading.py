@@ -18,7 +18,7 @@ from lazyckpt._engine.fill import fill
 from lazyckpt._engine.gpu.copier import DeviceCopier
 from lazyckpt._engine.gpu.packing import Queue, fits_pool, pack
 from lazyckpt._engine.gpu.pool import Buffer, Event, TypedViews
-from lazyckpt._engine.gpu.ranges import RangePlan, crosses_as_stored
+from lazyckpt._engine.gpu.ranges import BufferLayout, crosses_as_stored
 from lazyckpt._engine.gpu.slots import BufferPlan, BufferRead, DeviceCopies
 from lazyckpt._engine.memory import empty
 
@@ -29,13 +29,13 @@ def fill_devices(kinds: Sequence[DeviceCopies], advance: Advance | None = None) 
     for kind in kinds:
         by_copier[kind.copier].append(kind)
     # These outlive `drain`, since they hold the buffers that copies may still be reading: see `BufferPlan.spent`.
-    tables: dict[DeviceCopier, RangePlan] = {}
+    layouts: dict[DeviceCopier, BufferLayout] = {}
     try:
         with ExitStack() as stack:
             for copier in by_copier:
                 stack.callback(copier.drain)
                 copier.begin()
-            _fill(by_copier, tables, advance)
+            _fill(by_copier, layouts, advance)
     except BaseException:
         for copier in by_copier:
             copier.pool.clear()
@@ -43,22 +43,24 @@ def fill_devices(kinds: Sequence[DeviceCopies], advance: Advance | None = None) 
 
 
 def _fill(
-    by_copier: dict[DeviceCopier, list[DeviceCopies]], tables: dict[DeviceCopier, RangePlan], advance: Advance | None
+    by_copier: dict[DeviceCopier, list[DeviceCopies]],
+    layouts: dict[DeviceCopier, BufferLayout],
+    advance: Advance | None,
 ) -> None:
     pooled, unpooled = [], []
     with torch.inference_mode():  # so that autograd does not track the parts of a parameter
         for copier, kinds in by_copier.items():
-            stored, gathered, whole = _sorted_out(kinds)
+            stored, gathered, whole = _by_route(kinds)
             queues = []
             if stored:
-                table = tables[copier] = RangePlan(stored)
-                queues = [[plan] for plan in table.buffers]
-                gathered += table.left_out()
+                layout = layouts[copier] = BufferLayout(stored)
+                queues = [[plan] for plan in layout.buffers]
+                gathered += layout.left_out()
             pooled.append(queues + pack(copier, gathered))
             unpooled.append(pack(copier, whole))
     _run(pooled, advance, pooled=True)
-    for copier, table in tables.items():
-        if misplaced := table.misplaced():
+    for copier, layout in layouts.items():
+        if misplaced := layout.misplaced():
             copier.drain()  # the wrong bytes must not land after the right ones
             with torch.inference_mode():
                 queues = pack(copier, misplaced)
@@ -67,8 +69,8 @@ def _fill(
     _run(unpooled, advance, pooled=False)
 
 
-def _sorted_out(kinds: list[DeviceCopies]) -> tuple[list[DeviceCopies], list[DeviceCopies], list[DeviceCopies]]:
-    """Those that cross as stored, those that the host puts together in the pool, and those that need more room."""
+def _by_route(kinds: list[DeviceCopies]) -> tuple[list[DeviceCopies], list[DeviceCopies], list[DeviceCopies]]:
+    """Split copies into those sent as stored, those gathered in the pool, and those too large for the pool."""
     stored, gathered, whole = list[DeviceCopies](), list[DeviceCopies](), list[DeviceCopies]()
     for kind in kinds:
         (stored if crosses_as_stored(kind) else gathered if fits_pool(kind) else whole).append(kind)
@@ -76,7 +78,7 @@ def _sorted_out(kinds: list[DeviceCopies]) -> tuple[list[DeviceCopies], list[Dev
 
 
 def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) -> None:
-    """The devices take turns."""
+    """Fill and send the buffers. The devices' buffers are interleaved, so that every GPU is kept busy."""
     queues = list(chain.from_iterable(by_device))
     plans = [plan for queue in queues for plan in queue]
     if not plans:
@@ -109,9 +111,9 @@ def _run(by_device: list[list[Queue]], advance: Advance | None, pooled: bool) ->
                     advance(sum(slot.targets[0].nbytes * len(slot.targets) for slot in plan.slots))
 
     # Each device has its share of the readers.
-    lanes = readers // sum(map(bool, by_device))
-    if lanes and not any(source.costs.remote for source in sources):
-        by_device = [in_regions(each, lanes) for each in by_device if each]
+    regions = readers // sum(map(bool, by_device))
+    if regions and not any(source.costs.remote for source in sources):
+        by_device = [in_regions(each, regions) for each in by_device if each]
     run_parallel(work, [queue for turn in zip_longest(*by_device) for queue in turn if queue], readers)
 
 
@@ -138,13 +140,13 @@ def _load(plan: BufferPlan, memory: memoryview, workers: int) -> None:
         for read in plan.reads:
             _read(memory, read)
     else:
-        run_parallel(partial(_read, memory), [part for read in plan.reads for part in _shared(read, workers)], workers)
+        run_parallel(partial(_read, memory), [part for read in plan.reads for part in _split(read, workers)], workers)
     for start, local_header in plan.local_headers:
         local_header[:] = memory[start : start + len(local_header)]
 
 
-def _shared(read: BufferRead, workers: int) -> list[BufferRead]:
-    """A long read as several, for a source that takes more requests at once than there are buffers."""
+def _split(read: BufferRead, workers: int) -> list[BufferRead]:
+    """Split a long read, for a source that takes more requests at once than there are buffers."""
     step = max(read.source.costs.piece // 2, -(-read.length // workers))
     return [
         BufferRead(

@@ -17,7 +17,7 @@ Queue = list[BufferPlan]
 
 
 def fits_pool(kind: DeviceCopies) -> bool:
-    """Whether its views can be cut into parts that each fit a buffer."""
+    """Whether the views can be cut into parts that each fit a buffer."""
     return _least_part(kind.views[0]) * kind.dtype.itemsize <= kind.copier.pool.size - PAGE and _is_divisible(
         kind.views[0]
     )
@@ -29,7 +29,7 @@ def _is_divisible(view: View) -> bool:
 
 
 def _least_part(view: View) -> int:
-    """In elements. A smaller part would decode some of the same bytes as its neighbour."""
+    """The fewest elements in a part. A smaller part would decode some of the same bytes as its neighbour."""
     encoding = view.record.encoding
     if encoding is None:
         return 1
@@ -37,7 +37,7 @@ def _least_part(view: View) -> int:
 
 
 def pack(copier: DeviceCopier, kinds: Iterable[DeviceCopies]) -> list[Queue]:
-    """The buffers follow the files' order."""
+    """Pack the copies into buffers, in the files' order."""
     size = copier.pool.size
     plans: list[BufferPlan] = []
     for whole, tensor, kind in _in_file_order(kinds):
@@ -74,7 +74,7 @@ def _in_file_order(kinds: Iterable[DeviceCopies]) -> list[tuple[View, torch.Tens
 
 
 def _as_stored(view: View, target: torch.Tensor) -> tuple[View, torch.Tensor]:
-    """With their axes in the file's order, so that each part is one range, and the device does the permuting."""
+    """Put the axes of both in the file's order, so that each part is one range and the device permutes it."""
     if view.record.strides is None and list(view.axes) == sorted(view.axes):
         return view, target
     strides = view.record.byte_strides + (0,) * len(view.box)

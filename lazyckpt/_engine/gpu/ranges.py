@@ -1,25 +1,22 @@
-"""The plan for all that crosses to one device as it is stored. No I/O, and no Python for each tensor.
+"""Laying a `Plan` out in buffers, for tensors that go to one device as they are stored. No I/O.
 
-The wanted ranges of the files are laid end to end, each in step with its file within a page, as direct I/O needs.
-A byte's place in that line is its position. The line is cut every time it would fill a buffer, so a buffer is most
-often one range of one file, and a tensor's bytes are found in it by their position alone.
+The plan's ranges are laid end to end, each aligned to its file offset within a page, as direct I/O needs. A byte's
+place in that line is its position. The line is cut into buffers, so a buffer is usually one range of one file, and a
+position gives both the buffer and the offset in it. numpy does the work, with no Python for each tensor.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, count, pairwise, repeat
+from itertools import chain, pairwise, repeat
 from operator import attrgetter
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from lazyckpt._base.errors import blame
 from lazyckpt._engine.gpu.slots import FEW, BufferPlan, BufferRead, BufferSlot, DeviceCopies
-from lazyckpt._engine.plan import join_rows
-from lazyckpt._index.records import Blob, c_strides
+from lazyckpt._engine.plan import LOCAL_HEADER, Plan
+from lazyckpt._index.records import c_strides
 from lazyckpt._storage.pages import PAGE
-from lazyckpt._storage.source import Source
 
 T = TypeVar("T")
 
@@ -36,8 +33,8 @@ def crosses_as_stored(copies: DeviceCopies) -> bool:
     )
 
 
-class RangePlan:
-    """A table with a row for each view of some copies, all for one device, and the `buffers` that carry its rows."""
+class BufferLayout:
+    """The `buffers` that carry some copies to one device. Arrays here have a row for each view of the copies."""
 
     def __init__(self, kinds: Sequence[DeviceCopies]) -> None:
         self._kinds, self._copier = kinds, kinds[0].copier
@@ -53,39 +50,33 @@ class RangePlan:
         start, length, itemsize, is_cast = np.array(about)[self._kind].T
 
         records = list(map(attrgetter("record"), self._views))
-        numbers: dict[Blob, int] = defaultdict(count().__next__)
-        self._blob = np.fromiter(map(numbers.__getitem__, map(attrgetter("blob"), records)), np.int64)
-        self._blobs = list(numbers)
-        source, offset = self._locate()
-        offset += start + np.fromiter(map(attrgetter("offset"), records), np.int64)
+        start += np.fromiter(map(attrgetter("offset"), records), np.int64)
+        plan = self._plan = Plan.of_ranges(map(attrgetter("blob"), records), start, length)
 
-        # Elements that are out of step with their size can cross as bytes, but cannot be cast from there.
-        self._as_bytes = offset % itemsize != 0
-        is_sequential = np.array([each.costs.sequential for each in self._sources])[source]
+        # Misaligned elements can be copied as bytes, but cannot be cast on the device.
+        rows = plan.rows.take(plan.rows.owner != LOCAL_HEADER)
+        self._as_bytes, is_sequential = np.empty((2, len(records)), bool)
+        self._as_bytes[rows.owner] = rows.offset % itemsize[rows.owner] != 0
+        is_sequential[rows.owner] = np.array([source.costs.sequential for source in plan.sources])[rows.holder]
         self._is_left = is_sequential | (self._as_bytes & (is_cast == 1))
-        rows = np.flatnonzero(~self._is_left)
         self.buffers: list[BufferPlan] = []
-        self._local_headers: dict[int, memoryview] = {}
-        if len(rows):
-            self._plan(rows, source[rows], offset[rows], length[rows])
+        if self._is_left.all():
+            return
+        if self._is_left.any():
+            self._plan = Plan(plan.segments.take(~self._is_left), plan.blobs)
+        self._lay_out()
 
     def left_out(self) -> list[DeviceCopies]:
-        """What the buffers do not carry."""
+        """The copies that the buffers do not carry."""
         return self._copies(self._is_left)
 
     def misplaced(self) -> list[DeviceCopies]:
-        """Once the buffers are read: settle the guessed offsets, and give what was read from a wrong one."""
-        wrong = []
-        for number, local_header in self._local_headers.items():
-            blob = self._blobs[number]
-            try:
-                blob.settle(bytes(local_header))
-            except Exception:
-                with blame(blob.source.name, self._views[np.argmax(self._blob == number)].name):
-                    raise
-            if blob.offset != self._guesses[number].offset:
-                wrong.append(number)
-        return self._copies(np.isin(self._blob, wrong) & ~self._is_left) if wrong else []
+        """Check the guessed offsets, once the buffers are read. Returns the copies that were read from a wrong one."""
+        if not self.buffers:
+            return []
+        is_wrong = np.zeros(len(self._views), bool)
+        is_wrong[self._plan.segments.owner[self._plan.misplaced(lambda rows: self._views[rows[0]].name)]] = True
+        return self._copies(is_wrong)
 
     def _copies(self, is_chosen: np.ndarray) -> list[DeviceCopies]:
         if not is_chosen.any():
@@ -93,30 +84,18 @@ class RangePlan:
         each = map(np.flatnonzero, np.split(is_chosen, self._firsts[1:]))
         return [kind.only(rows.tolist()) for kind, rows in zip(self._kinds, each) if len(rows)]
 
-    def _locate(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the number of its source, and where its blob is thought to start there."""
-        self._guesses = {number: guess for number, blob in enumerate(self._blobs) if (guess := blob.guess())}
-        numbers: dict[Source, int] = defaultdict(count().__next__)
-        self._source_of_blob = np.array([numbers[blob.source] for blob in self._blobs])
-        self._sources = list(numbers)
-        starts = np.array([self._guesses.get(number, blob).offset for number, blob in enumerate(self._blobs)])
-        return self._source_of_blob[self._blob], starts[self._blob]
-
-    def _plan(self, rows: np.ndarray, source: np.ndarray, offset: np.ndarray, length: np.ndarray) -> None:
-        gaps, header_gaps = np.array([(each.costs.gap, each.costs.header_gap) for each in self._sources]).T
-        table = np.stack([source, offset, length, gaps[source]])
-        guessed = sorted(self._guesses.keys() & self._blob[rows].tolist()) if self._guesses else []
-        if guessed:
-            holder = self._source_of_blob[guessed]
-            places = np.array(
-                [attrgetter("local_header_offset", "local_header_size")(self._guesses[number]) for number in guessed]
-            )
-            table = np.hstack([table, [holder, *places.T, header_gaps[holder]]])
-        position, ranges = _lay_out(table)
-        self._add_reads(ranges, rows, position[: len(rows)] + length)
-        self._add_slots(rows, position[: len(rows)], length)
-        if guessed:
-            self._add_local_headers(guessed, position[len(rows) :], table[2, len(rows) :])
+    def _lay_out(self) -> None:
+        rows = self._plan.rows
+        firsts, starts, ends = self._plan.ranges()
+        padding = (starts - np.concatenate([[0], ends[:-1]])) % PAGE
+        shifts = np.cumsum(padding + ends - starts) - ends  # from an offset to its position
+        position = rows.offset + shifts.repeat(np.diff(firsts, append=len(rows.offset)))
+        is_header = rows.owner == LOCAL_HEADER
+        owner, at, length = rows.owner[~is_header], position[~is_header], rows.length[~is_header]
+        self._add_reads(np.stack([rows.holder[firsts], starts, starts + shifts, ends - starts]), owner, at + length)
+        self._add_slots(owner, at, length)
+        if is_header.any():
+            self._add_local_headers(rows.address[is_header], position[is_header], rows.length[is_header])
 
     def _add_reads(self, ranges: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> None:
         source, offset, position, length = ranges
@@ -127,7 +106,7 @@ class RangePlan:
         columns = np.stack([buffer, source[which], offset[which] + skipped, start, length, named], axis=1)
         for number, holder, at, first, size, row in columns.tolist():
             plan = self.buffers[number]
-            plan.reads.append(BufferRead(self._sources[holder], at, first, size, self._views[row].name))
+            plan.reads.append(BufferRead(self._plan.sources[holder], at, first, size, self._views[row].name))
             plan.size = first + size
 
     def _add_slots(self, rows: np.ndarray, position: np.ndarray, length: np.ndarray) -> None:
@@ -141,7 +120,7 @@ class RangePlan:
             self._add_parts(rows[~is_whole], position[~is_whole], length[~is_whole])
 
     def _add_whole(self, rows: np.ndarray, position: np.ndarray) -> None:
-        """For buffers that hold many tensors. Those of one kind that lie at even steps share a slot."""
+        """Add slots for buffers that hold many tensors. Evenly spaced tensors of one kind share a slot."""
         buffer, start = np.divmod(position, self._size)
         kind = self._kind[rows]
         order = np.lexsort((start, kind, buffer))
@@ -150,7 +129,7 @@ class RangePlan:
         follows = (buffer[1:] == buffer[:-1]) & (kind[1:] == kind[:-1])
         follows[1:] &= ~follows[:-1] | (steps[1:-1] == steps[:-2])
         firsts = np.flatnonzero(np.concatenate([[True], ~follows]))
-        targets = list(_picked(self._targets, rows))
+        targets = list(_items_at(self._targets, rows))
         shapes = [each.views[0].shape for each in self._kinds]
         strides = [c_strides(shape, 1) for shape in shapes]
         columns = np.stack([buffer, kind, start, steps], axis=1)[firsts].tolist()
@@ -162,10 +141,10 @@ class RangePlan:
             self.buffers[number].slots.append(slot)
 
     def _add_parts(self, rows: np.ndarray, position: np.ndarray, length: np.ndarray) -> None:
-        """These tensors are flattened, and split where buffers end."""
+        """Add slots for tensors that are flattened, and split where buffers end."""
         which, _, buffer, start, length = _cut(position, length, self._size)
         kind, as_bytes = self._kind[rows], self._as_bytes[rows]
-        flats = list(map(torch.Tensor.flatten, _picked(self._targets, rows)))
+        flats = list(map(torch.Tensor.flatten, _items_at(self._targets, rows)))
         for n in np.flatnonzero(as_bytes).tolist():
             flats[n] = flats[n].as_strided(flats[n].shape, (1,)).view(torch.uint8)
         types = [*self._dtypes, torch.uint8]
@@ -175,41 +154,25 @@ class RangePlan:
         for flat, many in zip(flats, np.bincount(which).tolist()):
             parts += flat.split_with_sizes(lengths[len(parts) : len(parts) + many]) if many > 1 else (flat,)
         starts = (start // itemsize).tolist()
-        slots = map(BufferSlot, zip(parts), _picked(types, type_of), zip(lengths), repeat((1,)), starts)
-        for plan, slot in zip(_picked(self.buffers, buffer), slots):
+        slots = map(BufferSlot, zip(parts), _items_at(types, type_of), zip(lengths), repeat((1,)), starts)
+        for plan, slot in zip(_items_at(self.buffers, buffer), slots):
             plan.slots.append(slot)
         self._stage(buffer[np.array(self._casts)[kind[which]]])
 
     def _stage(self, buffers: np.ndarray) -> None:
-        for plan in _picked(self.buffers, buffers):
+        for plan in _items_at(self.buffers, buffers):
             plan.is_staged = True
 
-    def _add_local_headers(self, guessed: list[int], position: np.ndarray, length: np.ndarray) -> None:
-        local_headers = [memoryview(bytearray(size)) for size in length.tolist()]
-        self._local_headers = dict(zip(guessed, local_headers))
-        for which, skipped, number, start, size in zip(*map(np.ndarray.tolist, _cut(position, length, self._size))):
-            self.buffers[number].local_headers.append((start, local_headers[which][skipped : skipped + size]))
+    def _add_local_headers(self, address: np.ndarray, position: np.ndarray, length: np.ndarray) -> None:
+        memory = self._plan.local_headers
+        which, skipped, buffer, start, length = _cut(position, length, self._size)
+        columns = np.stack([buffer, start, address[which] - memory.ctypes.data + skipped, length], axis=1)
+        for number, at, first, size in columns.tolist():
+            self.buffers[number].local_headers.append((at, memory.data[first : first + size]))
 
 
-def _picked(items: Sequence[T], numbers: np.ndarray) -> Iterator[T]:
+def _items_at(items: Sequence[T], numbers: np.ndarray) -> Iterator[T]:
     return map(items.__getitem__, numbers.tolist())
-
-
-def _lay_out(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Join rows of a source, an offset, a length and the gap worth reading through after it, into ranges.
-
-    Gives each row's position, and the ranges' sources, offsets, positions and lengths.
-    """
-    order = np.lexsort((table[1], table[0]))
-    source, offset, length, gap = table[:, order]
-    bounds, reach = join_rows(source, offset, length, gap)
-    firsts, stops = np.array([bounds[:-1], bounds[1:]])
-    starts, ends = offset[firsts], reach[stops - 1]
-    padding = (starts - np.concatenate([[0], ends[:-1]])) % PAGE
-    shifts = np.cumsum(padding + ends - starts) - ends  # from an offset to its position
-    position = np.empty_like(offset)
-    position[order] = offset + shifts.repeat(stops - firsts)
-    return position, np.stack([source[firsts], starts, starts + shifts, ends - starts])
 
 
 def _cut(position: np.ndarray, length: np.ndarray, size: int) -> tuple[np.ndarray, ...]:

@@ -1,4 +1,4 @@
-"""Which copier leads to a device."""
+"""Finding a device, and the copier for it."""
 
 import torch
 
@@ -7,7 +7,7 @@ from lazyckpt._engine.gpu.cuda import CudaCopier
 
 
 def copier_for(device: torch.device) -> DeviceCopier | None:
-    """`None` for the CPU, whose tensors the engine fills itself."""
+    """A new copier for the device, or `None` for the CPU, whose tensors the engine fills itself."""
     if device.type == "cpu":
         return None
     runtime = getattr(torch, device.type, None)
@@ -17,7 +17,7 @@ def copier_for(device: torch.device) -> DeviceCopier | None:
 
 
 def numbered(index: int) -> torch.device:
-    """One of the devices of the accelerator that torch was built for, or of CUDA if there is none."""
+    """The device with this index, of the accelerator that torch was built for, or of CUDA if there is none."""
     accelerator = torch.accelerator.current_accelerator()
     return torch.device(accelerator.type if accelerator else "cuda", index)
 

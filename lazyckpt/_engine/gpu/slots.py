@@ -1,4 +1,4 @@
-"""What is to reach a device, and what one buffer does on the way."""
+"""Copies to a device, and the plan for one host buffer that carries them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 from lazyckpt._storage.source import Source
 
-#: More tensors than this in a buffer cross in one copy, and are dealt out on the device.
+#: More tensors than this in a buffer are sent in one copy, and scattered on the device.
 FEW = 16
 
 
@@ -67,7 +67,7 @@ class BufferPlan(msgspec.Struct, gc=False):
     gathers: list[tuple[View, Any, int, Convert | None]] = []
     #: Bytes that settle a guessed offset: where they start in the buffer, and the memory to keep them in.
     local_headers: list[tuple[int, memoryview]] = []
-    #: Whether it crosses in one copy, to be dealt out, cast or permuted on a device that copies behind the host's back.
+    #: Whether the buffer is sent in one copy, to be scattered, cast or permuted on an asynchronous device.
     is_staged: bool = False
     #: The views of the buffer that were copied from. They stay until the load ends: freeing one lets go of the GIL,
     #: and torch does not know that they are of pinned memory which a copy may still be reading.

@@ -1,4 +1,4 @@
-"""Which part of a DTensor this rank holds."""
+"""Finding the part of a DTensor that this rank holds."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 
 def local_part(tensor: Any, name: str) -> tuple[torch.Tensor, list[tuple[Any, ...]] | None]:
-    """This rank's tensor, and the indices that pick it from the whole, one after another.
+    """This rank's tensor, and the indices that select it from the whole, one after another.
 
     They are `None` if the rank holds nothing.
     """

@@ -11,19 +11,19 @@ from msgspec.structs import replace
 from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._frameworks.base import ReadTask
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings.basic import Quantized
+from lazyckpt._index.encodings.quantized import Quantized
 from lazyckpt._index.encodings.sparse import Sparse
 from lazyckpt._index.view import View
 
 DenseTask = Callable[[View, DType | None], ReadTask]
 
 
-def _combined(view: View, orders: list[ReadTask], build: Callable[..., torch.Tensor]) -> ReadTask:
+def _combined(view: View, tasks: list[ReadTask], build: Callable[..., torch.Tensor]) -> ReadTask:
     def finish() -> torch.Tensor:
         with blame(view.record.file, view.name), _checked_by_torch():
-            return build(*(order.finish() for order in orders))
+            return build(*(task.finish() for task in tasks))
 
-    return ReadTask([copy for order in orders for copy in order.copies], finish)
+    return ReadTask([copy for task in tasks for copy in task.copies], finish)
 
 
 @contextmanager

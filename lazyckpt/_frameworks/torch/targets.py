@@ -10,7 +10,7 @@ from lazyckpt._frameworks.torch.dtensors import is_distributed
 
 
 def addresses_if_contiguous(tensors: Sequence[torch.Tensor]) -> list[int] | None:
-    """Where each starts, without a loop in Python, if each is plainly one run of memory."""
+    """The tensors' addresses, if all are plain and contiguous. No Python runs for each."""
     plain = (
         set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
         and set(map(attrgetter("layout"), tensors)) == {torch.strided}
@@ -20,7 +20,7 @@ def addresses_if_contiguous(tensors: Sequence[torch.Tensor]) -> list[int] | None
 
 
 def memory_of(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
-    """Its address, shape, strides in bytes and element size. One that hides its memory is a byte at its own `id`."""
+    """A tensor's address, shape, byte strides and element size. An opaque tensor counts as one byte at its `id`."""
     if is_distributed(tensor):
         tensor = tensor._local_tensor
     is_open = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from lazyckpt._engine.copies import Convert, Copy, RunCopies
-from lazyckpt._engine.fast_paths import mapped, read_run, small_run, stored_size, take_rows
+from lazyckpt._engine.fast_paths import mapped, read_run, run_as_stored, small_run, take_rows
 from lazyckpt._engine.gpu import registry as devices
 from lazyckpt._engine.gpu.copier import DeviceCopier
 from lazyckpt._engine.gpu.slots import DeviceCopies
 from lazyckpt._engine.memory import SMALL, check_memory, empty_for, empty_for_all, unstacked
-from lazyckpt._frameworks.base import Framework, ReadTask, combined, run_as_stored
+from lazyckpt._engine.stored import stored_size
+from lazyckpt._frameworks.base import Framework, ReadTask, combined
 from lazyckpt._frameworks.numpy import needs_cast
 from lazyckpt._frameworks.torch import dtensors, native
 from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
@@ -43,45 +44,55 @@ class Torch(Framework):
         self._resizable = resizable
         self.on_host = self._copier is None
 
-    def order(self, view: View, dtype: DType | None) -> ReadTask:
+    def read_task(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
+        batched = self._host_batch(views, dtype) if self._copier is None else self._device_batch(views, dtype)
+        return batched or combined([self.tensor_task(view, dtype) for view in views])
+
+    def _host_batch(self, views: Sequence[View], dtype: DType | None) -> ReadTask | None:
+        """`read_task` with no Python for each view, if their bytes can be read in place."""
+        own = views[0].record.dtype
+        if not (run := run_as_stored(views[0], dtype)):
+            return None
+        _check_supported(views[0], own)
+        if not self._resizable:
+            stacks, addresses = empty_for_all(views, own.storage_dtype)
+            return ReadTask([], partial(_wrap_all, stacks, own), runs=[RunCopies(views, *run, addresses, stacks)])
+        if not is_ordinary(first := self.empty(views[0], None)):
+            return None
+        tensors = [first, *map(torch.empty_like, repeat(first, len(views) - 1))]
+        if run[1] >= SMALL:
+            tensors = list(map(about_to_be_filled, tensors))
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        return ReadTask([], lambda: tensors, runs=[RunCopies(views, *run, addresses, tensors)])
+
+    def _device_batch(self, views: Sequence[View], dtype: DType | None) -> ReadTask | None:
+        """`read_task` with no Python for each view, if each is one run of bytes."""
+        copier, target = self._copier, dtype or views[0].record.dtype
+        if copier is None or copier.device.type == "meta" or not views[0].run():
+            return None
+        _check_supported(views[0], target)
+        tensors = copier.empty(views[0].shape, _TORCH_DTYPES[target.name], len(views))
+        if not is_ordinary(tensors[0]):
+            return None
+        return ReadTask([], lambda: tensors, [_to_device(views, tensors, target, copier)])
+
+    def tensor_task(self, view: View, dtype: DType | None) -> ReadTask:
+        """Read any view into a new tensor, which is the result."""
         record, copier = view.record, self._copier
         if copier is not None and copier.device.type == "meta":
             return ReadTask([], partial(self.empty, view, dtype))
         if record.sparse:
-            order = native.sparse(view, record.sparse, dtype, dense_order)
+            task = native.sparse(view, record.sparse, dtype, _dense_task)
         elif record.quantized and dtype is None:
-            order = native.quantized(view, record.quantized, dense_order)
+            task = native.quantized(view, record.quantized, _dense_task)
         elif copier is None and not self._resizable:
-            return dense_order(view, dtype)
+            return _dense_task(view, dtype)
         else:
             tensor = self.empty(view, dtype)
             if not is_ordinary(tensor):
-                return order_into(view, tensor, {})
+                return _task_into_one(view, tensor, {})
             return _filling(view, tensor, dtype or view.record.dtype, copier, lambda: tensor)
-        return order if copier is None else ReadTask(order.copies, lambda: order.finish().to(copier.device))
-
-    def order_all(self, views: Sequence[View], dtype: DType | None) -> ReadTask:
-        own, copier = views[0].record.dtype, self._copier
-        if copier is not None and copier.device.type != "meta" and views[0].run():
-            target = dtype or own
-            _check_supported(views[0], target)
-            tensors = copier.empty(views[0].shape, _TORCH_DTYPES[target.name], len(views))
-            if not is_ordinary(tensors[0]):
-                return super().order_all(views, dtype)
-            return ReadTask([], lambda: tensors, [_to_device(views, tensors, target, copier)])
-        if copier is not None or not (run := run_as_stored(views[0], dtype)):
-            return super().order_all(views, dtype)
-        _check_supported(views[0], own)
-        if self._resizable:
-            if not is_ordinary(first := self.empty(views[0], None)):
-                return super().order_all(views, dtype)
-            tensors = [first, *map(torch.empty_like, repeat(first, len(views) - 1))]
-            if run[1] >= SMALL:
-                tensors = list(map(about_to_be_filled, tensors))
-            addresses = list(map(torch.Tensor.data_ptr, tensors))
-            return ReadTask([], lambda: tensors, runs=[RunCopies(views, *run, addresses, tensors)])
-        stacks, addresses = empty_for_all(views, own.storage_dtype)
-        return ReadTask([], partial(_wrap_all, stacks, own), runs=[RunCopies(views, *run, addresses, stacks)])
+        return task if copier is None else ReadTask(task.copies, lambda: task.finish().to(copier.device))
 
     def read_quickly(self, view: View) -> torch.Tensor | None:
         dtype = _TORCH_DTYPES.get(view.record.dtype.name)
@@ -118,19 +129,19 @@ class Torch(Framework):
 
 
 def has_own_form(record: Record) -> bool:
-    """Whether torch holds it as something other than a dense array."""
+    """Whether torch holds the record as something other than a dense array."""
     return bool(record.sparse or record.quantized)
 
 
-def dense_order(view: View, dtype: DType | None) -> ReadTask:
+def _dense_task(view: View, dtype: DType | None) -> ReadTask:
     target = dtype or view.record.dtype
     _check_supported(view, target)
     out = empty_for(view, target.storage_dtype)
     return ReadTask([Copy(view, out, _converter(view, target))], partial(wrap, out, target))
 
 
-def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> ReadTask:
-    """`copiers` are those that the other orders of this read use."""
+def _task_into_one(view: View, tensor: torch.Tensor, copiers: Copiers) -> ReadTask:
+    """Read a view into a tensor of any kind, which is the result."""
     if tensor.is_meta:
         raise ValueError(f"the tensor for {view.name!r} is on the meta device and has no memory to fill")
     if dtensors.is_distributed(tensor):
@@ -139,14 +150,14 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> ReadTask:
             return ReadTask([], lambda: tensor)
         for step in key:
             view = view.index(step)
-        order = order_into(view, local, copiers)
-        return ReadTask(order.copies, lambda: (order.finish(), _touched(tensor))[1], order.device_copies)
+        task = _task_into_one(view, local, copiers)
+        return ReadTask(task.copies, lambda: (task.finish(), _touched(tensor))[1], task.device_copies)
     if is_ordinary(tensor):
         if tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
             raise ValueError(f"the storage of the tensor for {view.name!r} has been freed")
         target = parse_dtype(tensor.dtype)
         return _filling(view, tensor.detach(), target, _copier_of(tensor, copiers), lambda: _touched(tensor))
-    whole = dense_order(view, parse_dtype(tensor.dtype)) if _is_dense(tensor) else Torch().order(view, None)
+    whole = _dense_task(view, parse_dtype(tensor.dtype)) if _is_dense(tensor) else Torch().tensor_task(view, None)
 
     def copied() -> torch.Tensor:
         with torch.no_grad():
@@ -155,17 +166,17 @@ def order_into(view: View, tensor: torch.Tensor, copiers: Copiers) -> ReadTask:
     return ReadTask(whole.copies, copied)
 
 
-def order_all_into(views: Sequence[View], tensors: Sequence[torch.Tensor], copiers: Copiers) -> ReadTask:
-    """`order_into` for views that differ only in where their records lie. The result is the list of the tensors.
+def task_into(views: Sequence[View], tensors: Sequence[torch.Tensor], copiers: Copiers) -> ReadTask:
+    """Read views that differ only in where their records lie into the tensors. A read's tasks share `copiers`.
 
-    It takes no Python for each, if the tensors are ordinary, contiguous and alike, and the bytes can go in as stored.
+    No Python runs for each tensor if they are ordinary, contiguous and alike, and the bytes can go in as stored.
     """
     alike = _are_alike(tensors, views[0].shape)
     if alike and views[0].run() and (copier := _copier_of(tensors[0], copiers)):
         copies = _to_device(views, tensors, parse_dtype(tensors[0].dtype), copier)
         return ReadTask([], partial(_all_touched, tensors), [copies])
     if not alike or not (run := run_as_stored(views[0], parse_dtype(tensors[0].dtype))):
-        return combined([order_into(view, tensor, copiers) for view, tensor in zip(views, tensors, strict=True)])
+        return combined([_task_into_one(view, tensor, copiers) for view, tensor in zip(views, tensors, strict=True)])
     addresses = list(map(torch.Tensor.data_ptr, tensors))
     return ReadTask([], partial(_all_touched, tensors), runs=[RunCopies(views, *run, addresses, tensors)])
 
@@ -204,7 +215,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether its values are simply its memory, and no class has a say in how they are written."""
+    """Whether a tensor's values are simply its memory, and no class has a say in how they are written."""
     kind = type(tensor)
     plain = kind is torch.Tensor or (
         kind.__torch_function__ is torch.nn.Parameter.__torch_function__
@@ -231,7 +242,9 @@ def _filling(
     if not view.size:
         return ReadTask([], finish)
     if copier is None:
-        return ReadTask([Copy(view, np.asarray(_Memory(tensor, target)).view(target.storage_dtype), convert)], finish)
+        return ReadTask(
+            [Copy(view, np.asarray(_TensorMemory(tensor, target)).view(target.storage_dtype), convert)], finish
+        )
     return ReadTask([], finish, [_to_device([view], [tensor], target, copier)])
 
 
@@ -244,7 +257,7 @@ def _to_device(
     return DeviceCopies(views, tensors, copier, target, convert)
 
 
-class _Memory:
+class _TensorMemory:
     """A CPU tensor's elements, for numpy. `Tensor.numpy()` would forbid resizing its storage ever after."""
 
     def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
@@ -284,7 +297,7 @@ def parse_device(device: Any) -> torch.device:
 
 def map_privately(view: View) -> torch.Tensor | None:
     _check_supported(view, view.record.dtype)
-    if any(isinstance(pick, range) and len(pick) > 1 and pick.step < 0 for pick in view.box):
+    if any(isinstance(index, range) and len(index) > 1 and index.step < 0 for index in view.box):
         return None
     array = mapped(view, private=True)
     return None if array is None else wrap(array, view.record.dtype)

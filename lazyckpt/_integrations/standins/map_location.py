@@ -25,7 +25,7 @@ class MapLocation:
             parse_device(map_location)
 
     def framework(self, saved: str, chosen: Any = None) -> Torch:
-        """For what was saved on one device, unless a function has `chosen` another."""
+        """The framework for storages that were saved on a device, unless a function has `chosen` another."""
         if chosen is None and not self.is_function:
             chosen = self._map.get(saved) if isinstance(self._map, Mapping) else self._map
         key = saved if chosen is None else chosen
@@ -40,7 +40,7 @@ class MapLocation:
         return self._frameworks[key]
 
     def framework_for(self, saved: str) -> Torch:
-        """For a tensor that is not one storage, so that a function can only choose its device."""
+        """The framework for a tensor that is not one storage. A function can only choose its device."""
         chosen = self._map(torch.UntypedStorage(0, device="cpu"), saved) if self.is_function else None
         return self.framework(saved, getattr(chosen, "device", chosen))
 

@@ -31,11 +31,11 @@ class safe_open:
         self._choice = name, None if name == "jax" and device == "cpu" else device
         self._read_quickly = self._framework().read_quickly
         self._checkpoint = open(filename, **options)
-        # A loop over small tensors spends its time in Python, so `get_tensor` has a short path to the CPU.
+        # A loop over small tensors spends its time in Python, so `get_tensor` has a fast path to the CPU.
         self._entries = local_entries(self._checkpoint) if self._choice[1] == "cpu" else {}
 
     def _framework(self) -> Framework:
-        """Made for each read, which then follows the stream that is current."""
+        """A new framework for each read, so that the read uses the current stream."""
         return get_framework(*self._choice, resizable=True)
 
     def __enter__(self) -> Self:

@@ -11,7 +11,7 @@ from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, provenance_of
 from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import ReadTask, execute
 from lazyckpt._frameworks.numpy import Numpy
-from lazyckpt._frameworks.registry import orders_into
+from lazyckpt._frameworks.registry import tasks_into
 from lazyckpt._frameworks.torch.tensors import Torch, has_own_form, map_privately
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.records import Record
@@ -66,7 +66,7 @@ class Restorer:
             stays_numpy = record.kind == "numpy" and (self._is_pickle or not record.dtype.in_torch)
             if stays_numpy or has_own_form(record):
                 framework = Numpy() if stays_numpy else self._locations.framework_for(record.device)
-                apart[record] = partial(framework.order, view, None)
+                apart[record] = partial(framework.read_task, [view], None)
                 needs.append((view, framework.size(view, None)))
             elif self._is_in_storage(record):
                 swapped = record.dtype.stored != record.dtype.storage_dtype
@@ -85,7 +85,8 @@ class Restorer:
                 if not memory.is_meta:
                     fills.append((view, memory))
             values |= {user: _over(memory, user) if self._is_in_storage(user) else memory for user in users}
-        return values | dict(zip(apart, execute([*(order() for order in apart.values()), *orders_into(fills)])))
+        results = execute([*(make_task() for make_task in apart.values()), *tasks_into(fills)])
+        return values | {record: result[0] for record, result in zip(apart, results)}
 
     def _takes_memory(self, record: Record) -> bool:
         locations = self._locations

@@ -236,14 +236,14 @@ def test_devices_by_name_are_fed_in_turn(rig, saved, monkeypatch):
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_an_error_drains_the_copies_and_frees_the_pool(rig, saved, tensors, monkeypatch, error):
     rig.pool.count, tensors = 1, tensors | {"large": spanning(2, rig.pool.size)}
-    checkpoint, count, fill = lazyckpt.open(saved(tensors)), itertools.count(), LocalFile._fill
+    checkpoint, count, read = lazyckpt.open(saved(tensors)), itertools.count(), LocalFile.read_into
 
     def failing(*arguments):
         if rig.sent and not next(count):
             raise error
-        fill(*arguments)
+        read(*arguments)
 
-    monkeypatch.setattr(LocalFile, "_fill", failing)
+    monkeypatch.setattr(LocalFile, "read_into", failing)
     with pytest.raises(error):
         checkpoint.load("torch", device=rig.device)
     assert (len(rig.sent) > 0, rig.is_idle(), len(rig.pool)) == (True, True, 0)
