@@ -42,6 +42,16 @@ class Location(ABC):
     def open(self) -> "Source":
         """The file here. Raises `IsADirectoryError` for a folder."""
 
+    def is_dir(self) -> bool:
+        """Whether a folder is here. False for a file and for a path that does not exist."""
+        try:
+            self.open()
+        except IsADirectoryError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return False
+
     @abstractmethod
     def listing(self) -> "Mapping[str, Location] | None":
         """This folder's entries by name, pinned; `None` where the filesystem cannot list."""

@@ -5,7 +5,8 @@ import os
 from typing import Any
 
 from lazyckpt._base.errors import FormatError, blame
-from lazyckpt._storage.local.files import Handle, LocalFile
+from lazyckpt._storage.local.file import LocalFile
+from lazyckpt._storage.local.handle import Handle
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.memory import BufferSource, FileObjectSource
 from lazyckpt._storage.source import Source

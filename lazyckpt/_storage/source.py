@@ -13,7 +13,7 @@ from lazyckpt._storage.pages import memory_at
 from lazyckpt._storage.state import OpenState
 
 if TYPE_CHECKING:
-    pass
+    from lazyckpt._storage.local.file import LocalFile
 
 
 class Costs(msgspec.Struct, frozen=True):
@@ -88,6 +88,15 @@ class Source(ABC):
 
     def check_maps(self) -> None:  # noqa: B027
         """Raise `SourceChangedError` if the file was rewritten under its maps."""
+
+    @property
+    def local_file(self) -> "LocalFile | None":
+        """The local file that holds this source's bytes as they are, and from which they can be mapped."""
+        return None
+
+    def local_offset(self, offset: int, length: int) -> int | None:
+        """Where a range starts in `local_file`, or `None` if the range has to be read through this source."""
+        return offset
 
     def stream_position(self) -> "tuple[Source, int]":
         """For a source that is read in order: the stream that it shares with others, if any, and where it starts."""

@@ -5,7 +5,7 @@ import os
 import re
 from urllib.parse import unquote, urlsplit
 
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState
 

@@ -144,6 +144,8 @@ def test_places(home, shards, weights):
     for place in (top.listing()["sharded"], pickle.loads(pickle.dumps(top)).child("sharded")):
         with pytest.raises(IsADirectoryError):
             place.open()
+        names = ("model.safetensors.index.json", "absent")
+        assert [place.is_dir(), *(place.child(name).is_dir() for name in names)] == [True, False, False]
         assert "sharded/model.safetensors.index.json" in place.child("model.safetensors.index.json").open().name
         with pytest.raises(FileNotFoundError):
             place.child("absent").open()

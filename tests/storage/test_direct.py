@@ -12,8 +12,10 @@ import lazyckpt
 from lazyckpt._base import system
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import pages
-from lazyckpt._storage.local import direct
-from lazyckpt._storage.local import files as local
+from lazyckpt._storage.local import direct, file
+from lazyckpt._storage.local.handle import Handle
+from lazyckpt._storage.local.location import LocalLocation
+from lazyckpt._storage.state import OpenState
 from tests.reference import assert_all_same
 
 
@@ -62,7 +64,7 @@ def test_direct_reads_of_any_range_into_any_buffers(tmp_path, direct_reads, monk
     monkeypatch.setattr(pages, "is_cached", lambda *args: False)
     rng, path = random.Random(0), tmp_path / "data"
     path.write_bytes(data := rng.randbytes(9_000_001))
-    source = local.LocalLocation(str(path), local.OpenState(direct_io=True)).open()
+    source = LocalLocation(str(path), OpenState(direct_io=True)).open()
     for _ in range(40):
         sizes = rng.sample([1, 64, 4096, 70_016, 2**20, 2**20 + 64, 2**21 + 7], 4) + [2**20]  # noqa: RUF005
         offset = rng.choice([0, 64 * rng.randrange(9999), rng.randrange(9999), len(data) - sum(sizes)])
@@ -119,10 +121,10 @@ def test_a_file_too_large_to_cache(
 @pytest.mark.parametrize(("direct_seconds", "expected"), [(1, 6), (8, 2)])
 def test_direct_io_goes_on_only_where_it_proves_far_faster(saved, direct_reads, monkeypatch, direct_seconds, expected):
     """The clock counts 10 seconds for an ordinary read."""
-    ordinary_reads, read = [], local.Handle.read
-    monkeypatch.setattr(local.Handle, "read", lambda *args: ordinary_reads.append(read(*args)))
+    ordinary_reads, read = [], Handle.read
+    monkeypatch.setattr(Handle, "read", lambda *args: ordinary_reads.append(read(*args)))
     clock = types.SimpleNamespace(perf_counter=lambda: 10 * len(ordinary_reads) + direct_seconds * len(direct_reads))
-    monkeypatch.setattr(local, "time", clock)
+    monkeypatch.setattr(file, "time", clock)
     monkeypatch.setattr(direct, "time", clock)
     monkeypatch.setattr(direct, "_bytes_from_disk", lambda: len(ordinary_reads) << 20)
     monkeypatch.setattr(pages, "is_cached", lambda *args: False)

@@ -59,6 +59,9 @@ class RemoteLocation(Location):
                 return RemoteFile(pinned, head)
         raise retry.is_a_folder(self.name)
 
+    def is_dir(self) -> bool:
+        return self.version is None and super().is_dir()  # only files are pinned
+
     def _first_bytes(self) -> tuple[Version, bytearray]:
         """One request tells the size and the version, and brings what the formats look at first."""
         wanted = 1 if self.open_state.cache else self.backend.costs.peek  # the cache may have the rest

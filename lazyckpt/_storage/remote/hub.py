@@ -15,7 +15,7 @@ from lazyckpt._base.errors import blame, require
 from lazyckpt._base.threads import Lock, interruptible
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import retry
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.remote import hub_cache
 from lazyckpt._storage.remote.backend import RangeReply, Version

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt._base.errors import require
-from lazyckpt._storage.local.files import LocalFile, LocalLocation
+from lazyckpt._storage.local.file import LocalFile
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 
 _BLOB = re.compile(r"(?:model|dataset|space)s--[^/]+/blobs/([0-9a-f]{64})\Z")

@@ -15,6 +15,7 @@ from lazyckpt._base.errors import IntegrityError, blame
 from lazyckpt._base.prefetch import batched
 from lazyckpt._base.sizes import MIB
 from lazyckpt._base.threads import Lock, check_cancelled, run_parallel
+from lazyckpt._storage.local.file import LocalFile
 from lazyckpt._storage.source import Source
 
 
@@ -91,6 +92,16 @@ class Checked(SubRange):
         self._digest = digest
         self._found: str | None = None
         self._lock = Lock()
+
+    @property
+    def local_file(self) -> LocalFile | None:
+        return self._outer.local_file
+
+    def local_offset(self, offset: int, length: int) -> int | None:
+        if self._found != self._digest and length == self.size:
+            return None  # to be read and hashed, since another view may have written to the map
+        self._advance(offset, ())
+        return self._outer.local_offset(self._within_outer(offset), length)
 
     def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
         if self._found != self._digest and length == self.size:
