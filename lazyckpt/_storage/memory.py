@@ -25,14 +25,23 @@ class BufferSource(Source):
         self._data = np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
         super().__init__(name, len(self._data), open_state)
 
+    @classmethod
+    def derived_from(cls, origin: Source, data: bytes | bytearray) -> "BufferSource":
+        """A source of bytes that were parsed or decompressed from `origin`. Reading them counts as no request."""
+        source = cls(data, origin.open_state, origin.name)
+        source.origin = origin
+        return source
+
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         data = self._data
         self._admit(offset, length)  # the bytes may have been released since the first check
         ScatterBuffer(offset, buffers).write(data[offset : offset + length].data)
-        self.open_state.count(length)
+        if self.origin is None:
+            self.open_state.count(length)
 
     def release(self) -> None:
-        self._data = np.empty(0, np.uint8)
+        if self.origin is None:  # derived bytes stay, since a pickle of their tensor has no other way to get them
+            self._data = np.empty(0, np.uint8)
 
 
 class FileObjectSource(Source):

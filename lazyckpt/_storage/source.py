@@ -39,6 +39,8 @@ class Source(ABC):
     """One version of one file. Safe to share between threads."""
 
     costs: Costs
+    #: The source that this one's bytes come from, and that counts them when they are read. `None` for a file.
+    origin: "Source | None" = None
     may_map = False
 
     def __init__(self, name: str, size: int, open_state: OpenState, location: Location | None = None) -> None:

@@ -3,20 +3,19 @@
 import io
 import math
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from lazyckpt._base.prefetch import Window
 from lazyckpt._base.sizes import GIB, MIB
-from lazyckpt._base.threads import Background
 from lazyckpt._storage.output import OutputFile
 
 _PLANNED_PARTS = 9_000  # S3 allows 10,000, and the rest are for a file that outgrows its estimate
 _PARTS_PER_DOUBLING = 100  # how fast those grow
 _SMALLEST_PART, _LARGEST_PART = 8 * MIB, 5 * GIB
-_IN_FLIGHT = 40 * MIB  # bounds the memory of an upload
+_MAX_IN_FLIGHT = 40 * MIB  # bounds the memory of an upload, except that two parts may always be in flight
 
 
 def part_size(expected_size: int, number: int) -> int:
@@ -40,7 +39,7 @@ class Upload(OutputFile):
         self._expected_size = expected_size
         self._part = io.BytesIO()  # it gives up its bytes without a copy, and botocore copies all but bytes
         self._count = self._offset = 0  # the parts and the bytes that have been handed over
-        self._sending: deque[Background[Any]] = deque()
+        self._sending: Window[Any] = Window(_MAX_IN_FLIGHT)
         self._receipts: list[Any] = []
 
     @abstractmethod
@@ -68,7 +67,7 @@ class Upload(OutputFile):
                 self._put_whole(self._part.getvalue())
                 return
             self._send_part(is_last=True)
-            self._complete(self._receipts + [task.result() for task in self._sending])
+            self._complete(self._receipts + self._sending.drain())
 
     def _append(self, data: memoryview) -> None:
         while data:
@@ -85,11 +84,10 @@ class Upload(OutputFile):
         if not self._count:
             self._begin()
         data, self._part = self._part.getvalue(), io.BytesIO()
-        while len(self._sending) >= (1 if self.in_order else max(2, _IN_FLIGHT // len(data))):
-            self._receipts.append(self._sending[0].result())
-            self._sending.popleft()
+        while self._sending and (self.in_order or (len(self._sending) >= 2 and not self._sending.has_room(len(data)))):
+            self._receipts.append(self._sending.take())
         self._count += 1
-        self._sending.append(Background(partial(self._put_part, self._count, self._offset, data, is_last)))
+        self._sending.start(partial(self._put_part, self._count, self._offset, data, is_last), len(data))
         self._offset += len(data)
 
     @contextmanager
@@ -97,8 +95,7 @@ class Upload(OutputFile):
         try:
             yield
         except BaseException:
-            for task in self._sending:
-                task.cancel()  # first, since a part that arrives after an abort may be kept and billed
+            self._sending.cancel()  # first, since a part that arrives after an abort may be kept and billed
             with suppress(Exception):  # the first error is the one to report
                 self._abort()
             raise

@@ -14,7 +14,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 import lazyckpt
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import retry, upload
-from lazyckpt._storage.remote.http.store import StoreBackend
+from lazyckpt._storage.remote.http.rest import RestBackend
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
 from tests import clouds
@@ -144,14 +144,14 @@ def test_shards_replace_shards_even_those_that_are_being_read(store):
 
 
 def test_a_save_that_fails_midway_loses_nothing(store, monkeypatch):
-    old, real, sent = put(store), StoreBackend.ask, []
+    old, real, sent = put(store), RestBackend.ask, []
 
     def ask(backend, path, method, url, headers=None, body=b"", also=0):
         if len(body) == PART and sent.append(url) is None and len(sent) > 2:
             raise ConnectionError
         return real(backend, path, method, url, headers or {}, body, also)
 
-    monkeypatch.setattr(StoreBackend, "ask", ask)
+    monkeypatch.setattr(RestBackend, "ask", ask)
     for key in ("m.safetensors", "new.safetensors"):
         sent.clear()
         with pytest.raises(ConnectionError):
@@ -162,7 +162,7 @@ def test_a_save_that_fails_midway_loses_nothing(store, monkeypatch):
 
 
 def test_a_save_bears_the_loss_of_any_reply(store, monkeypatch):
-    real, seen = StoreBackend.ask, set()
+    real, seen = RestBackend.ask, set()
 
     def ask(backend, path, method, url, headers=None, body=b"", also=0):
         answer = real(backend, path, method, url, headers or {}, body, also)
@@ -171,7 +171,7 @@ def test_a_save_bears_the_loss_of_any_reply(store, monkeypatch):
             raise retry.TransientError("the server hung up")
         return answer
 
-    monkeypatch.setattr(StoreBackend, "ask", ask)
+    monkeypatch.setattr(RestBackend, "ask", ask)
     for seed in (0, 1):
         save(store, tensors := tensors_of(seed), "run/", max_shard_size="700KB")
     assert_all_same(load(store, "run/"), tensors)

@@ -6,7 +6,7 @@ import functools
 import re
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from email.utils import formatdate
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
@@ -16,11 +16,10 @@ from lazyckpt._base.errors import blame, require
 from lazyckpt._base.threads import pause, wait_for
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import retry
-from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.remote.backend import RangeReply, Version, prefix_of
 from lazyckpt._storage.remote.files import RemoteLocation
 from lazyckpt._storage.remote.http.connections import Response
-from lazyckpt._storage.remote.http.store import StoreBackend
+from lazyckpt._storage.remote.http.rest import RestBackend
 from lazyckpt._storage.retry import RemoteError, TransientError
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.upload import Upload
@@ -40,9 +39,9 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
     require("adlfs", "azure")
     if not (match := _URL.fullmatch(url)):
         raise ValueError(f"{url!r} names no container; write it like az://container/blob")
-    chosen = {match["key"]: unquote(match["version"])} if match["version"] else {}
+    version_ids = {match["key"]: unquote(match["version"])} if match["version"] else {}
     account_name = match["before"] or match["after"]
-    return AzureBackend(match["root"], account_name, match["container"], chosen, open_state).locate(match["key"])
+    return AzureBackend(match["root"], account_name, match["container"], version_ids, open_state).locate(match["key"])
 
 
 @functools.lru_cache(8)
@@ -83,18 +82,17 @@ class _Account:
         return dict(request.http_request.headers)
 
 
-class AzureBackend(StoreBackend):
+class AzureBackend(RestBackend):
     advice = (
         "set AZURE_STORAGE_CONNECTION_STRING, or pass account_name in storage_options with an account_key, a "
         "sas_token or a login that has a Storage Blob Data role; anon=True reads a public container"
     )
     timeout_option = "read_timeout"
-    writes_conditionally = True
 
     def __init__(
-        self, root: str, account_name: str | None, container: str, chosen: Mapping[str, str], open_state: OpenState
+        self, root: str, account_name: str | None, container: str, version_ids: Mapping[str, str], open_state: OpenState
     ) -> None:
-        super().__init__(root, chosen, open_state)
+        super().__init__(root, version_ids, open_state)
         self._account_name = account_name
         self._container = container
 
@@ -128,7 +126,7 @@ class AzureBackend(StoreBackend):
         wanted = {"x-ms-range": f"bytes={start}-{stop - 1}"}
         if pinned and pinned.tag:
             wanted["If-Match"] = f'"{pinned.tag}"'
-        url = self.url(path, versionid=self._chosen[path]) if path in self._chosen else self.url(path)
+        url = self.url(path, versionid=self._version_ids[path]) if path in self._version_ids else self.url(path)
         response = self._send(path, "GET", url, wanted, also=416)
         reply = self._ranged(response, response.headers.get("etag", "").strip('"'))
         if not pinned and not reply.version.size:  # as a Data Lake folder reads
@@ -156,8 +154,8 @@ class AzureBackend(StoreBackend):
                 break
         yield from ((folder, None) for folder in folders)
 
-    def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
-        return _BlockUpload(self, path, expected_size).writing()
+    def _upload(self, path: str, expected_size: int) -> Upload:
+        return _BlockUpload(self, path, expected_size)
 
     def put_if(self, path: str, data: bytes, tag: str | None) -> None:
         url, kind = self.url(path), {"x-ms-blob-type": "BlockBlob"}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -12,11 +11,10 @@ import msgspec
 from lazyckpt._base.errors import blame, require
 from lazyckpt._base.sizes import KIB
 from lazyckpt._storage import retry
-from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.remote.backend import RangeReply, Version, prefix_of, ranged
 from lazyckpt._storage.remote.files import RemoteLocation
 from lazyckpt._storage.remote.http.connections import Response
-from lazyckpt._storage.remote.http.store import Answer, StoreBackend
+from lazyckpt._storage.remote.http.rest import Answer, RestBackend
 from lazyckpt._storage.remote.scatter import BytesBody
 from lazyckpt._storage.retry import RemoteError, TransientError
 from lazyckpt._storage.state import OpenState
@@ -81,16 +79,15 @@ def _understands(options: Mapping[str, Any]) -> bool:
     )
 
 
-class GcsBackend(StoreBackend):
+class GcsBackend(RestBackend):
     advice = (
         "run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS, or pass a token in "
         "storage_options; anon=True reads a public bucket"
     )
     timeout_option = "requests_timeout"
-    writes_conditionally = True
 
-    def __init__(self, root: str, bucket: str, chosen: Mapping[str, str], open_state: OpenState) -> None:
-        super().__init__(root, chosen, open_state)
+    def __init__(self, root: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        super().__init__(root, version_ids, open_state)
         self._bucket = bucket
 
     def _make_account(self) -> Any:
@@ -130,14 +127,14 @@ class GcsBackend(StoreBackend):
         return retry.refusal(status, self.name(path), self.advice, retry_after=response.headers.get("retry-after"))
 
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
-        chosen, expected = self._chosen.get(path, ""), pinned.tag if pinned else ""
-        url = self.url(path, service="/download", alt="media", generation=chosen, ifGenerationMatch=expected)
+        generation, expected = self._version_ids.get(path, ""), pinned.tag if pinned else ""
+        url = self.url(path, service="/download", alt="media", generation=generation, ifGenerationMatch=expected)
         response = self._send(path, "GET", url, {"Range": f"bytes={start}-{stop - 1}"}, also=416)
         if (tag := response.headers.get("x-goog-generation", "")) or response.status == 416:
             return self._ranged(response, tag)
         # Some emulators neither heed nor name the generation. It has to be the same before the read and after.
         body = BytesBody(response.read())
-        current = _decoded(self.ask(path, "GET", self.url(path, generation=chosen)), _Object).version
+        current = _decoded(self.ask(path, "GET", self.url(path, generation=generation)), _Object).version
         if not current.size:
             return RangeReply(current, 0, 0, body)
         if not pinned:
@@ -155,8 +152,8 @@ class GcsBackend(StoreBackend):
                 break
         yield from ((folder, None) for folder in folders)
 
-    def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
-        return _ResumableUpload(self, path, expected_size).writing()
+    def _upload(self, path: str, expected_size: int) -> Upload:
+        return _ResumableUpload(self, path, expected_size)
 
     def put_if(self, path: str, data: bytes, tag: str | None) -> None:
         url = self.url(None, service="/upload", uploadType="media", name=path, ifGenerationMatch=tag or "0")

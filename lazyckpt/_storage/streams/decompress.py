@@ -5,7 +5,7 @@ import copy
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,10 @@ from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.sizes import GIB, KIB, MIB
 from lazyckpt._base.threads import check_cancelled
 from lazyckpt._base.tuning import tuning
+from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.source import Source
 from lazyckpt._storage.streams.decoded import Bookmarks, CompressedInput, Decoded
 from lazyckpt._storage.streams.inflate import Inflater
-from lazyckpt._storage.streams.range import Derived
 
 _PLAUSIBLE_RATIO = 100  # weights seldom shrink to half, and a bomb shrinks a thousandfold or more
 _LZMA_MEMORY = 160 * MIB  # over twice what the highest preset needs; a header can ask for 4 GiB
@@ -63,7 +63,7 @@ def decompressed(source: Source, codec: str, limits: Limits) -> Source:
         else:
             held.clear()
     return (
-        _Held(source, held)
+        BufferSource.derived_from(source, held)
         if size <= tuning.max_decompressed_in_memory
         else Decoded(source, size, partial(_Decoder, codec), bookmarks)
     )
@@ -123,17 +123,3 @@ class _Decoder:
                 return len(data)
             if not fed and not self._stream.eof and self._stream.needs_input and self.compressed.is_spent:
                 raise FormatError(f"truncated: its {self._codec} stream is cut short; download or copy the file again")
-
-
-class _Held(Derived):
-    """Content that was small enough to keep."""
-
-    def __init__(self, outer: Source, data: bytearray) -> None:
-        super().__init__(outer, len(data), sequential=False, remote=False, gap=0, wide_gap=0)
-        self._data = data
-
-    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
-        data = memoryview(self._data)
-        for buffer in buffers:
-            buffer[:] = data[offset : offset + len(buffer)]
-            offset += len(buffer)

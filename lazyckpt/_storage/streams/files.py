@@ -6,9 +6,10 @@ from typing import Any
 
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.sizes import KIB, MIB
+from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.remote.scatter import ScatterBuffer
 from lazyckpt._storage.source import Source
-from lazyckpt._storage.streams.range import Derived, SubRange
+from lazyckpt._storage.streams.range import SubRange
 
 _LOCAL_BLOCK = 4 * KIB
 _MOST_KEPT = 32 * MIB
@@ -78,12 +79,4 @@ class SourceFile(io.RawIOBase):
         self.source.read_into(offset, [view])
 
 
-class Held(Derived):
-    """Bytes that came with a file's index, and have no place of their own in it. Reading them takes no request."""
-
-    def __init__(self, outer: Source, data: bytes) -> None:
-        super().__init__(outer, len(data), remote=False, sequential=False)
-        self._data = data
-
-    def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
-        ScatterBuffer(offset, buffers).write(memoryview(self._data)[offset : offset + length])
+Held = BufferSource.derived_from

@@ -25,8 +25,7 @@ class Derived(Source):
     def __init__(self, outer: Source, size: int, **costs: Any) -> None:
         super().__init__(outer.name, size, outer.open_state)
         self.costs = replace(outer.costs, longest=0, **costs)
-        self.file = underlying(outer)
-        self._outer = outer
+        self.origin = self._outer = outer
         self._state: Any = None
 
     def release(self) -> None:
@@ -38,14 +37,14 @@ class Derived(Source):
 
 def underlying(source: Source) -> Source:
     """The file from which a source's bytes come in the end."""
-    return source.file if isinstance(source, Derived) else source
+    return source if source.origin is None else underlying(source.origin)
 
 
 def layers(source: Source) -> Iterator[Source]:
     """A source, and each that it is made of in turn, down to its file."""
     yield source
-    if isinstance(source, Derived):
-        yield from layers(source._outer)
+    if source.origin is not None:
+        yield from layers(source.origin)
 
 
 class SubRange(Derived):

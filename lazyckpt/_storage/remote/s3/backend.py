@@ -4,25 +4,26 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from lazyckpt._base.errors import SourceChangedError, require
 from lazyckpt._base.sizes import MIB
-from lazyckpt._base.threads import Lock, run_parallel
+from lazyckpt._base.threads import Lock
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import retry
-from lazyckpt._storage.output import OutputFile
-from lazyckpt._storage.remote.backend import Backend, RangeReply, Version, prefix_of, ranged
+from lazyckpt._storage.remote.backend import RangeReply, Version, prefix_of, ranged
 from lazyckpt._storage.remote.files import RemoteLocation
 from lazyckpt._storage.remote.http.connections import Client
-from lazyckpt._storage.remote.s3 import errors, uploads
+from lazyckpt._storage.remote.s3 import errors
 from lazyckpt._storage.remote.s3 import session as s3_session
-from lazyckpt._storage.remote.s3.errors import REGION_HEADER, Answer
+from lazyckpt._storage.remote.s3.errors import REGION_HEADER, ErrorReply
 from lazyckpt._storage.remote.s3.session import Session
+from lazyckpt._storage.remote.s3.uploads import MultipartUpload
 from lazyckpt._storage.remote.scatter import BytesBody
 from lazyckpt._storage.remote.stall import Meter, Pace
+from lazyckpt._storage.remote.store import SAVE_TIMEOUT, StoreBackend
 from lazyckpt._storage.retry import TransientError, Unsupported, log
 from lazyckpt._storage.state import OpenState
 
@@ -30,8 +31,6 @@ R = TypeVar("R")
 
 _MOST_SIGNED = 1024  # URLs kept
 _REUSE_SECONDS = 30  # of a signed URL; a directory bucket's credentials may have little more left
-_SAVE_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
-_DELETES_AT_ONCE = 16
 _MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
 _CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
 _ACCESS_POINT = r"arn:[^/]*:(?:outpost[/:][^/]+/)?(?:accesspoint|bucket)[/:][^/]+"
@@ -48,23 +47,14 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
     version_id = version_id or open_state.storage_options.get("version_id") or ""
     # A save gives back its paths as they were spelled. Reads have one spelling, by which the cache knows a file.
     shown = scheme if open_state.is_saving else "s3"
-    backend = S3Backend(shown, bucket, {key: str(version_id)} if version_id else {}, open_state)
-    found = RemoteLocation(backend, key.rstrip("/"))
-    if not version_id:
-        found.expect(key)
-    return found
+    version_ids = {key: str(version_id)} if version_id else {}
+    return S3Backend(f"{shown}://{bucket}", bucket, version_ids, open_state).locate(key)
 
 
-class S3Backend(Backend):
-    """The keys of one bucket."""
-
-    replaces_atomically = writes_conditionally = True
-
-    def __init__(self, scheme: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
-        super().__init__(open_state)
-        self._scheme = scheme
+class S3Backend(StoreBackend):
+    def __init__(self, root: str, bucket: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        super().__init__(root, version_ids, open_state)
         self._bucket = bucket
-        self._version_ids = version_ids
         self._region: str | None = None  # set if the bucket turns out to be in another
         self._session: Session | None = None
         self._client: Client | None = None  # None if the options need the bytes to come through s3fs
@@ -76,9 +66,6 @@ class S3Backend(Backend):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None, "_client": None, "_signed": {}, "_detour_until": 0.0}
 
-    def name(self, path: str) -> str:
-        return f"{self._scheme}://{self._bucket}/{path}".removesuffix("/")
-
     def identity(self, path: str) -> str:
         return f"{self._with_session(path, lambda session: session.client.meta.endpoint_url)} {self.name(path)}"
 
@@ -88,20 +75,17 @@ class S3Backend(Backend):
             wanted["If-Match"] = f'"{pinned.tag}"'
         return self._with_session(path, partial(self._get, path, wanted))
 
-    def entries(self, path: str) -> dict[str, Version | None]:
-        prefix = prefix_of(path)
-        found: dict[str, Version | None] = {}
-        for page in self._pages(path, Prefix=prefix, Delimiter="/"):
+    def _list(self, path: str, deep: bool) -> Iterator[tuple[str, Version | None]]:
+        query = {"Prefix": prefix_of(path)} | ({} if deep else {"Delimiter": "/"})
+        while True:
+            page = self._with_session(path, partial(self._call, method="list_objects_v2", **query))
             for item in page.get("Contents", ()):
-                found[item["Key"][len(prefix) :]] = Version(item["Size"], _tag(item.get("ETag")))
+                yield item["Key"], Version(item["Size"], _tag(item.get("ETag")))
             for item in page.get("CommonPrefixes", ()):
-                name = item["Prefix"][len(prefix) : -1]
-                if not ((twin := found.get(name)) and twin.size):  # some tools mark a folder with an empty object
-                    found[name] = None
-        return {name: version for name, version in found.items() if name}
-
-    def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
-        return self._upload(path, expected_size).writing()
+                yield item["Prefix"], None
+            if not page.get("IsTruncated") or not page.get("NextContinuationToken"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
 
     def put_if(self, path: str, data: bytes, tag: str | None) -> None:
         if tag is None:
@@ -120,11 +104,6 @@ class S3Backend(Backend):
     def remove(self, path: str) -> None:
         self.call(path, "delete_object")
 
-    def remove_folder(self, path: str) -> None:
-        pages = retry.retried(self.name(path), lambda: list(self._pages(path, Prefix=prefix_of(path))))
-        keys = [item["Key"] for page in pages for item in page.get("Contents", ())]
-        run_parallel(self.remove, keys, _DELETES_AT_ONCE)
-
     def call(self, path: str, method: str, **parameters: Any) -> Any:
         """A call about one object, repeated while it fails in a way that may pass."""
         work = partial(self._call, method=method, Key=path, **parameters)
@@ -133,17 +112,10 @@ class S3Backend(Backend):
     def _extras(self) -> Mapping[str, Any]:
         return self.open_state.storage_options.get("s3_additional_kwargs") or {}
 
-    def _upload(self, path: str, size: int, **parameters: Any) -> uploads.Upload:
+    def _upload(self, path: str, expected_size: int, **parameters: Any) -> MultipartUpload:
         """s3fs leaves the `parameters` out of the calls that do not take them."""
-        return uploads.Upload(partial(self.call, path, **parameters), size, self._extras().get("ChecksumAlgorithm"))
-
-    def _pages(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
-        while True:
-            page = self._with_session(path, partial(self._call, method="list_objects_v2", **query))
-            yield page
-            if not page.get("IsTruncated") or not page.get("NextContinuationToken"):
-                return
-            query["ContinuationToken"] = page["NextContinuationToken"]
+        call = partial(self.call, path, **parameters)
+        return MultipartUpload(call, expected_size, self._extras().get("ChecksumAlgorithm"))
 
     def _with_session(self, path: str, work: Callable[[Session], R]) -> R:
         """Follow the bucket to its region. If access is refused, look once for credentials that have changed."""
@@ -153,19 +125,19 @@ class S3Backend(Backend):
                 session = self._connected(stale)
                 return work(session)
             except Exception as error:
-                failure, answer = errors.translated(error, self.name(path)), errors.answer_in(error)
-            if session and answer and self._follow(session, answer):
+                failure, refused = errors.translated(error, self.name(path)), errors.reply_in(error)
+            if session and refused and self._follow(session, refused):
                 continue
             if stale or not session or not isinstance(failure, PermissionError) or session.fs.anon:
                 break
             stale = session
         raise failure from None
 
-    def _follow(self, session: Session, answer: Answer) -> bool:
+    def _follow(self, session: Session, refused: ErrorReply) -> bool:
         """Move to the bucket's region, if that is why a request was refused."""
-        if answer.status not in _MISDIRECTED:
+        if refused.status not in _MISDIRECTED:
             return False
-        region = answer.region or (self._ask_region(session) if answer.suggests_another_region() else None)
+        region = refused.region or (self._ask_region(session) if refused.suggests_another_region() else None)
         if not region or region == session.client.meta.region_name:
             return False
         self._region, self._session = region, None
@@ -178,7 +150,7 @@ class S3Backend(Backend):
         except Exception as error:
             if isinstance(failure := errors.translated(error, self.name("")), TransientError):
                 raise failure from None
-            return answer.region if (answer := errors.answer_in(error)) else None
+            return refused.region if (refused := errors.reply_in(error)) else None
 
     def _connected(self, stale: Session | None = None) -> Session:
         with self._lock:
@@ -186,7 +158,7 @@ class S3Backend(Backend):
             if session is None or session is stale or session.pid != os.getpid():
                 options = {key: value for key, value in self.open_state.storage_options.items() if key != "version_id"}
                 if self.open_state.is_saving:
-                    options["config_kwargs"] = {"read_timeout": _SAVE_TIMEOUT, **(options.get("config_kwargs") or {})}
+                    options["config_kwargs"] = {"read_timeout": SAVE_TIMEOUT, **(options.get("config_kwargs") or {})}
                 session = s3_session.session_for(options, self._region, stale)
                 self._signed, self._pace = {}, Pace(session.timeout)
                 if reason := session.obstacle():
@@ -207,13 +179,13 @@ class S3Backend(Backend):
             status, headers = response.status, response.headers
             if status in (200, 206, 416):
                 return ranged(status, headers, _tag(headers.get("etag")), response)
-            answer = errors.answer_of(status, headers, response.text())
-            failure = errors.refusal(answer, self.name(path))
+            refused = errors.parse_reply(status, headers, response.text())
+            failure = errors.refusal(refused, self.name(path))
             if status not in _MISDIRECTED or not isinstance(failure, PermissionError | Unsupported):
                 raise failure
-            if self._follow(session, answer):
+            if self._follow(session, refused):
                 session = self._connected()
-            elif "Token" in answer.code:
+            elif "Token" in refused.code:
                 raise failure
         # A policy can forbid signed URLs alone, so s3fs has the last word. The refusal may also have been a passing
         # one, so they get another chance later.
@@ -244,8 +216,8 @@ class S3Backend(Backend):
         try:
             result = self._call(session, "get_object", **self._object(path), **parameters)
         except Exception as error:
-            if (answer := errors.answer_in(error)) and answer.status == 416:
-                return ranged(416, answer.headers, "", BytesBody(b""))
+            if (refused := errors.reply_in(error)) and refused.status == 416:
+                return ranged(416, refused.headers, "", BytesBody(b""))
             raise
         about = result["ResponseMetadata"]
         body = _StreamedBody(session, result["Body"], self._pace)

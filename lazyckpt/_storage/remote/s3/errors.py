@@ -24,7 +24,7 @@ _CHECKSUM_REFUSALS = (
 _CODE = r"[A-Za-z][A-Za-z0-9.-]{0,63}"
 
 
-class Answer(NamedTuple):
+class ErrorReply(NamedTuple):
     """A reply that refuses a request."""
 
     status: int
@@ -39,15 +39,15 @@ class Answer(NamedTuple):
         return is_bare or self.status in (301, 307) or self.code == "IllegalLocationConstraintException"
 
 
-def answer_of(status: int, headers: Any, body: str) -> Answer:
-    """From the reply to a signed URL."""
+def parse_reply(status: int, headers: Any, body: str) -> ErrorReply:
+    """Parse the error reply to a signed URL."""
     fields = dict(re.findall(f"<(Code|Region)>({_CODE})</", body))
-    return Answer(
+    return ErrorReply(
         status, fields.get("Code", ""), headers.get(REGION_HEADER) or fields.get("Region"), headers, "GetObject"
     )
 
 
-def answer_in(error: BaseException) -> Answer | None:
+def reply_in(error: BaseException) -> ErrorReply | None:
     """The reply that an error of s3fs or botocore stands for, if any."""
     cause = error.__cause__ or error
     response = getattr(cause, "response", None)
@@ -55,7 +55,7 @@ def answer_in(error: BaseException) -> Answer | None:
         return None
     about, details = response["ResponseMetadata"], response.get("Error", {})
     headers, code = about.get("HTTPHeaders", {}), str(details.get("Code") or "")
-    return Answer(
+    return ErrorReply(
         about["HTTPStatusCode"],
         code if re.fullmatch(_CODE, code) else "",
         headers.get(REGION_HEADER) or details.get("Region"),
@@ -64,14 +64,14 @@ def answer_in(error: BaseException) -> Answer | None:
     )
 
 
-def refusal(answer: Answer, name: str) -> Exception:
-    status, code = answer.status, answer.code
+def refusal(reply: ErrorReply, name: str) -> Exception:
+    status, code = reply.status, reply.code
     if code == "InvalidObjectState":
         return RemoteError("the object is archived; restore it first, as with `aws s3api restore-object`")
-    failure = retry.refusal(status, name, _ADVICE, code, answer.headers.get("retry-after"))
+    failure = retry.refusal(status, name, _ADVICE, code, reply.headers.get("retry-after"))
     if not isinstance(failure, TransientError) and _may_pass(code):
         failure = TransientError(f"the server answered HTTP {status} {code}")
-    if answer.operation in ("PutObject", "UploadPart") and code in _CHECKSUM_REFUSALS:
+    if reply.operation in ("PutObject", "UploadPart") and code in _CHECKSUM_REFUSALS:
         if isinstance(failure, TransientError | Unsupported):
             return type(failure)(f"{failure}; {_CHECKSUM_ADVICE}")
         return retry.refusal(status, name, f"{_ADVICE}; {_CHECKSUM_ADVICE}", code)
@@ -92,8 +92,8 @@ def translated(error: Exception, name: str) -> Exception:
     import aiohttp
     from botocore import exceptions, parsers
 
-    if answer := answer_in(error):
-        return refusal(answer, name)
+    if reply := reply_in(error):
+        return refusal(reply, name)
     kind = type(error).__name__
     if isinstance(error, exceptions.NoCredentialsError):
         return retry.denied(name, "No AWS credentials were found", _ADVICE)

@@ -5,13 +5,12 @@ from typing import Any
 
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._base.tuning import tuning
-from lazyckpt._storage import upload
-from lazyckpt._storage.upload import part_size
+from lazyckpt._storage.upload import Upload, part_size
 
 _COPIES_AT_ONCE = 8
 
 
-class Upload(upload.Upload):
+class MultipartUpload(Upload):
     """Use it once, through `writing` or `copy_from`. `call(method, **parameters)` asks S3 about the object."""
 
     most_parts = 10_000

@@ -1,25 +1,22 @@
 """What GCS and Azure share: an fsspec filesystem finds the credentials, and the requests go over our connections."""
 
-import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from lazyckpt._base.threads import Lock, interruptible, run_parallel
+from lazyckpt._base.threads import Lock, interruptible
 from lazyckpt._storage import retry
 from lazyckpt._storage.output import Bytes
-from lazyckpt._storage.remote.backend import Backend, RangeReply, Version, prefix_of, ranged
-from lazyckpt._storage.remote.files import RemoteLocation
+from lazyckpt._storage.remote.backend import RangeReply, ranged
 from lazyckpt._storage.remote.http.connections import Client, Response
+from lazyckpt._storage.remote.store import SAVE_TIMEOUT, StoreBackend
 from lazyckpt._storage.retry import RemoteError, TransientError, Unsupported
 from lazyckpt._storage.state import OpenState
 
 R = TypeVar("R")
 
-_SAVE_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
-_DELETES_AT_ONCE = 16
 _TRUST_ADVICE = "set SSL_CERT_FILE to the bundle that vouches for it"
 
 
@@ -31,24 +28,18 @@ class Answer(NamedTuple):
     body: bytes
 
 
-class StoreBackend(Backend):
-    """The objects of one bucket or container. `root` is its URL, as the user spelled it.
+class RestBackend(StoreBackend):
+    """An object store whose requests all go over our connections."""
 
-    `chosen` has the paths whose URL asked for one of their stored versions, each with that version's id.
-    """
-
-    replaces_atomically = True
-    #: What to set for access.
+    #: Tells the user what to set to get access.
     advice: str
     #: The storage option that holds the seconds of silence which end an attempt.
     timeout_option: str
 
-    def __init__(self, root: str, chosen: Mapping[str, str], open_state: OpenState) -> None:
-        if chosen and open_state.is_saving:
+    def __init__(self, root: str, version_ids: Mapping[str, str], open_state: OpenState) -> None:
+        if version_ids and open_state.is_saving:
             raise ValueError("a stored version cannot be written; leave it out of the destination's URL")
-        super().__init__(open_state)
-        self._root = root
-        self._chosen = chosen
+        super().__init__(root, version_ids, open_state)
         self._connected: dict[int, tuple[Any, Client]] = {}  # by process
         self._lock = Lock()
 
@@ -57,7 +48,7 @@ class StoreBackend(Backend):
 
     @abstractmethod
     def _make_account(self) -> Any:
-        """What holds the endpoint and the credentials. Each process makes its own."""
+        """Make the object that holds the endpoint and the credentials, once in each process."""
 
     @abstractmethod
     def _authorized(self, method: str, url: str, headers: dict[str, str]) -> dict[str, str]:
@@ -65,36 +56,7 @@ class StoreBackend(Backend):
 
     @abstractmethod
     def _refusal(self, path: str, response: Response) -> Exception:
-        """What an error reply means. Closes the reply."""
-
-    @abstractmethod
-    def _list(self, path: str, deep: bool) -> Iterator[tuple[str, Version | None]]:
-        """The paths of the objects in a folder, and then, unless `deep`, those of its folders with `None`."""
-
-    def locate(self, key: str) -> RemoteLocation:
-        found = RemoteLocation(self, key.rstrip("/"))
-        if not self._chosen:
-            found.expect(key)
-        return found
-
-    def name(self, path: str) -> str:
-        return f"{self._root}/{path}".removesuffix("/")
-
-    def entries(self, path: str) -> dict[str, Version | None]:
-        found: dict[str, Version | None] = {}
-        for key, version in self._list(path, deep=False):
-            name = key[len(prefix_of(path)) :].removesuffix("/")
-            # Some tools mark a folder with an empty object.
-            if name and (version or not ((twin := found.get(name)) and twin.size)):
-                found[name] = version
-        return found
-
-    def remove_folder(self, path: str) -> None:
-        keys = retry.retried(self.name(path), lambda: [key for key, _ in self._list(path, deep=True)])
-        # The deepest go first: where folders are real they are listed too, and only an empty one can be removed.
-        by_depth = sorted(((key.count("/"), key) for key in keys), reverse=True)
-        for _, level in itertools.groupby(by_depth, lambda pair: pair[0]):
-            run_parallel(RemoteLocation.remove, [RemoteLocation(self, key) for _, key in level], _DELETES_AT_ONCE)
+        """Close an error reply and return the exception for it."""
 
     @property
     def account(self) -> Any:
@@ -103,7 +65,7 @@ class StoreBackend(Backend):
     def _connection(self) -> tuple[Any, Client]:
         with self._lock:
             if os.getpid() not in self._connected:
-                usual = _SAVE_TIMEOUT if self.open_state.is_saving else retry.TIMEOUT
+                usual = SAVE_TIMEOUT if self.open_state.is_saving else retry.TIMEOUT
                 given = self.open_state.storage_options.get(self.timeout_option)
                 timeout = given if given and isinstance(given, int | float) else usual
                 bundle = os.environ.get("SSL_CERT_FILE") or os.environ.get("REQUESTS_CA_BUNDLE") or True
@@ -127,7 +89,7 @@ class StoreBackend(Backend):
     def _send(
         self, path: str, method: str, url: str, headers: Mapping[str, str], body: Bytes = b"", also: int = 0
     ) -> Response:
-        """One attempt, whose reply has a status of 2xx, or the one that is `also` expected."""
+        """Make one attempt. Raises unless the status is 2xx or `also`."""
         client = self._connection()[1]
         fields = {**headers, "Content-Length": str(len(body))} if method in ("PUT", "POST") else dict(headers)
         fields = self._signing_in(path, partial(self._authorized, method, url, fields))
@@ -142,7 +104,7 @@ class StoreBackend(Backend):
     def ask(
         self, path: str, method: str, url: str, headers: Mapping[str, str] = {}, body: Bytes = b"", also: int = 0
     ) -> Answer:
-        """One attempt at a request whose reply is small."""
+        """Make one attempt at a request whose reply is small."""
         response = self._send(path, method, url, headers, body, also)
         return Answer(response.status, response.headers, response.read())
 
