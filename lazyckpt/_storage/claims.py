@@ -73,7 +73,7 @@ class Claim(ABC):
 
 
 class TimedClaim(Claim):
-    """For remote storage. The marker holds the time of its last renewal."""
+    """A claim on remote storage, whose marker holds the time of its last renewal."""
 
     def __init__(self, folder: "Location") -> None:
         super().__init__()

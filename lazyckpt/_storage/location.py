@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Location(ABC):
-    """Where a file or folder is, or is to be. It pickles, and any thread may use it.
+    """The path of a file or folder, which need not exist. Can be pickled and shared between threads.
 
     `open` and `listing` give locations that are pinned to the version of the file that they found.
     """
@@ -54,7 +54,7 @@ class Location(ABC):
 
     @abstractmethod
     def listing(self) -> "Mapping[str, Location] | None":
-        """This folder's entries by name, pinned; `None` where the filesystem cannot list."""
+        """The folder's entries by name, pinned; `None` where the filesystem cannot list."""
 
     def check_unchanged(self, neighbours: "Mapping[str, Location]") -> None:  # noqa: B027
         """Raise `SourceChangedError` unless this pinned file outlasted a later listing of its folder.
@@ -72,11 +72,11 @@ class Location(ABC):
         return TimedClaim(self)
 
     def replacing(self, old: "Iterable[Location]") -> "Location":
-        """This location, such that the file which `create` makes is open to nobody whom the `old` files keep out."""
+        """A copy of the location, whose `create` makes a file that grants no more access than the `old` files."""
         return self
 
     def as_shard(self) -> "Location":
-        """This location as one of many files, which may be closed and reopened to save descriptors."""
+        """The location of a shard, whose file may be closed and reopened to save descriptors."""
         return self
 
     @abstractmethod
@@ -113,10 +113,10 @@ class Location(ABC):
     def remove_folder(self) -> None:
         """Remove this folder and all within it, if it exists."""
 
-    def read_start(self, most: int) -> bytes:
+    def read_start(self, max_size: int) -> bytes:
         """The first bytes of this file."""
         source = self.open()
-        return bytes(source.read(0, min(most, source.size)))
+        return bytes(source.read(0, min(max_size, source.size)))
 
     def put(self, path: str, data: Bytes) -> None:
         """Make or replace a small file within this folder, in one step."""

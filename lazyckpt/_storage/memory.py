@@ -16,7 +16,7 @@ from lazyckpt._storage.state import OpenState
 
 
 class BufferSource(Source):
-    """Bytes in memory. It hands out no views, since a write through one would change the caller's bytes."""
+    """Bytes in memory. Reads always copy, since a write through a view would change the caller's bytes."""
 
     costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=min(8, system.cores()), peek=512)
 
@@ -45,7 +45,7 @@ class BufferSource(Source):
 
 
 class FileObjectSource(Source):
-    """A seekable binary file, from the position that it had. It is never closed."""
+    """A seekable binary file, from the position that it had. The file is never closed."""
 
     costs = Costs(gap=128 * KIB, piece=8 * MIB, workers=1, peek=512, sequential=True)
 

@@ -14,7 +14,7 @@ _OWNED = re.compile(re.escape(TEMPORARY_PREFIX) + "([0-9a-f]{16})-")
 
 
 def temporary_name(final: str = "", owner: str = "") -> str:
-    """A hidden name. It keeps the extension, by which some readers of a shard index tell a shard's format.
+    """A hidden name with the same extension, by which some readers of a shard index tell a shard's format.
 
     A later save removes a file that has an `owner` once that owner has ended; see `claims.py`.
     """

@@ -86,7 +86,7 @@ def populate(mapped: np.ndarray) -> bool:
 
 
 def is_cached(fd: int, offset: int, may_map: bool) -> bool:
-    """Whether the page at `offset` is in the page cache. True when there is no telling."""
+    """Whether the page at `offset` is in the page cache. True if the system cannot tell."""
     # A read that may not wait is the reliable test: mincore calls every page resident in some
     # containers, and in files that the user cannot write. But not all filesystems offer it.
     try:
@@ -118,7 +118,7 @@ def read_to_addresses(fd: int, offset: int, spans: np.ndarray) -> bool:
 
 
 def memory_at(start: int, length: int) -> memoryview:
-    """The bytes at an address, which the caller keeps alive. That is how a row of a plan becomes a buffer."""
+    """A buffer over the bytes at an address, such as a plan's rows hold. The caller keeps the memory alive."""
     if not start:
         raise ValueError("the target of a read has no memory")
     return _ADDRESS_SPACE[start : start + length]
@@ -148,7 +148,7 @@ def address(buffer: np.ndarray | memoryview) -> int:
 
 
 def advise_huge_pages(start: int, nbytes: int) -> None:
-    """For new memory that is about to be filled: huge pages fault far less often."""
+    """Ask for huge pages in new memory that is about to be filled, since they fault far less often."""
     lead = -start % _HUGE_PAGE
     if nbytes - lead >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") and (libc := _libc()):
         libc.madvise(start + lead, (nbytes - lead) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
@@ -179,7 +179,7 @@ class _Arena:
 
 
 def _new_pages(libc: ctypes.CDLL, length: int) -> int:
-    """They start a huge page."""
+    """Allocate new pages, aligned to a huge page."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     start = libc.mmap(None, length + _HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
     if start == -1:

@@ -1,4 +1,4 @@
-"""Which failures of a remote request may pass, how long they are waited out, and what the rest become."""
+"""Retrying remote requests that fail transiently, and the exceptions for those that fail for good."""
 
 import errno
 import logging
@@ -32,7 +32,7 @@ class Unsupported(RemoteError):
 
 
 class TransientError(Exception):
-    """A failure that another attempt may not meet. It never reaches the user."""
+    """A failure that another attempt may not meet. Never shown to the user."""
 
     def __init__(self, cause: str, wait: float = 0) -> None:
         super().__init__(cause)
@@ -40,7 +40,7 @@ class TransientError(Exception):
 
 
 class RateLimited(TransientError):
-    """The server has said when it will take requests again. That wait is made in full, and uses up no patience."""
+    """The server has said when it will take requests again. The wait is not counted against the retry timeout."""
 
 
 class Backoff:
@@ -80,7 +80,7 @@ def retried(name: str, attempt: Callable[[], R]) -> R:
 
 
 def refusal(status: int, name: str, advice: str, code: str = "", retry_after: str | None = None) -> Exception:
-    """What an HTTP status means. `advice` says what to set for access. No text of the server's is repeated
+    """The exception for an HTTP status. `advice` says what to set for access. No text of the server's is repeated
     but its error code, since a reply may quote the request's signature."""
     answer, wait = f"HTTP {status} {code}".rstrip(), (retry_after or "")[:6]
     if status in (408, 425, 429) or (status >= 500 and status != 501) or code in ("RequestTimeout", "SlowDown"):

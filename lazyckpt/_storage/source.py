@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Costs(msgspec.Struct, frozen=True):
-    """What the planner needs to know of a source."""
+    """The costs of reading a source, by which the planner sizes and merges requests."""
 
     gap: int  # reading this many unwanted bytes costs about as much as one more request
     piece: int  # the size of a request in a bulk read
@@ -101,7 +101,7 @@ class Source(ABC):
         return offset
 
     def stream_position(self) -> "tuple[Source, int]":
-        """For a source that is read in order: the stream that it shares with others, if any, and where it starts."""
+        """The stream that a sequential source shares with others, if any, and the source's offset in it."""
         return self, 0
 
     def release(self) -> None:  # noqa: B027

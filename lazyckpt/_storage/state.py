@@ -14,20 +14,20 @@ if TYPE_CHECKING:
 
 
 class Stats(msgspec.Struct, frozen=True):
-    """What a checkpoint had read when `stats` was asked for."""
+    """The amounts that a checkpoint had read when `stats` was asked for."""
 
     requests: int = 0
     bytes_read: int = 0
 
 
 class Releasable(Protocol):
-    """What holds descriptors, buffers or threads until its checkpoint is closed."""
+    """An object that holds descriptors, buffers or threads until its checkpoint is closed."""
 
     def release(self) -> None: ...
 
 
 class OpenState:
-    """What the locations and sources of one `open`, or of one `save`, share: options, counters and a lifetime."""
+    """The options, counters and lifetime that the locations and sources of one `open` or `save` share."""
 
     def __init__(
         self,

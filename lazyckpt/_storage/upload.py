@@ -26,12 +26,12 @@ def part_size(expected_size: int, number: int) -> int:
 
 
 class Upload(OutputFile):
-    """One object, which appears or replaces the old one only when it is complete. Use it once, through `writing`.
+    """Writes an object, which appears or replaces the old one only when complete. Use it once, through `writing`.
 
     A subclass makes the requests, and retries them.
     """
 
-    most_parts: float = math.inf
+    max_parts: float = math.inf
     #: Whether the store takes a part only once it has those before it.
     in_order = False
 
@@ -51,7 +51,7 @@ class Upload(OutputFile):
 
     @abstractmethod
     def _put_part(self, number: int, offset: int, data: bytes, is_last: bool) -> Any:
-        """Gives what `_complete` needs to know of the part. The first has the number 1, and none is empty."""
+        """Send a part and return its receipt for `_complete`. The first has the number 1, and none is empty."""
 
     @abstractmethod
     def _complete(self, receipts: list[Any]) -> None: ...
@@ -79,7 +79,7 @@ class Upload(OutputFile):
             data = data[room:]
 
     def _send_part(self, is_last: bool) -> None:
-        if self._count == self.most_parts:
+        if self._count == self.max_parts:
             raise OSError("the file is too large for one object of this store; set a maximum shard size")
         if not self._count:
             self._begin()

@@ -1,4 +1,4 @@
-"""What one process knows of the entries in one folder of the cache, so that a read does not list the folder.
+"""An index in memory of one cache folder's entries, so that a read does not list the folder.
 
 It may be out of date, since other processes add and remove entries. That can cost a request, but never gives a wrong
 byte: an entry that has gone fails to open.
@@ -88,7 +88,7 @@ def zone_at(folder: str) -> Zone:
 
 
 def holes(entries: list[Range], start: int, stop: int, gap: int = 0) -> list[Range]:
-    """The parts of a range that its entries lack. Those that are less than `gap` apart are given as one."""
+    """The parts of a range that no entry covers. Holes that are less than `gap` apart are merged."""
     found: list[Range] = []
     for first, last in [*entries, (stop, stop)]:
         if start < first:

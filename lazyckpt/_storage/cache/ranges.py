@@ -31,7 +31,7 @@ Fetch = Callable[[ScatterBuffer, int], None]
 
 @functools.cache
 def cache_at(folder: str, bound: int) -> "Cache":
-    """One for each folder in a process, which knows how much room is left."""
+    """The process's one cache object for a folder, which tracks how much room is left there."""
     return Cache(folder, bound)
 
 

@@ -19,7 +19,7 @@ class Access(NamedTuple):
 
 
 def access_of(paths: Iterable[str]) -> Access | None:
-    """What all of these files allow. `None` if none exists, and on Windows, where a file inherits from its folder."""
+    """The access that all the files grant. `None` if none exists, and on Windows, where access is inherited."""
     found = [access for access in map(_read, paths) if access]
     if not found or sys.platform == "win32":
         return None
@@ -47,7 +47,7 @@ def _read(path: str) -> Access | None:
 
 
 def grant(file: int | str, access: Access) -> None:
-    """Give `access` to a file that is still private. What the system refuses leaves it more private, never less."""
+    """Give `access` to a file that is still private. If the system refuses a step, the file stays more private."""
     if sys.platform == "win32":
         return
     mode, acl = access.mode, access.acl

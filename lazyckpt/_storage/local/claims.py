@@ -1,4 +1,4 @@
-"""A claim on a mounted filesystem. Its marker is a lock, which the system frees when the owner dies."""
+"""A claim on a mounted filesystem. The marker is a lock, which the system frees when the owner dies."""
 
 import os
 import time

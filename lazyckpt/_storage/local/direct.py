@@ -28,7 +28,7 @@ _bounce = pages.Scratch()
 _choices: "weakref.WeakKeyDictionary[OpenState, DirectChoice]" = weakref.WeakKeyDictionary()
 
 
-class _Trial:
+class _SpeedTrial:
     """The speed of one way of reading, over its first bytes."""
 
     def __init__(self, length: int) -> None:
@@ -62,7 +62,7 @@ class DirectChoice:
         self._sizes: dict[tuple[int, int], int] = {}  # by device and inode
         self._total_size = 0
         self._has_other_ranks = system.has_other_ranks()
-        self._ordinary, self._direct = _Trial(tuning.buffered_trial), _Trial(tuning.direct_trial)
+        self._ordinary, self._direct = _SpeedTrial(tuning.buffered_trial), _SpeedTrial(tuning.direct_trial)
         self._lock = Lock()
 
     @staticmethod
@@ -88,7 +88,7 @@ class DirectChoice:
         return bool(self._demanded) or 2 * self._total_size > system.memory()
 
     def pays(self) -> bool:
-        """For the next read of uncached bytes, where it is allowed."""
+        """Whether the next read of uncached bytes should be direct, where that is allowed."""
         if self.is_needed():
             return True
         if not self._ordinary.is_over:
@@ -103,7 +103,7 @@ class DirectChoice:
 
     @contextmanager
     def timing_ordinary(self, nbytes: int) -> Iterator[None]:
-        """Around a read, which counts if most of it came from the disk. To ask beforehand would disturb read-ahead."""
+        """Time a read, and count it if most of it came from the disk. Asking first would disturb read-ahead."""
         before, started = _bytes_from_disk(), time.perf_counter()
         yield
         if 2 * (_bytes_from_disk() - before) >= nbytes:
@@ -112,14 +112,14 @@ class DirectChoice:
 
 
 def _bytes_from_disk() -> int:
-    """All that this thread has made the disk read."""
+    """The number of bytes that this thread has made the disk read."""
     import resource  # which Windows lacks
 
     return 512 * resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def read_blocks(fd: int, offset: int, length: int, buffers: Sequence[memoryview]) -> bool:
-    """One direct read of the blocks that cover a range. False if it came up short.
+    """Read the blocks that cover a range with one direct read. Returns False if the read came up short.
 
     Whole blocks land in place where a buffer is in step with the file. The rest, which is little more
     than the buffers' ragged ends, goes through a bounce buffer.

@@ -35,7 +35,7 @@ _held_lock = Lock()
 
 
 class LocalFile(Source):
-    """A regular file from `start` on. It keeps giving the old bytes if another file takes its name."""
+    """A regular file from `start` on. Reads keep giving the old bytes if another file takes the name."""
 
     location: "LocalLocation | None"
     costs = Costs(gap=32 * KIB, piece=8 * MIB, workers=max(8, min(16, system.cores())), peek=512)
@@ -182,7 +182,7 @@ class LocalFile(Source):
         return not pages.is_cached(handle.fd, offset + _sampler.randrange(length), self.open_state.mmap)
 
     def _fill_direct(self, handle: Handle, offset: int, length: int, buffers: Sequence[memoryview]) -> bool:
-        """False if the filesystem refuses."""
+        """Read with direct I/O. Returns False if the filesystem refuses."""
         try:
             if handle.direct is None:
                 handle.direct = handle.reopened(os.O_DIRECT)

@@ -26,7 +26,7 @@ stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ino", "st_size", "s
 
 
 class Handle:
-    """An open file. It closes when the last reader lets go, so none ever uses a recycled descriptor."""
+    """An open file, closed when the last reader lets go, so that no reader uses a recycled descriptor."""
 
     def __init__(self, fd: int, name: str) -> None:
         self.fd, self._name = fd, name
@@ -48,15 +48,15 @@ class Handle:
         self._of_thread = threading.local()
 
     def is_of(self, version: Stamp) -> bool:
-        """For a version that was seen earlier, perhaps on another machine. FUSE mounts make up their inode numbers."""
+        """Whether the file has this version, perhaps seen on another machine. FUSE mounts make up inode numbers."""
         return version == self.version or (version[1:] == self.version[1:] and system.is_fuse(self.device))
 
     def reopened(self, flags: int = 0) -> "Handle":
-        """By descriptor, since the path may name another file by now. Only Linux can."""
+        """Open the file again by descriptor, since the path may name another file by now. Works only on Linux."""
         return Handle(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | flags), self._name)
 
     def for_this_thread(self, length: int) -> "Handle":
-        """The one to read so many bytes from. The kernel keeps one read-ahead window for each opening of a file."""
+        """The handle for a read of this length. The kernel keeps one read-ahead window for each opening of a file."""
         if length < LARGE_READ:
             return self
         if not hasattr(self._of_thread, "handle"):
@@ -97,7 +97,7 @@ class Handle:
 
 
 def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
-    """What is left of buffers once so many bytes, which are not all, have been filled."""
+    """The buffers without their first `count` bytes, which must not be all of them."""
     first = 0
     while count >= len(buffers[first]):
         count -= len(buffers[first])

@@ -13,7 +13,7 @@ _POLL = 0.02
 
 
 class FileLock(SaveLock):
-    """Its file exists only while it is held, or after a kill."""
+    """A lock whose file exists only while the lock is held, or after a kill."""
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -9,7 +9,7 @@ from lazyckpt._base.threads import Lock
 from lazyckpt._base.warnings import warn
 from lazyckpt._storage import pages
 
-_MOST_TRIED = 8  # of a file's private maps, for one that has not given the range away
+_MAX_TRIED = 8  # of a file's private maps, for one that has not given the range away
 
 
 class _PrivateMap:
@@ -31,7 +31,7 @@ class _PrivateMap:
 
 
 class FileMaps:
-    """Each map lasts as long as a result uses it, even if the file is closed and opened again meanwhile."""
+    """A file's maps. A map lasts as long as a result uses it, even if the file is closed and opened again."""
 
     def __init__(self, name: str, start: int, size: int) -> None:
         self._name, self._start, self._size = name, start, size
@@ -40,7 +40,7 @@ class FileMaps:
         self._lock = Lock()
 
     def shared(self, fd: int) -> np.ndarray | None:
-        """All of the file, for results that are read-only."""
+        """A map of the whole file, for results that are read-only."""
         whole = self._shared() if self._shared else None
         if whole is None:
             if (whole := pages.map_file(fd, self._start, self._size)) is None:
@@ -56,7 +56,7 @@ class FileMaps:
                 if (view := candidate.take(offset, offset + length)) is not None:
                     return view
             if (whole := pages.map_file(fd, self._start, self._size)) is not None:
-                self._private = [_PrivateMap(whole), *self._private[: _MOST_TRIED - 1]]
+                self._private = [_PrivateMap(whole), *self._private[: _MAX_TRIED - 1]]
                 return self._private[0].take(offset, offset + length)
         # A limit on the address space may still leave room for the range alone.
         if (view := pages.map_file(fd, self._start + offset, length)) is None:

@@ -56,7 +56,7 @@ class _LocalOutput(StreamOutput):
             self._syncing, self._synced = Background(partial(os.fsync, fd), awaited=True), end
 
     def wait(self) -> None:
-        """For the sync that is under way. Its error must be raised here: the system reports one only once."""
+        """Wait for the sync that is under way, and raise its error: the system reports that only once."""
         syncing, self._syncing = self._syncing, None
         if syncing:
             syncing.result()
@@ -117,7 +117,7 @@ def _owner_above(path: str) -> str | None:
 
 
 def can_rename(path: str, save: OpenState) -> bool:
-    """Whether files can be renamed at a path, which need not exist. Only trying tells, and a save tries once."""
+    """Whether files can be renamed at a path, which need not exist. Found by trying, once in each save."""
     while not os.path.isdir(path) and os.path.dirname(path) != path:
         path = os.path.dirname(path)
     known, device = _renames.setdefault(save, {}), os.stat(path).st_dev
@@ -127,7 +127,7 @@ def can_rename(path: str, save: OpenState) -> bool:
 
 
 def _try_renaming(folder: str) -> bool:
-    """True also if nothing can be written there: the save itself then meets that error, and reports it."""
+    """Try a rename. Returns True also if nothing can be written there: the save then meets and reports that error."""
     owner = os.urandom(8).hex()  # with no claim: another save removes these only where files can be renamed
     first, second = (os.path.join(folder, temporary_name(owner=owner)) for _ in range(2))
     is_made = False
@@ -185,7 +185,7 @@ def files_within(root: str) -> list[str]:
 
 
 def can_exchange(folder: str) -> bool:
-    """Whether two folders within this one can swap names in one step. Only trying tells."""
+    """Whether two folders within this one can swap names in one step. Found by trying."""
     with FileClaim(folder) as claim, ExitStack() as cleanup:
         trials = [os.path.join(folder, claim.name()) for _ in range(2)]
         for trial in trials:

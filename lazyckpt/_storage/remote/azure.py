@@ -46,7 +46,7 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 
 @functools.lru_cache(8)
 def _token_policy(client: Any) -> Any:
-    """It keeps the token from one checkpoint to the next. A new one may cost a run of the `az` command."""
+    """The cached policy keeps its token between checkpoints. A new token may cost a run of the `az` command."""
     from azure.core.pipeline.policies import AsyncBearerTokenCredentialPolicy
 
     return AsyncBearerTokenCredentialPolicy(client.credential, _SCOPE)
@@ -188,7 +188,7 @@ class AzureBackend(RestBackend):
 class _BlockUpload(Upload):
     """Blocks are no part of a blob until their list is put. They cannot be discarded; Azure does that in a week."""
 
-    most_parts = 50_000
+    max_parts = 50_000
 
     def __init__(self, backend: AzureBackend, path: str, expected_size: int) -> None:
         super().__init__(expected_size)

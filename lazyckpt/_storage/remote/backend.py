@@ -1,4 +1,4 @@
-"""What a kind of remote storage has to offer. `remote.py` builds locations and sources on it."""
+"""The interface of a kind of remote storage. `files.py` builds locations and sources on it."""
 
 import re
 from abc import ABC, abstractmethod
@@ -43,7 +43,7 @@ class RangeReply(msgspec.Struct):
 
 
 class Backend(ABC):
-    """A way to reach files by path. It counts its requests in the `OpenState`, and pickles without connections.
+    """Reaches files by path, counts its requests in the `OpenState`, and pickles without connections.
 
     `get` and `entries` make one attempt, and raise `TransientError` for a failure that may pass; their caller tries
     again. The methods that write are those of `Location`. Each may take many requests, so it retries them itself.
@@ -73,7 +73,7 @@ class Backend(ABC):
 
     @abstractmethod
     def identity(self, path: str) -> str:
-        """What tells a file from those of other servers, for the cache."""
+        """The file's key in the cache, which tells it from the files of other servers."""
 
     def create(self, path: str, expected_size: int) -> AbstractContextManager[OutputFile]:
         raise Unsupported(_READ_ONLY)
@@ -93,7 +93,7 @@ class Backend(ABC):
 
 
 def prefix_of(folder: str) -> str:
-    """What the paths within a folder start with."""
+    """The prefix of the paths within a folder."""
     return folder if folder in ("", "/") else folder + "/"
 
 

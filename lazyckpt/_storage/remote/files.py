@@ -63,7 +63,7 @@ class RemoteLocation(Location):
         return self.version is None and super().is_dir()  # only files are pinned
 
     def _first_bytes(self) -> tuple[Version, bytearray]:
-        """One request tells the size and the version, and brings what the formats look at first."""
+        """Fetch the size, the version and the bytes that the formats look at first, in one request."""
         wanted = 1 if self.open_state.cache else self.backend.costs.peek  # the cache may have the rest
         reply = self.backend.get(self.path, 0, wanted, None)
         head = bytearray(0 if reply.start else min(wanted, reply.stop))

@@ -37,7 +37,7 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 
 
 class FsspecBackend(Backend):
-    """These cannot make a read depend on a version, so the file's details are compared after each."""
+    """An fsspec filesystem. A read cannot be tied to a version, so the file's details are compared after each."""
 
     def __init__(self, url: str, open_state: OpenState) -> None:
         self._url = url

@@ -57,7 +57,7 @@ def location(url: str, open_state: OpenState) -> RemoteLocation:
 
 
 def sha256_of(file: Location | None) -> str | None:
-    """The SHA-256 that the Hub has for a file of a repository or of its cache. It has none for a small text file."""
+    """The SHA-256 that the Hub has for a file of a repository or of its cache. Small text files have none."""
     if isinstance(file, LocalLocation) and (digest := hub_cache.sha256_of(file.path)):
         return digest
     if isinstance(file, hub_cache.CachedLocation):  # a cache without links has plain copies

@@ -1,4 +1,4 @@
-"""The files that huggingface_hub has downloaded. They are read where they lie, and nothing is added to them."""
+"""The files that huggingface_hub has downloaded, read in place. Nothing is added to that cache."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def _folder(kind: str, repo: str) -> Path:
 
 
 def snapshot(kind: str, repo: str, commit: str) -> Path:
-    """The folder with those files of a commit that were downloaded. It may not exist."""
+    """The folder, which may not exist, with the downloaded files of a commit."""
     return _folder(kind, repo) / "snapshots" / commit
 
 
@@ -46,7 +46,7 @@ def commit_of(kind: str, repo: str, revision: str) -> str | None:
 
 
 class CachedLocation(LocalLocation):
-    """A file in the cache. It keeps the Hub's name and neighbours, since those need not have been downloaded."""
+    """A file in the cache, with the Hub's name and neighbours, since those need not have been downloaded."""
 
     def __init__(self, original: Location, path: Path) -> None:
         super().__init__(original.name, original.open_state, str(path.absolute()))

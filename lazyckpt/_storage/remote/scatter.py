@@ -36,7 +36,7 @@ class ScatterBuffer:
 
     @classmethod
     def discarding(cls, offset: int) -> "ScatterBuffer":
-        """One that takes any number of bytes and keeps none, to skip ahead in a stream."""
+        """A buffer that takes any number of bytes and keeps none, to skip ahead in a stream."""
         return cls(offset, itertools.repeat(memoryview(bytearray(_SCRAP))))
 
     def write(self, data: bytes | bytearray | memoryview) -> None:

@@ -26,7 +26,7 @@ class Meter:
         self._count, self._waited = 0, 0.0
 
     def received(self, count: int, since: float) -> str | None:
-        """Take note of bytes that were asked for at a `time.monotonic()`. Gives the cause, if it is time to give up."""
+        """Count bytes that were asked for at a `time.monotonic()`. Returns the cause if it is time to give up."""
         pace = self._pace
         self._count += count
         self._waited += time.monotonic() - since if self._has_begun else 0

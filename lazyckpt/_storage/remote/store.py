@@ -1,4 +1,4 @@
-"""What the object stores share: keys as folders, stored versions, and uploads in parts."""
+"""The base of the object stores: keys as folders, stored versions, and uploads in parts."""
 
 import itertools
 from abc import abstractmethod

@@ -20,7 +20,7 @@ from lazyckpt._storage.source import Source
 
 
 class Derived(Source):
-    """Its bytes follow from another source's, which does the counting. Subclasses may keep `_state` between reads."""
+    """A source computed from another, which counts the reads. Subclasses may keep `_state` between reads."""
 
     def __init__(self, outer: Source, size: int, **costs: Any) -> None:
         super().__init__(outer.name, size, outer.open_state)
@@ -173,21 +173,23 @@ class Unshuffled(Derived):
         return copies
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
-        width, most = self._width, self._outer.costs.piece
+        width, max_size = self._width, self._outer.costs.piece
         for byte, source in enumerate(self._sources(length)):
             at = byte * (self.size // width) + (offset - byte + width - 1) // width
-            for batch in batched(_lanes(offset, buffers, byte, width, most), len, most):
+            for batch in batched(_plane_views(offset, buffers, byte, width, max_size), len, max_size):
                 check_cancelled()
                 data = np.frombuffer(source.read(at, sum(map(len, batch))), np.uint8)
                 at += len(data)
-                for lane in batch:
-                    lane[:], data = data[: len(lane)], data[len(lane) :]
+                for view in batch:
+                    view[:], data = data[: len(view)], data[len(view) :]
 
 
-def _lanes(offset: int, buffers: Sequence[memoryview], byte: int, width: int, most: int) -> Iterator[np.ndarray]:
-    """Where one plane's bytes go in the buffers, as strided views of at most `most` bytes."""
+def _plane_views(
+    offset: int, buffers: Sequence[memoryview], byte: int, width: int, max_size: int
+) -> Iterator[np.ndarray]:
+    """Where one plane's bytes go in the buffers, as strided views of at most `max_size` bytes."""
     for buffer in buffers:
-        lane = np.frombuffer(buffer, np.uint8)[(byte - offset) % width :: width]
-        for start in range(0, len(lane), most):
-            yield lane[start : start + most]
+        view = np.frombuffer(buffer, np.uint8)[(byte - offset) % width :: width]
+        for start in range(0, len(view), max_size):
+            yield view[start : start + max_size]
         offset += len(buffer)

@@ -16,7 +16,7 @@ from lazyckpt._storage.state import OpenState
 
 _ADVICE = "pass its credentials as storage_options={'headers': {'Authorization': ...}}, or renew a signed URL"
 _TRUST_ADVICE = "set SSL_CERT_FILE, or storage_options={'verify': ...}, to the bundle that vouches for it"
-_MOST_REMEMBERED = 1024  # redirects
+_MAX_REMEMBERED = 1024  # redirects
 # As S3, CloudFront, Google Cloud Storage and Azure name them.
 _SIGNATURE = re.compile(r"(x-amz-signature|x-goog-signature|signature|sig)=", re.IGNORECASE)
 _SIGNED_TERMS = re.compile(r"(x-amz-[\w-]+|x-goog-[\w-]+|expires|policy|key-pair-id|s[et]|sk[et])=", re.IGNORECASE)
@@ -66,7 +66,7 @@ class HttpBackend(Backend):
             self._redirects.pop(url, None)
         response = self._client.get(url, headers, private)
         if response.url != url and response.status < 300:
-            if len(self._redirects) >= _MOST_REMEMBERED:
+            if len(self._redirects) >= _MAX_REMEMBERED:
                 self._redirects.clear()
             self._redirects[url] = response.url
         return response

@@ -27,16 +27,16 @@ from lazyckpt._storage.remote.stall import Pace
 from lazyckpt._storage.retry import RemoteError, TransientError, described
 from lazyckpt._version import __version__
 
-_MOST_IDLE = 64  # connections, over all servers
+_MAX_IDLE = 64  # connections, over all servers
 _IDLE_SECONDS = 15.0  # S3 hangs up after about 20
-_SENT_AT_ONCE = 256 * KIB
-_MOST_REDIRECTS = 10
+_SEND_SIZE = 256 * KIB
+_MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PUNCTUATION = "!#$%&'()*+,/:;=?@[]~"  # what may stand in a URL as it is
 
 
 class Route(NamedTuple):
-    """What two requests must have in common to use one connection."""
+    """The key of the connection pool: requests with the same route can share a connection."""
 
     host: str
     port: int
@@ -126,7 +126,7 @@ class _IdleConnections:
     def keep(self, route: Route, sock: socket.socket) -> None:
         with self._lock:
             self._idle.append((route, sock, time.monotonic()))
-            if len(self._idle) > _MOST_IDLE:
+            if len(self._idle) > _MAX_IDLE:
                 self._idle.pop(0)[1].close()
 
     def forget(self) -> None:
@@ -156,7 +156,7 @@ class Client:
 
     def get(self, url: str, headers: Mapping[str, str], private: Mapping[str, str] | None = None) -> Response:
         """Follows redirects. The `private` headers go no further than the first server."""
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             response = self.send("GET", url, {**(private or {}), **headers})
             location = response.headers.get("location")
             if response.status not in _REDIRECTS or not location:
@@ -167,10 +167,10 @@ class Client:
                 private = private if origin(url) == origin(response.url) else None
             except ValueError:
                 raise RemoteError("the server redirects to an address that is not valid") from None
-        raise RemoteError(f"the server redirects more than {_MOST_REDIRECTS} times")
+        raise RemoteError(f"the server redirects more than {_MAX_REDIRECTS} times")
 
     def send(self, method: str, url: str, headers: Mapping[str, str], body: Bytes = b"") -> Response:
-        """One request, which must bear being made twice. The headers give the length of its body."""
+        """Send a request, which must be safe to repeat. The headers give the length of its body."""
         parts = urlsplit(url)
         route = self._route(parts)
         request = _request(method, parts, route, headers)
@@ -256,7 +256,7 @@ def _send_body(sock: socket.socket, body: memoryview, timeout: float) -> None:
     while body:
         check_cancelled()
         try:
-            body, waited = body[sock.send(body[:_SENT_AT_ONCE]) :], 0
+            body, waited = body[sock.send(body[:_SEND_SIZE]) :], 0
         except TimeoutError:
             waited += POLL
             if waited >= timeout:

@@ -101,5 +101,5 @@ class SocketStream(io.RawIOBase):
         return count
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        """All that `HTTPResponse` asks of a socket."""
+        """The only method that `HTTPResponse` calls on a socket."""
         return io.BufferedReader(self)

@@ -1,4 +1,4 @@
-"""What GCS and Azure share: an fsspec filesystem finds the credentials, and the requests go over our connections."""
+"""The base of GCS and Azure: an fsspec filesystem finds the credentials, and requests go over our connections."""
 
 import os
 from abc import abstractmethod

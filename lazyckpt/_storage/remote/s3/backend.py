@@ -29,7 +29,7 @@ from lazyckpt._storage.state import OpenState
 
 R = TypeVar("R")
 
-_MOST_SIGNED = 1024  # URLs kept
+_MAX_SIGNED = 1024  # URLs kept
 _REUSE_SECONDS = 30  # of a signed URL; a directory bucket's credentials may have little more left
 _MISDIRECTED = (301, 307, 400, 401, 403)  # what a wrong region or a stale signature can draw
 _CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
@@ -199,7 +199,7 @@ class S3Backend(StoreBackend):
         url, since = signed.get(path, ("", 0.0))
         if renew or not url or time.time() - since > _REUSE_SECONDS:
             url = session.sign({"Bucket": self._bucket, **self._object(path)})
-            if len(signed) >= _MOST_SIGNED:
+            if len(signed) >= _MAX_SIGNED:
                 signed.clear()
             signed[path] = url, time.time()
         return url

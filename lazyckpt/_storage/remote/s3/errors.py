@@ -1,4 +1,4 @@
-"""What the errors of S3, s3fs and botocore mean."""
+"""Translating the errors of S3, s3fs and botocore into ours."""
 
 import re
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class ErrorReply(NamedTuple):
     operation: str
 
     def suggests_another_region(self) -> bool:
-        """By the signs that botocore goes by. A reply to HeadObject has no body, and so no code."""
+        """Whether botocore would suspect the region. A reply to HeadObject has no body, and so no code."""
         is_bare = (self.operation, self.status) == ("HeadObject", 400)
         return is_bare or self.status in (301, 307) or self.code == "IllegalLocationConstraintException"
 

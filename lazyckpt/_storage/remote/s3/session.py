@@ -19,7 +19,7 @@ from lazyckpt._storage.remote.http.routing import by_scheme
 R = TypeVar("R")
 
 SIGNATURE_SECONDS = 900
-_MOST_SESSIONS = 16
+_MAX_SESSIONS = 16
 
 _sessions: dict[str, "Session"] = {}
 _inherited: list["Session"] = []  # Collecting one in a forked child would disturb the parent's event loop.
@@ -50,7 +50,7 @@ def session_for(options: Mapping[str, Any], region: str | None, stale: "Session 
         if session is None or session is stale:
             session = Session(options, region)
         _sessions[key] = session
-        if len(_sessions) > _MOST_SESSIONS:
+        if len(_sessions) > _MAX_SESSIONS:
             del _sessions[next(iter(_sessions))]
         return session
 
@@ -86,7 +86,7 @@ class Session:
         return self.run(self.client.generate_presigned_url("get_object", dict(parameters), SIGNATURE_SECONDS))
 
     def verify(self) -> Any:
-        """Which certificates to trust, in botocore's order."""
+        """The certificates to trust, looked up in botocore's order."""
         from botocore.httpsession import get_cert_path
 
         chosen = self.fs.client_kwargs.get("verify")

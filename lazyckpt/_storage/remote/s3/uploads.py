@@ -7,13 +7,13 @@ from lazyckpt._base.threads import run_parallel
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage.upload import Upload, part_size
 
-_COPIES_AT_ONCE = 8
+_CONCURRENT_COPIES = 8
 
 
 class MultipartUpload(Upload):
     """Use it once, through `writing` or `copy_from`. `call(method, **parameters)` asks S3 about the object."""
 
-    most_parts = 10_000
+    max_parts = 10_000
 
     def __init__(self, call: Callable[..., Any], expected_size: int, checksum_algorithm: str | None) -> None:
         super().__init__(expected_size)
@@ -36,7 +36,7 @@ class MultipartUpload(Upload):
 
         with self._aborted_on_error():
             self._begin()
-            self._complete(run_parallel(copy_part, range(0, size, step), _COPIES_AT_ONCE))
+            self._complete(run_parallel(copy_part, range(0, size, step), _CONCURRENT_COPIES))
 
     def _put_whole(self, data: bytes) -> None:
         self._call("put_object", Body=data)
