@@ -1,1 +1,1 @@
-"""What every layer needs: errors, limits, sizes, threads, progress bars and facts about the machine."""
+"""The basics for every layer: errors, limits, sizes, threads, progress bars and facts about the machine."""

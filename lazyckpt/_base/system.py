@@ -1,4 +1,4 @@
-"""What this process may use of its machine, and what kinds of filesystem are mounted there."""
+"""The resources that this process may use, and the types of the mounted filesystems."""
 
 import functools
 import math
@@ -67,7 +67,7 @@ def is_network_filesystem(device: int) -> bool:
 
 
 def _filesystem(device: int) -> str:
-    """Its type, or "" where the system does not say."""
+    """The type of the filesystem, or "" where the system does not say."""
     for mount in _text(_PROC / "self/mountinfo").splitlines():
         if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
             return mount.partition(" - ")[2].split()[0]
@@ -84,7 +84,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(file: Path) -> list[int]:
-    """Those in a control group's file. "max" and -1, which mean no limit, are left out."""
+    """The numbers in a control group's file. "max" and -1, which mean no limit, are left out."""
     return [int(word) for word in _text(file).split() if word.isdecimal()]
 
 

@@ -1,7 +1,7 @@
 """Running tasks concurrently, in a way that stops promptly and survives `fork`.
 
-Threads live for one call, so a forked child inherits no pool that has lost its workers. A call that has no thread,
-because the system gave none or a fork left it behind, is made by whoever asks for its result.
+Threads live for one call, so a forked child inherits no pool that has lost its workers. A call whose thread was
+left behind by a fork, or stopped at exit, is made again by whoever asks for its result.
 """
 
 import atexit
@@ -31,7 +31,7 @@ class Lock:
     """A lock that is free again in a forked child, where its holder no longer exists."""
 
     def __init__(self) -> None:
-        #: To hold this is the same, and saves two calls of Python.
+        #: The underlying lock. Hot paths hold it directly, which saves two Python calls.
         self.plain = threading.Lock()
         _locks.add(self)
 
@@ -119,32 +119,32 @@ def wait_for(future: "Future[R]") -> R:
 
 
 def interruptible(function: Callable[[], R], timeout: float = float("inf")) -> R:
-    """Make a call that blocks, and leave it behind if cancelled. It must not write to the caller's memory."""
+    """Make a call that blocks, and leave it behind if cancelled. The call must not write to the caller's memory."""
     call = Background(function, awaited=True)
     _wait(call.done, timeout)
     return call.result()
 
 
-def _has_room_for_thread() -> bool:
-    """A thread that starts with the last of a limited address space hangs its starter, or aborts the process."""
-    if sys.platform != "linux":
-        return True
-    import resource
+def _check_can_start_thread() -> None:
+    """Raise where starting a thread would hang or abort the process."""
+    if sys.is_finalizing():
+        raise RuntimeError("lazyckpt needs threads, and Python is shutting down; use atexit in place of __del__")
+    if sys.platform == "linux":
+        import resource
 
-    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-        return True
-    try:
-        mmap.mmap(-1, _THREAD_ROOM, mmap.MAP_PRIVATE, prot=0).close()
-    except OSError:
-        return False
-    return True
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            try:
+                mmap.mmap(-1, _THREAD_ROOM, mmap.MAP_PRIVATE, prot=0).close()
+            except OSError:
+                raise MemoryError("too little address space is left to start a thread; raise `ulimit -v`") from None
 
 
 class Background(Generic[R]):
-    """One call in a thread of its own. Cancelling it also cancels the threads that it starts.
+    """A call in a thread of its own. Cancelling the call also cancels the threads that it starts.
 
-    Where it has no thread, `done` is set and `result` makes the call. So wait for nothing else that the function
-    does, and let it bear being started again. `awaited` says that its maker waits for it at once.
+    In a forked child, and in exit handlers, `done` is set and `result` makes an unfinished call again. So a function
+    that can outlive its caller must bear being restarted. `awaited` says that the caller waits for the call, which is
+    then not stopped at exit.
     """
 
     def __init__(
@@ -155,23 +155,19 @@ class Background(Generic[R]):
         self._awaited = awaited
         self.done = threading.Event()
         self._outcome: list[Any] = []
-        if sys.is_finalizing() or not _has_room_for_thread() or not self._start():
-            self.done.set()
-
-    def _start(self) -> bool:
+        _check_can_start_thread()
         _running.add(self)
         try:
-            context = contextvars.copy_context()  # so that the call runs as it would in its maker's thread
+            context = contextvars.copy_context()  # so that the call runs as it would in the caller's thread
             threading.Thread(target=context.run, args=(self._run, _stops()), name="lazyckpt", daemon=True).start()
-        except RuntimeError:  # the system has no more threads to give
+        except RuntimeError as error:
             _running.discard(self)
-            return False
+            raise RuntimeError(f"lazyckpt needs threads, and could not start one ({error}); see `ulimit -u`") from None
         except BaseException:  # Ctrl-C. The thread may have begun, and nobody else will be able to stop it
             self._stop.set()
             self.done.wait(_WAIT_AT_EXIT)
             _running.discard(self)
             raise
-        return True
 
     def _run(self, stops_above: tuple[threading.Event, ...]) -> None:
         assert self._function is not None
@@ -217,7 +213,7 @@ class Background(Generic[R]):
 
 
 def run_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
-    """`function` of each item, started in order. The first error, or Ctrl-C, stops the rest."""
+    """Map `function` over the items in threads, started in order. The first error, or Ctrl-C, stops the rest."""
     results: list[Any] = [None] * len(items)
     positions = iter(range(len(items)))
     lock = threading.Lock()

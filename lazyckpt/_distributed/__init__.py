@@ -20,10 +20,10 @@ def joining(process_group: Any) -> "AbstractContextManager[Group | None]":
     return Group(process_group)
 
 
-def execute_in(group: "Group | None", orders: Sequence[ReadTask], asked: Iterable[View], progress: bool) -> list[Any]:
-    """`execute`, with the other ranks if there is a group. `asked` are the views that the orders are for."""
+def execute_in(group: "Group | None", tasks: Sequence[ReadTask], asked: Iterable[View], progress: bool) -> list[Any]:
+    """`execute`, with the other ranks if there is a group. `asked` are the views that the tasks are for."""
     if group is None:
-        return execute(orders, progress)
+        return execute(tasks, progress)
     from lazyckpt._distributed.reading import execute_together
 
-    return execute_together(orders, asked, group, progress)
+    return execute_together(tasks, asked, group, progress)

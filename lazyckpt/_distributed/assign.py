@@ -1,9 +1,8 @@
-"""Which rank reads what. Every rank works out the same answer from what all of them want. No I/O."""
+"""Assigning reads to ranks. Every rank works out the same answer from what all of them want. No I/O."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,28 +14,28 @@ from lazyckpt._index.records import Box, Record
 from lazyckpt._index.view import blocks
 
 
-class Layout(NamedTuple):
-    """What the ranks need to know of a record to divide it."""
+class RecordLayout(NamedTuple):
+    """The facts about a record by which the ranks divide it."""
 
     place: tuple[str, int, int]  # sorts as the files do
     itemsize: int
     axes: tuple[int, ...]  # from the outermost in the file. The positions along that one are called rows
-    most: int  # elements in a piece
+    max_elements: int  # elements in a piece
     is_small: bool  # so that readers of their own rows would read through the other ranks' as well
 
     @classmethod
-    def of(cls, record: Record) -> "Layout":
+    def of(cls, record: Record) -> "RecordLayout":
         first = record
         while first.encoding and first.encoding.parts:
             first = first.encoding.parts[0]
         blob, encoding, shape, strides = first.blob, record.encoding, record.shape, record.byte_strides
         place = (blob.source.name, blob.position(), first.offset) if blob else ("", 0, 0)
         axes = tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, -strides[axis])))
-        most = tuning.group_piece // record.dtype.itemsize
+        max_elements = tuning.group_piece // record.dtype.itemsize
         if encoding:
-            most = max(1, encoding.batch_size(most) if encoding.divisible else math.prod(shape))
+            max_elements = max(1, encoding.batch_size(max_elements) if encoding.divisible else math.prod(shape))
         is_small = record.blob is not None and record.nbytes <= 2 * record.blob.source.costs.gap
-        return cls(place, record.dtype.itemsize, axes, most, is_small)
+        return cls(place, record.dtype.itemsize, axes, max_elements, is_small)
 
 
 class Want(NamedTuple):
@@ -47,7 +46,7 @@ class Want(NamedTuple):
     box: Box
 
 
-class Piece(NamedTuple):
+class SharedRead(NamedTuple):
     """A box that one rank reads, for all the wants that it may touch."""
 
     identity: bytes
@@ -56,25 +55,27 @@ class Piece(NamedTuple):
     nbytes: int
 
 
-def deal(layouts: dict[bytes, Layout], wants: dict[bytes, list[Want]], size: int) -> list[list[list[Piece]]]:
+def assign(
+    layouts: dict[bytes, RecordLayout], wants: dict[bytes, list[Want]], size: int
+) -> list[list[list[SharedRead]]]:
     """For each rank, the pieces that it reads in each round. Records that are not worth sharing have none.
 
-    What the same ranks want is cut into one stretch for each of them, so that their requests stay long.
+    Pieces that the same ranks want are cut into one run for each rank, so that requests stay long.
     """
-    by_ranks: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
+    by_ranks: dict[tuple[int, ...], list[SharedRead]] = defaultdict(list)
     for identity in sorted(wants, key=lambda identity: layouts[identity].place):
         for piece in _pieces(identity, layouts[identity], wants[identity]):
             by_ranks[_ranks_of(piece.wants)].append(piece)
-    shares: list[list[Piece]] = [[] for _ in range(size)]
+    shares: list[list[SharedRead]] = [[] for _ in range(size)]
     for ranks, pieces in by_ranks.items():
         total, before = sum(piece.nbytes for piece in pieces), 0
         for piece in pieces:
             shares[ranks[(before + piece.nbytes // 2) * len(ranks) // total]].append(piece)
             before += piece.nbytes
-    return [list(batched(share, attrgetter("nbytes"), tuning.group_round)) for share in shares]
+    return [list(batched(share, lambda piece: piece.nbytes, tuning.group_round)) for share in shares]
 
 
-def _pieces(identity: bytes, layout: Layout, wants: list[Want]) -> Iterator[Piece]:
+def _pieces(identity: bytes, layout: RecordLayout, wants: list[Want]) -> Iterator[SharedRead]:
     axes = layout.axes
     if len(_ranks_of(wants)) < 2:
         return
@@ -84,13 +85,13 @@ def _pieces(identity: bytes, layout: Layout, wants: list[Want]) -> Iterator[Piec
         regions = []
         for rows, numbers in by_takers([want.box[axes[0]] for want in wants]):
             takers = [wants[number] for number in numbers]
-            regions.append((tuple(rows if n == axes[0] else pick for n, pick in enumerate(_hull_of(takers))), takers))
+            regions.append((tuple(rows if n == axes[0] else index for n, index in enumerate(_hull_of(takers))), takers))
         if all(len(_ranks_of(takers)) == 1 for _, takers in regions):
             return  # each rank has rows of its own
     for region, takers in regions:
-        for block in blocks(tuple(len(region[axis]) for axis in axes), layout.most):
-            box = tuple(pick[block[place]] for pick, place in zip(region, np.argsort(axes)))
-            yield Piece(identity, box, takers, math.prod(map(len, box)) * layout.itemsize)
+        for block in blocks(tuple(len(region[axis]) for axis in axes), layout.max_elements):
+            box = tuple(index[block[place]] for index, place in zip(region, np.argsort(axes)))
+            yield SharedRead(identity, box, takers, math.prod(map(len, box)) * layout.itemsize)
 
 
 def _ranks_of(wants: Sequence[Want]) -> tuple[int, ...]:

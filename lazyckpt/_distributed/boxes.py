@@ -1,4 +1,4 @@
-"""What the boxes of different ranks have in common. No I/O."""
+"""Intersecting the boxes that different ranks want. No I/O."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -21,7 +21,7 @@ class Overlap(NamedTuple):
 
 
 def overlap(wanted: Box, held: Box) -> Overlap | None:
-    """The picks of `held` ascend. Those of `wanted` may be in any order, and repeat."""
+    """Intersect two boxes. The indices of `held` ascend; those of `wanted` may be in any order, and repeat."""
     axes = list(map(_overlap_on_axis, wanted, held))
     shape = tuple(axis[0] for axis in axes)
     return None if 0 in shape else Overlap(shape, tuple(axis[1] for axis in axes), tuple(axis[2] for axis in axes))
@@ -30,7 +30,7 @@ def overlap(wanted: Box, held: Box) -> Overlap | None:
 def _overlap_on_axis(wanted: AxisIndex, held: AxisIndex) -> tuple[int, slice | np.ndarray, slice | np.ndarray]:
     if isinstance(wanted, range) and isinstance(held, range) and wanted.step == held.step == 1:
         start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
-        in_wanted, in_held = (slice(start - pick.start, stop - pick.start) for pick in (wanted, held))
+        in_wanted, in_held = (slice(start - index.start, stop - index.start) for index in (wanted, held))
         return max(0, stop - start), in_wanted, in_held
     wanted, held = positions(wanted), positions(held)
     found = np.flatnonzero(np.isin(wanted, held))
@@ -44,24 +44,26 @@ def are_slices(places: Places) -> bool:
 as_index = as_numpy_index
 
 
-def hull(picks: Sequence[AxisIndex]) -> range:
-    """The shortest run of positions that has those of all the picks, which are not empty."""
+def hull(indices: Sequence[AxisIndex]) -> range:
+    """The shortest run of positions that contains all the indices, none of which is empty."""
     ends = [
-        end for pick in picks for end in ((pick[0], pick[-1]) if isinstance(pick, range) else (pick.min(), pick.max()))
+        end
+        for index in indices
+        for end in ((index[0], index[-1]) if isinstance(index, range) else (index.min(), index.max()))
     ]
     return range(int(min(ends)), int(max(ends)) + 1)
 
 
-def by_takers(picks: Sequence[AxisIndex]) -> Iterator[tuple[AxisIndex, list[int]]]:
-    """Sorts the positions by which picks have them. Gives ascending picks, each with the numbers of those."""
-    runs = [pick for pick in picks if isinstance(pick, range) and pick.step == 1]
-    if len(runs) == len(picks):
+def by_takers(indices: Sequence[AxisIndex]) -> Iterator[tuple[AxisIndex, list[int]]]:
+    """Group positions by the indices that contain them. Yields each group, ascending, with those indices' numbers."""
+    runs = [index for index in indices if isinstance(index, range) and index.step == 1]
+    if len(runs) == len(indices):
         for start, stop in pairwise(sorted({end for run in runs for end in (run.start, run.stop)})):
             if takers := [number for number, run in enumerate(runs) if start in run]:
                 yield range(start, stop), takers
         return
-    every = np.unique(np.concatenate(list(map(positions, picks))))
-    is_taken = np.stack([np.isin(every, positions(pick)) for pick in picks], axis=1)
+    every = np.unique(np.concatenate(list(map(positions, indices))))
+    is_taken = np.stack([np.isin(every, positions(index)) for index in indices], axis=1)
     patterns, pattern_of = np.unique(is_taken, axis=0, return_inverse=True)
     for number, pattern in enumerate(patterns):
         yield every[pattern_of.reshape(-1) == number], np.flatnonzero(pattern).tolist()

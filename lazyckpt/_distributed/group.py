@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 class Group:
-    """One call that all the ranks of a process group make, as a context manager. Make it in the caller's thread."""
+    """A call that all the ranks of a process group make, as a context manager. Make it in the caller's thread."""
 
     def __init__(self, process_group: Any) -> None:
         _check_process_group(process_group)
@@ -69,7 +69,7 @@ class Group:
             self.report(error)
 
     def gather(self, step: str, value: T | None = None) -> list[T]:
-        """Each rank's value. `step` says what the ranks are doing, which must be the same."""
+        """Gather a value from every rank. `step` says what the ranks are doing, which must be the same."""
         steps, values, errors = zip(*self._all_gather((step, value, None)))
         for rank, error in enumerate(errors):
             if error is not None:
@@ -114,7 +114,7 @@ class Group:
         """
         self._outgoing, self._incoming = _with_room(self._outgoing, sends), _with_room(self._incoming, receives)
         buffers = [torch.from_numpy(buffer) for buffer in (self._outgoing, self._incoming)]
-        carried = [
+        staged = [
             each if self._device.type == "cpu" else torch.empty_like(each, device=self._device) for each in buffers
         ]
         self.gather("about to exchange values")
@@ -123,28 +123,28 @@ class Group:
             target, source = (self.rank + turn) % self.size, (self.rank - turn) % self.size
             _move(sends[target], self._outgoing, errors)
             if turn:
-                self._swap(buffers, carried, (target, source), (_room(sends[target]), _room(receives[source])))
+                self._swap(buffers, staged, (target, source), (_room(sends[target]), _room(receives[source])))
             _move(receives[source], self._incoming if turn else self._outgoing, errors)
         if errors:
             raise errors[0]
         self.gather("exchanging values")
 
     def _swap(
-        self, buffers: list[torch.Tensor], carried: list[torch.Tensor], peers: tuple[int, int], sizes: tuple[int, int]
+        self, buffers: list[torch.Tensor], staged: list[torch.Tensor], peers: tuple[int, int], sizes: tuple[int, int]
     ) -> None:
-        """Each argument is a pair, for sending and for receiving. On the host, `carried` are the buffers themselves."""
+        """Send and receive once. Arguments are (send, receive) pairs; on the host, `staged` is `buffers`."""
         with self._communicating():
-            if carried[0] is not buffers[0]:
-                carried[0][: sizes[0]].copy_(buffers[0][: sizes[0]])
+            if staged[0] is not buffers[0]:
+                staged[0][: sizes[0]].copy_(buffers[0][: sizes[0]])
             operations = [
                 dist.P2POp(function, tensor[:size], dist.get_global_rank(self._group, peer), self._group)
-                for function, tensor, peer, size in zip((dist.isend, dist.irecv), carried, peers, sizes)
+                for function, tensor, peer, size in zip((dist.isend, dist.irecv), staged, peers, sizes)
                 if size
             ]
             for work in dist.batch_isend_irecv(operations) if operations else ():
                 work.wait()
-            if carried[1] is not buffers[1]:
-                buffers[1][: sizes[1]].copy_(carried[1][: sizes[1]])
+            if staged[1] is not buffers[1]:
+                buffers[1][: sizes[1]].copy_(staged[1][: sizes[1]])
 
     def _all_gather(self, message: Any) -> list[Any]:
         data = bytearray(pickle.dumps(message))  # here, where a failure can still be reported

@@ -24,14 +24,14 @@ class Identities:
         self._files: dict[Location, str] = {}
 
     def of(self, record: Record) -> bytes | None:
-        """`None` where that cannot be told, as for a file object."""
+        """The record's digest, or `None` if it can have none, as for a file object."""
         try:
             return self._digest(record)
         except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError):
             return None
 
     def files_of(self, record: Record) -> str:
-        """The names and versions of its files, fit for a message."""
+        """The names and versions of a record's files, fit for a message."""
         locations = {source.location for source in record.sources() if source.location is not None}
         return ", ".join(sorted(set(map(self._file, locations))))
 
@@ -60,7 +60,7 @@ class Identities:
             elif isinstance(node, BufferSource) and node.size > MIB:
                 raise TypeError("it is in memory, so there is nothing to fetch")
             buffer = io.BytesIO()
-            pickler = _Pickler(buffer, self, content)
+            pickler = _DigestPickler(buffer, self, content)
             pickler.dump(content)
             self._digests[id(node)] = node, hashlib.sha256(buffer.getvalue()).digest()
         return self._digests[id(node)][1]
@@ -78,8 +78,8 @@ class Identities:
         return "open" if isinstance(node, OpenState) else None
 
 
-class _Pickler(pickle.Pickler):
-    """What it writes is only hashed, and never loaded."""
+class _DigestPickler(pickle.Pickler):
+    """A pickler whose output is only hashed, and never loaded."""
 
     def __init__(self, file: io.BytesIO, identities: Identities, root: Any) -> None:
         super().__init__(file)

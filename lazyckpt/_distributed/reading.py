@@ -1,7 +1,8 @@
-"""Carrying out the orders of all ranks, so that what several of them want is read by one and passed on."""
+"""Executing the read tasks of all ranks, so that what several of them want is read by one and passed on."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lazyckpt._base.prefetch import prefetch
 from lazyckpt._base.progress import progress_bar
-from lazyckpt._base.threads import Background
-from lazyckpt._distributed.assign import Layout, Piece, Want, deal
+from lazyckpt._distributed.assign import RecordLayout, SharedRead, Want, assign
 from lazyckpt._distributed.boxes import Places, are_slices, overlap
 from lazyckpt._distributed.group import Group, Part
 from lazyckpt._distributed.identity import Identities
@@ -27,23 +28,23 @@ from lazyckpt._storage.pages import memory_at
 
 
 class _Target(NamedTuple):
-    """One view that this rank wants. `put` takes values for some places in it, and `alone` reads all without help."""
+    """A view that this rank wants. `put` stores values at some places in it, and `alone` reads it without help."""
 
     view: View
     put: Callable[[Places, np.ndarray], None]
     alone: ReadTask
 
 
-def execute_together(orders: Sequence[ReadTask], asked: Iterable[View], group: Group, progress: bool) -> list[Any]:
-    """`execute`, on all ranks at once. The orders are for the `asked` views, or for parts of them."""
+def execute_together(tasks: Sequence[ReadTask], asked: Iterable[View], group: Group, progress: bool) -> list[Any]:
+    """`execute`, on all ranks at once. The tasks are for the `asked` views, or for parts of them."""
     identities = Identities()
     descriptions: dict[str, set[str]] = defaultdict(set)
     for view in asked:
         descriptions[f"tensor {view.name!r}"].add(f"in {identities.files_of(view.record) or 'memory'}")
     group.check_same("reading", {name: " and ".join(sorted(each)) for name, each in descriptions.items()})
 
-    order = combined(orders)
-    targets = [target for target in _targets(order) if target.view.size]
+    task = combined(tasks)
+    targets = [target for target in _targets(task) if target.view.size]
     known = [identities.of(target.view.record) for target in targets]
     rounds = _agree_on_rounds(targets, known, group)
     shared = {piece.identity for share in rounds for pieces in share for piece in pieces}
@@ -53,38 +54,38 @@ def execute_together(orders: Sequence[ReadTask], asked: Iterable[View], group: G
         _read_rounds(rounds, views, targets, group, advance)
     execute([target.alone for identity, target in zip(known, targets) if identity not in shared], progress)
     group.gather("done reading")
-    return order.finish()
+    return task.finish()
 
 
 def _nbytes(view: View) -> int:
     return view.size * view.record.dtype.itemsize
 
 
-def _agree_on_rounds(targets: list[_Target], known: list[bytes | None], group: Group) -> list[list[list[Piece]]]:
+def _agree_on_rounds(targets: list[_Target], known: list[bytes | None], group: Group) -> list[list[list[SharedRead]]]:
     mine = [
-        (identity, Layout.of(view.record), Want(group.rank, number, view.box[: len(view.record.shape)]))
+        (identity, RecordLayout.of(view.record), Want(group.rank, number, view.box[: len(view.record.shape)]))
         for number, (identity, (view, _, _)) in enumerate(zip(known, targets))
         if identity is not None
     ]
-    layouts: dict[bytes, Layout] = {}
+    layouts: dict[bytes, RecordLayout] = {}
     wants: dict[bytes, list[Want]] = defaultdict(list)
     for theirs in group.gather("planning a read", mine):
         for identity, layout, want in theirs:
             layouts.setdefault(identity, layout)
             wants[identity].append(want)
-    return deal(layouts, wants, group.size)
+    return assign(layouts, wants, group.size)
 
 
 def _read_rounds(
-    rounds: list[list[list[Piece]]],
+    rounds: list[list[list[SharedRead]]],
     views: dict[Any, View],
     targets: list[_Target],
     group: Group,
     advance: Callable[[int], None],
 ) -> None:
-    """The next round is read while one is passed on."""
+    """Read and exchange the rounds. The next round is read while one is exchanged."""
 
-    def read(pieces: list[Piece]) -> list[np.ndarray]:
+    def read(pieces: list[SharedRead]) -> list[np.ndarray]:
         copies = [
             new_copies([(views[each.identity].record, each.box)], views[each.identity].name)[0] for each in pieces
         ]
@@ -95,12 +96,9 @@ def _read_rounds(
         target.put(*_in_view_order(target.view, places, values))
         advance(values.nbytes)
 
-    waiting = (Background(partial(read, pieces)) for pieces in rounds[group.rank])
-    ahead = next(waiting, None)
-    try:
-        for by_reader in zip_longest(*rounds, fillvalue=list[Piece]()):
-            arrays = ahead.result() if ahead else []
-            ahead = next(waiting, None)
+    with closing(prefetch(read, rounds[group.rank], lambda pieces: 1, 2)) as own_rounds:  # two rounds at a time
+        for by_reader in zip_longest(*rounds, fillvalue=list[SharedRead]()):
+            arrays = next(own_rounds, [])
             sends: list[list[Part]] = [[] for _ in range(group.size)]
             receives: list[list[Part]] = [[] for _ in range(group.size)]
             for piece, array in zip(by_reader[group.rank], arrays):
@@ -116,9 +114,6 @@ def _read_rounds(
                             receives[reader].append(Part(common.shape, target.view.record.dtype.storage_dtype, move))
             group.exchange(sends, receives)
             del arrays, sends
-    finally:
-        if ahead:
-            ahead.cancel()
 
 
 def _take(array: np.ndarray, places: Places, out: np.ndarray) -> None:
@@ -126,22 +121,22 @@ def _take(array: np.ndarray, places: Places, out: np.ndarray) -> None:
 
 
 def _in_view_order(view: View, places: Places, values: np.ndarray) -> tuple[Places, np.ndarray]:
-    """From the axes of the record to those of the view, which may have dropped some, moved them, and added others."""
-    added = [len(pick) for pick in view.box[values.ndim :]]
+    """Convert from the axes of the record to those of the view, which may drop, move and add axes."""
+    added = [len(index) for index in view.box[values.ndim :]]
     places = (*places, *(slice(0, length) for length in added))
     values = np.broadcast_to(values[(..., *[None] * len(added))], (*values.shape, *added))
     return tuple(places[axis] for axis in view.axes), view.in_view_order(values)
 
 
-def _targets(order: ReadTask) -> Iterator[_Target]:
-    for copy in order.copies:
+def _targets(task: ReadTask) -> Iterator[_Target]:
+    for copy in task.copies:
         yield _Target(copy.view, partial(_put, copy.target, copy.convert), ReadTask([copy], list))
-    for runs in order.runs:
+    for runs in task.runs:
         for view, address in zip(runs.views, runs.addresses):
             array = np.ndarray(view.shape, view.record.dtype.storage_dtype, memory_at(address, runs.length))
             alone = RunCopies([view], runs.start, runs.length, [address], runs.owner)
             yield _Target(view, partial(_put, array, None), ReadTask([], list, runs=[alone]))
-    for copies in order.device_copies:
+    for copies in task.device_copies:
         for row, view in enumerate(copies.views):
             one = copies.only([row])
             yield _Target(view, partial(_put_on_device, one), ReadTask([], list, [one]))

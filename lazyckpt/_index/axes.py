@@ -12,7 +12,7 @@ from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.encodings.tiles import as_record, tiled
 from lazyckpt._index.view import View
 
-_MOST_DROPPED = 8  # axes that a view remembers; a long chain would else reach numpy's limit
+_MAX_DROPPED = 8  # axes that a view remembers; a long chain would else reach numpy's limit
 
 
 def integers(arguments: Sequence[Any]) -> tuple[int, ...]:
@@ -90,7 +90,7 @@ def squeeze(view: View, dims: Sequence[int] | None) -> View:
 
 
 def unsqueeze(view: View, dim: int) -> View:
-    if len(view.box) - len(view.axes) > _MOST_DROPPED:
+    if len(view.box) - len(view.axes) > _MAX_DROPPED:
         view = View.whole(as_record(view), view.name)
     return along(view, axis_of(view, dim, len(view.axes) + 1), None)
 

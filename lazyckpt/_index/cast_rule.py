@@ -1,4 +1,4 @@
-"""The floats of a checkpoint that are not weights, and that a cast of the whole must leave as they are."""
+"""The rule for which tensors a `dtype` argument casts. Floats that are not weights are left as they are."""
 
 import math
 import re
@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from lazyckpt._index.dtypes import DType
+from lazyckpt._base.warnings import warn
+from lazyckpt._index.dtypes import DType, parse_dtype
 
 _BITSANDBYTES_STATE = ".quant_state.bitsandbytes__"
 # The last part of a name, for what turns codes into values: `weight_scale_inv`, `scales`, MLX's `biases`, `SCB`...
@@ -19,13 +20,45 @@ _CACHE_SCALE = re.compile(r"(k|v|q|kv|prob)_scale")  # in the attention of a qua
 Described = tuple[str, DType | None]
 
 
+class CastRule:
+    """A parsed `dtype` argument: `None`, one type, or a function that chooses a type for each tensor."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.function = dtype if callable(dtype) and not isinstance(dtype, type) else None
+        self.single = None if dtype is None or self.function else parse_dtype(dtype)
+        self._spared: set[str] = set()
+        self._is_to_warn = (
+            self.single is not None and not self.single.is_float and self.single.storage_dtype.kind in "biu"
+        )
+
+    def look_at(self, tensors: Iterable[Described]) -> None:
+        """Find the parts of quantized weights, which only their neighbours give away. Call this before `target`."""
+        if self.single:
+            self._spared = quantization_parts(tensors)
+
+    def target(self, name: str, tensor: Any, current: DType | None) -> DType | None:
+        """The type to cast a tensor to, or `None` to leave it. `current` is `None` if it is to stay quantized."""
+        if self.function:
+            chosen = self.function(name, tensor)
+            return None if chosen is None else parse_dtype(chosen)
+        if not self.single or not is_wide_float(current) or name in self._spared or is_step(name, tensor):
+            return None
+        if self._is_to_warn:
+            self._is_to_warn = False
+            warn(
+                f"{self.single.name} as the dtype is a plain cast and not quantization: no scale is computed, "
+                "and each weight loses its fraction"
+            )
+        return self.single
+
+
 def is_wide_float(dtype: DType | None) -> bool:
-    """8-bit floats mean nothing without their scales, so they count as codes."""
+    """Whether a type is a float of 16 bits or more. 8-bit floats need their scales, so they count as codes."""
     return dtype is not None and dtype.is_float and dtype.itemsize >= 2
 
 
 def is_step(name: str, tensor: Any) -> bool:
-    """An optimizer counts its steps in a float. In bfloat16, 301 becomes 300, and adding one no longer changes it."""
+    """Whether a tensor is an optimizer's step count. In bfloat16, 301 would become 300 and stop counting."""
     return (name == "step" or name.endswith((".step", "/step"))) and math.prod(tensor.shape) == 1
 
 

@@ -1,46 +1,11 @@
 """Casts between element types that give torch's values, without torch."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from lazyckpt._base.warnings import warn
-from lazyckpt._index.cast_rule import Described, is_step, is_wide_float, quantization_parts
-from lazyckpt._index.dtypes import DType, parse_dtype
-
-
-class CastRule:
-    """What a `dtype` argument means, wherever there is one: `None`, one type, or a function that chooses for each."""
-
-    def __init__(self, dtype: Any) -> None:
-        self.function = dtype if callable(dtype) and not isinstance(dtype, type) else None
-        self.single = None if dtype is None or self.function else parse_dtype(dtype)
-        self._spared: set[str] = set()
-        self._is_to_warn = (
-            self.single is not None and not self.single.is_float and self.single.storage_dtype.kind in "biu"
-        )
-
-    def look_at(self, tensors: Iterable[Described]) -> None:
-        """Show it all the tensors first, since only its neighbours tell a quantized weight's parts from a weight."""
-        if self.single:
-            self._spared = quantization_parts(tensors)
-
-    def target(self, name: str, tensor: Any, current: DType | None) -> DType | None:
-        """The type to cast a tensor to, or `None` to leave it. `current` is `None` if it is to stay quantized."""
-        if self.function:
-            chosen = self.function(name, tensor)
-            return None if chosen is None else parse_dtype(chosen)
-        if not self.single or not is_wide_float(current) or name in self._spared or is_step(name, tensor):
-            return None
-        if self._is_to_warn:
-            self._is_to_warn = False
-            warn(
-                f"{self.single.name} as the dtype is a plain cast and not quantization: no scale is computed, "
-                "and each weight loses its fraction"
-            )
-        return self.single
+from lazyckpt._index.cast_rule import CastRule as CastRule
+from lazyckpt._index.dtypes import DType
 
 
 def check_castable(source: DType, target: DType) -> None:

@@ -17,7 +17,7 @@ from lazyckpt._tree.nodes import TensorLeaf
 Shape = tuple[int, ...]
 #: The positions wanted along one axis, in the order wanted. An array may repeat them.
 AxisIndex = range | np.ndarray
-#: One pick for each axis. The elements wanted are their outer product.
+#: An index for each axis. The elements wanted are their outer product.
 Box = tuple[AxisIndex, ...]
 
 MAX_RANK = 64  # numpy's
@@ -32,7 +32,7 @@ class Guess(msgspec.Struct, frozen=True, gc=False):
 
 
 class Checksum(msgspec.Struct, frozen=True):
-    """What a file says that some of its bytes hash to."""
+    """A digest that a file records for some of its bytes."""
 
     algorithm: Literal["crc32", "sha256"]
     digest: str  # in lower-case hex
@@ -54,14 +54,14 @@ class Blob(msgspec.Struct, eq=False, gc=False):
         """Make `offset` certain, given the bytes that `guess` named, or raise."""
 
     def position(self) -> int:
-        """Tells it from the other blobs of its source, and is the same before and after `settle`."""
+        """A key that is unique within the source, and the same before and after `settle`."""
         return self.offset
 
     def checksums(self) -> tuple[Checksum, ...]:
         return ()
 
     def locate(self, read: Callable[[int, int], bytes | bytearray] | None = None) -> int:
-        """Its certain offset. `read` stands in for the source's, where the local header may be at hand already."""
+        """Return the confirmed offset. `read` replaces the source's, for a caller that may have the local header."""
         if guess := self.guess():
             self.settle(bytes((read or self.source.read)(guess.local_header_offset, guess.local_header_size)))
         return self.offset
@@ -77,7 +77,7 @@ class ChecksummedBlob(Blob):
 
 
 class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
-    """One tensor: elements at fixed strides in a blob, or else the output of an encoding."""
+    """A tensor: elements at fixed strides in a blob, or else the output of an encoding."""
 
     dtype: DType
     shape: Shape
@@ -148,7 +148,7 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
             yield from part.sources()
 
     def checksums(self) -> tuple[Checksum, ...]:
-        """All that vouch for this tensor's bytes. One may cover other tensors too."""
+        """The checksums of this tensor's bytes. A checksum may cover other tensors too."""
         if self.encoding:
             return self.encoding.checksums()
         return self.blob.checksums() if self.blob else ()
@@ -158,7 +158,7 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
         return next((source.name for source in self.sources()), None)
 
 
-#: Reads boxes of records in one plan, into new arrays of their storage dtype types.
+#: Reads boxes of records in one plan, into new arrays of their storage dtypes.
 Fetch = Callable[[Sequence[tuple[Record, Box]]], list[np.ndarray]]
 
 
@@ -209,7 +209,7 @@ class Deferred(Protocol):
     def record(self, name: str) -> Record: ...
 
     def prepare(self) -> "Index":
-        """Its index, read the first time only."""
+        """Read the group's index, the first time only, and return it."""
 
 
 class Pending(msgspec.Struct, frozen=True, gc=False):
@@ -220,7 +220,7 @@ class Pending(msgspec.Struct, frozen=True, gc=False):
 
 
 class Index(msgspec.Struct):
-    """All that opening a checkpoint finds out."""
+    """The result of opening a checkpoint: its records, structure and metadata."""
 
     format: str
     records: Mapping[str, Record | Pending]

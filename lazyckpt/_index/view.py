@@ -1,4 +1,4 @@
-"""Which elements of a record are meant, and in what arrangement. No I/O."""
+"""Views: a selection of the elements of a record, and their arrangement. No I/O."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from lazyckpt._index.records import MAX_RANK, AxisIndex, Box, Record, Shape, pos
 class View(msgspec.Struct, eq=False, gc=False):
     """A box of a record, and the order in which its axes appear.
 
-    An axis that is not in `axes` was indexed by an integer. Picks beyond the record's rank stand for
+    An axis that is not in `axes` was indexed by an integer. Indices beyond the record's rank stand for
     axes that `None` added.
     """
 
@@ -82,10 +82,10 @@ class View(msgspec.Struct, eq=False, gc=False):
         if len(self.box) != len(shape) or (len(self.axes) > 1 and list(self.axes) != sorted(self.axes)):
             return None
         start, length, stride = 0, itemsize, itemsize
-        for pick, size in zip(reversed(self.box), reversed(shape)):
-            if type(pick) is not range or (len(pick) != 1 and (length != stride or pick.step != 1)):
+        for index, size in zip(reversed(self.box), reversed(shape)):
+            if type(index) is not range or (len(index) != 1 and (length != stride or index.step != 1)):
                 return None
-            start, length, stride = start + pick.start * stride, length * len(pick), stride * size
+            start, length, stride = start + index.start * stride, length * len(index), stride * size
         return (start, length) if length else None
 
     def check_readable(self) -> None:
@@ -94,19 +94,19 @@ class View(msgspec.Struct, eq=False, gc=False):
     def transposed(self) -> "View":
         return View(self.record, self.name, self.box, self.axes[::-1])
 
-    def narrowed(self, picks: Box, name: str) -> "View":
-        """A box of this view, under another name. The picks are within its shape, and their ranges run forward."""
+    def narrowed(self, indices: Box, name: str) -> "View":
+        """A box of this view, under another name. The indices are within its shape, and their ranges run forward."""
         box = list(self.box)
-        for axis, pick in zip(self.axes, picks):
+        for axis, index in zip(self.axes, indices):
             box[axis] = (
-                box[axis][pick.start : pick.stop : pick.step]
-                if type(pick) is range
-                else _take(box[axis], positions(pick))
+                box[axis][index.start : index.stop : index.step]
+                if type(index) is range
+                else _take(box[axis], positions(index))
             )
         return View(self.record, name, tuple(box), self.axes)
 
     def in_box_order(self, array: np.ndarray) -> np.ndarray:
-        """An array of this view's shape, seen with one axis for each pick."""
+        """An array of this view's shape, seen with one axis for each index."""
         if self.axes == tuple(range(len(self.box))):
             return array
         dropped = [axis for axis in range(len(self.box)) if axis not in self.axes]
@@ -118,8 +118,8 @@ class View(msgspec.Struct, eq=False, gc=False):
         return array.transpose([*self.axes, *dropped]).squeeze(tuple(range(len(self.axes), len(self.box))))
 
     def index(self, key: Any) -> "View":
-        if type(key) is int and self.axes and -len(pick := self.box[self.axes[0]]) <= key < len(pick):
-            box, position = list(self.box), int(pick[key])  # one row, which a loop asks for very often
+        if type(key) is int and self.axes and -len(index := self.box[self.axes[0]]) <= key < len(index):
+            box, position = list(self.box), int(index[key])  # one row, which a loop asks for very often
             box[self.axes[0]] = range(position, position + 1)
             return View(self.record, self.name, tuple(box), self.axes[1:])
         items = [_parse(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -180,27 +180,27 @@ def parts_of(views: Sequence[View]) -> Iterable[Any]:
     return repeat(None)
 
 
-def blocks(shape: Shape, most: int) -> Iterator[tuple[Any, ...]]:
-    """Cut an array into parts of at most `most` elements, each one run in C order, in that order."""
-    if math.prod(shape) <= most:
+def blocks(shape: Shape, max_elements: int) -> Iterator[tuple[Any, ...]]:
+    """Cut an array into parts of up to `max_elements` elements, each one run in C order, in that order."""
+    if math.prod(shape) <= max_elements:
         yield (slice(None),) * len(shape)
         return
     row = math.prod(shape[1:])
-    step = max(1, most // row)
+    step = max(1, max_elements // row)
     for start in range(0, shape[0], step):
-        for rest in blocks(shape[1:], most):
+        for rest in blocks(shape[1:], max_elements):
             yield (slice(start, start + step), *rest)
 
 
 def _frozen(box: Box) -> tuple[Any, ...]:
-    return tuple([pick if type(pick) is range else pick.tobytes() for pick in box])
+    return tuple([index if type(index) is range else index.tobytes() for index in box])
 
 
-def _take(pick: AxisIndex, wanted: np.ndarray) -> AxisIndex:
-    if isinstance(pick, range):
-        step = pick.step if len(pick) > 1 else 1  # an unused step can be too large for numpy
-        return pick.start + step * np.where(wanted < 0, wanted + len(pick), wanted)
-    return positions(pick)[wanted]
+def _take(index: AxisIndex, wanted: np.ndarray) -> AxisIndex:
+    if isinstance(index, range):
+        step = index.step if len(index) > 1 else 1  # an unused step can be too large for numpy
+        return index.start + step * np.where(wanted < 0, wanted + len(index), wanted)
+    return positions(index)[wanted]
 
 
 def _parse(item: Any) -> Any:

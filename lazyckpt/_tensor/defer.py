@@ -23,7 +23,7 @@ class _NotStored(Unreadable):
 
 
 class Computed(Encoding):
-    """Nothing is known of the function, so any part of its result costs all of it."""
+    """The result of a user's function. Reading any part of it computes all of it."""
 
     divisible = False
     is_same_everywhere = False
@@ -54,7 +54,7 @@ class Computed(Encoding):
         return self.values()[as_numpy_index(box)]
 
     def of(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> "Computed":
-        """Another of the same shape and type."""
+        """A computed tensor of the same shape and type, from another function and inputs."""
         return Computed(function, inputs, self._framework, self._shape, self._dtype)
 
     def values(self) -> np.ndarray:

@@ -17,7 +17,7 @@ class NameOrder:
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
-        #: That of the name which was read last.
+        #: The position of the name that was read last.
         self.position = -1
         #: How many reads in a row, up to the last, came in this order.
         self.streak = 0

@@ -121,7 +121,7 @@ class LazyTensor(TensorLeaf):
 
     @property
     def stored_nbytes(self) -> int:
-        """Its size in the file, before any compression of the container."""
+        """The size in the file, before any compression of the container."""
         return fast_paths.stored_size(self._view)
 
     @property
@@ -378,7 +378,7 @@ def record_of(tensor: LazyTensor) -> Record:
 
 
 def view_of(tensor: LazyTensor) -> View:
-    """Which elements of which record it is, and its name."""
+    """The tensor's view: its record, the selected elements and its name."""
     return tensor._view
 
 

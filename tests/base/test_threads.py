@@ -84,14 +84,15 @@ def test_a_call_may_be_cancelled_from_its_own_thread():
     assert call.done.wait(10)
 
 
-def test_reading_where_no_thread_starts(path, monkeypatch):
+def test_a_thread_that_cannot_start_is_a_clear_error(path, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threading.Thread, "start", refuse)
     checkpoint = lazyckpt.open(path)
-    for arrays in (checkpoint.load(), dict(checkpoint.stream(max_memory="32MiB"))):
-        assert [np.unique(array).tolist() for array in arrays.values()] == [[0], [1], [2]]
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="lazyckpt needs threads"):
+        patch.setattr(threading.Thread, "start", refuse)
+        dict(checkpoint.stream(max_memory="32MiB"))
+    assert [np.unique(array).tolist() for _, array in checkpoint.stream(max_memory="32MiB")] == [[0], [1], [2]]
 
 
 def test_limited_address_space_gives_values_or_a_memory_error(path):
@@ -99,7 +100,7 @@ def test_limited_address_space_gives_values_or_a_memory_error(path):
 import os, resource, signal, sys
 import lazyckpt
 lazyckpt.open(sys.argv[1])["a"][:2].numpy()
-for room in (4, 12, 40, 100, 150, 200, 400):
+for room in (4, 12, 40, 100, 150, 200, 400, 4000):
     if not os.fork():
         signal.alarm(20)
         limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (room << 20)

@@ -116,8 +116,8 @@ def any_slices_types_and_devices(me, patch):
     patch.setattr(tuning, "group_piece", 600)
     patch.setattr(tuning, "group_round", 2000)
     patch.setattr(registry, "copier_for", lambda device: DeviceCopier(device) if device.index == 0 else None)
-    layout_of, expected, rank = assign.Layout.of, assorted(), me.rank
-    patch.setattr(assign.Layout, "of", lambda record: layout_of(record)._replace(is_small=False))
+    layout_of, expected, rank = assign.RecordLayout.of, assorted(), me.rank
+    patch.setattr(assign.RecordLayout, "of", lambda record: layout_of(record)._replace(is_small=False))
     keys = [..., np.s_[rank:, rank::3], [3, 30, 3, rank], np.s_[None, 5, [4, rank, 2]], np.s_[: 4 * rank], np.s_[2, 3]]
     for source in ("assorted.pt", "assorted.zarr", "assorted-dcp"):
         checkpoint = lazyckpt.open(me.folder / source)

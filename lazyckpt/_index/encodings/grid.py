@@ -16,14 +16,14 @@ from lazyckpt._base.sizes import MIB
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import AxisIndex, Blob, Box, Encoding, Fetch, Record, Shape
 
-#: Which chunk is meant: its number along each axis.
+#: A chunk's number along each axis.
 Cell = tuple[int, ...]
-#: Along one axis: where in a pick the positions that a chunk holds are, and where in the chunk.
+#: Along one axis: where the positions that a chunk holds are in the index, and in the chunk.
 Cut = tuple[slice | np.ndarray, AxisIndex]
 
 # A chunk is decoded whole, however little of it is wanted. Beyond the first size, its tensor must be large too.
 _ANY_CHUNK, _MAX_CHUNK = 128 * MIB, 4096 * MIB
-_PORTION, _MAX_PORTION = 16 * MIB, 48 * MIB
+_MAX_BATCH, _MAX_MAX_BATCH = 16 * MIB, 48 * MIB
 
 
 class Chunk(msgspec.Struct, gc=False):
@@ -61,7 +61,7 @@ class Grid(Encoding):
         self.chunk_shape = chunk_shape
         #: How many chunks along each axis are found together, as those of one shard are.
         self.group_shape = group_shape
-        #: What an absent chunk is full of, in the type's storage dtype and with no axes.
+        #: The fill value of absent chunks, in the type's storage dtype and with no axes.
         self.fill_value = fill_value
         self.limits = limits
 
@@ -90,10 +90,10 @@ class Grid(Encoding):
         """Whole rows of chunks, so that no chunk is cut and decoded twice, unless one row takes too much memory."""
         shape, chunk, itemsize = self.shape, self.chunk_shape, self.dtype.itemsize
         row = max(1, math.prod(map(min, shape[:1], chunk[:1])) * math.prod(shape[1:]))
-        if row * itemsize > _MAX_PORTION:
-            return max(_MAX_PORTION // itemsize, math.prod(map(min, shape, chunk)))
-        most = min(4 * usual, _PORTION // itemsize)  # more than usual, to have chunks for several threads
-        return max(1, most // row) * row
+        if row * itemsize > _MAX_MAX_BATCH:
+            return max(_MAX_MAX_BATCH // itemsize, math.prod(map(min, shape, chunk)))
+        max_elements = min(4 * usual, _MAX_BATCH // itemsize)  # more than usual, to have chunks for several threads
+        return max(1, max_elements // row) * row
 
     def stored(self) -> tuple[Record, ...]:
         return ()
@@ -114,7 +114,7 @@ class Touched:
         self.count = sum(math.prod(sum(map(len, axis.values())) for axis in axes) for axes in self._cuts)
 
     def groups(self) -> Iterator[tuple[Cell, list[int]]]:
-        """Each group once, with the numbers of the boxes that touch it."""
+        """Yield each group once, with the numbers of the boxes that touch it."""
         each = (zip(product(*axes), repeat(number)) for number, axes in enumerate(self._cuts))
         for group, pairs in groupby(heapq.merge(*each), itemgetter(0)):
             yield group, [number for _, number in pairs]
@@ -129,26 +129,26 @@ class Touched:
         return found
 
 
-def _cut_axis(pick: AxisIndex, length: int, in_group: int) -> dict[int, dict[int, Cut]]:
+def _cut_axis(index: AxisIndex, length: int, in_group: int) -> dict[int, dict[int, Cut]]:
     """The keys ascend."""
     cuts: Iterable[tuple[int, Cut]]
-    if isinstance(pick, range):
-        forward = pick if pick.step > 0 else pick[::-1]
+    if isinstance(index, range):
+        forward = index if index.step > 0 else index[::-1]
         skips = forward.step > length
         numbers = (at // length for at in forward) if skips else range(forward[0] // length, forward[-1] // length + 1)
-        cuts = ((number, _cut_range(pick, number * length, length)) for number in numbers)
+        cuts = ((number, _cut_range(index, number * length, length)) for number in numbers)
     else:
-        order = np.argsort(pick // length, kind="stable")
-        found, starts = np.unique(pick[order] // length, return_index=True)
-        cuts = zip(found.tolist(), ((places, pick[places] % length) for places in np.split(order, starts[1:])))
+        order = np.argsort(index // length, kind="stable")
+        found, starts = np.unique(index[order] // length, return_index=True)
+        cuts = zip(found.tolist(), ((places, index[places] % length) for places in np.split(order, starts[1:])))
     groups: dict[int, dict[int, Cut]] = {}
     for number, cut in cuts:
         groups.setdefault(number // in_group, {})[number] = cut
     return groups
 
 
-def _cut_range(pick: range, start: int, length: int) -> Cut:
-    first, after = (start, start + length) if pick.step > 0 else (start + length - 1, start - 1)
-    part = slice(len(range(pick.start, first, pick.step)), len(range(pick.start, after, pick.step)))
-    inner = pick[part]
+def _cut_range(index: range, start: int, length: int) -> Cut:
+    first, after = (start, start + length) if index.step > 0 else (start + length - 1, start - 1)
+    part = slice(len(range(index.start, first, index.step)), len(range(index.start, after, index.step)))
+    inner = index[part]
     return part, range(inner.start - start, inner.stop - start, inner.step)

@@ -21,7 +21,7 @@ class PackedBits(Encoding):
         self.bits = bits
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        grids = np.ix_(*(positions(pick) * stride for pick, stride in zip(box, self.strides)))
+        grids = np.ix_(*(positions(index) * stride for index, stride in zip(box, self.strides)))
         bit = np.asarray(sum(grids))
         byte = bit.reshape(-1) // 8
         span = range(byte.min(), byte.max() + 1)

@@ -65,7 +65,7 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
 
 
 class Reshaped(Transparent):
-    """Each group of its axes stands for a group of the other tensor's, and can be thought of as one flat axis."""
+    """A reshape. Each group of new axes stands for a group of old ones, and can be treated as one flat axis."""
 
     def __init__(self, stored: Record, shape: Shape) -> None:
         super().__init__([stored])
@@ -93,12 +93,12 @@ class Reshaped(Transparent):
                 return None
             along.append(cuts)
         return [
-            (tuple(place for place, _ in cuts), tuple(pick for _, picks in cuts for pick in picks))
+            (tuple(place for place, _ in cuts), tuple(index for _, indices in cuts for index in indices))
             for cuts in itertools.product(*along)
         ]
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        """Read the span of the box in each group, a few megabytes at a time, and pick the elements out."""
+        """Read the span of the box in each group, a few megabytes at a time, and take the elements out."""
         stored = self.parts[0]
         flat = reshaped(stored, [math.prod(self.shape[new]) for _, new in self._groups])
         wanted = [_flat_positions(self.shape[new], box[new]) for _, new in self._groups]
@@ -109,28 +109,28 @@ class Reshaped(Transparent):
         ordered, order = np.unique(wanted[axis], return_inverse=True)
         breaks = (np.diff(ordered) > 1 + _GAP // row) | (np.diff(ordered // max(1, _AT_ONCE // row)) > 0)
         runs = np.split(ordered, np.flatnonzero(breaks) + 1)
-        picks = [each - span.start for each, span in zip(wanted, spans)]
+        indices = [each - span.start for each, span in zip(wanted, spans)]
         taken = []
         for batch in batched(runs, lambda run: int(run[-1] - run[0] + 1) * row, _AT_ONCE):
             boxes = [(*spans[:axis], range(run[0], run[-1] + 1), *spans[axis + 1 :]) for run in batch]
             for run, values in zip(batch, fetch([(flat, each) for each in boxes])):
-                taken.append(values[np.ix_(*picks[:axis], run - run[0], *picks[axis + 1 :])])
+                taken.append(values[np.ix_(*indices[:axis], run - run[0], *indices[axis + 1 :])])
         return np.concatenate(taken, axis).take(order, axis).reshape(tuple(map(len, box)))
 
 
 def _flat_positions(shape: Shape, box: Box) -> np.ndarray:
-    grids = np.ix_(*(positions(pick) * stride for pick, stride in zip(box, c_strides(shape, 1))))
+    grids = np.ix_(*(positions(index) * stride for index, stride in zip(box, c_strides(shape, 1))))
     return np.ravel(sum(grids))
 
 
 def _cuts(old: Shape, new: Shape, box: Box) -> list[tuple[slice, Box]] | None:
     """Within one group: the boxes of the old axes that make up a box of the new, each after its flat place."""
     size, count = math.prod(new), math.prod(map(len, box))
-    if size > 1 and size in old and size in new:  # one axis on either side, so any pick will do
-        pick = box[new.index(size)]
-        return [(slice(None), tuple(pick if length > 1 else range(1) for length in old))]
+    if size > 1 and size in old and size in new:  # one axis on either side, so any index will do
+        index = box[new.index(size)]
+        return [(slice(None), tuple(index if length > 1 else range(1) for length in old))]
     strides = c_strides(new, 1)
-    first, last = (sum(int(pick[end]) * stride for pick, stride in zip(box, strides)) for end in (0, -1))
+    first, last = (sum(int(index[end]) * stride for index, stride in zip(box, strides)) for end in (0, -1))
     if last - first + 1 != count or not all(map(_ascends, box)):
         return None
     cuts, start = [], 0
@@ -139,8 +139,8 @@ def _cuts(old: Shape, new: Shape, box: Box) -> list[tuple[slice, Box]] | None:
     return cuts
 
 
-def _ascends(pick: AxisIndex) -> bool:
-    return pick[0] <= pick[-1] if isinstance(pick, range) else bool((np.diff(pick) > 0).all())
+def _ascends(index: AxisIndex) -> bool:
+    return index[0] <= index[-1] if isinstance(index, range) else bool((np.diff(index) > 0).all())
 
 
 def _boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:

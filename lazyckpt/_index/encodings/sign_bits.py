@@ -21,8 +21,8 @@ class SignBits(Formula):
         return [(self.parts[0], box)]
 
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
-        dtype, (carried,) = self.parts[0].dtype, arrays
-        values = carried.view(dtype.numpy)
+        dtype, (stored,) = self.parts[0].dtype, arrays
+        values = stored.view(dtype.numpy)
         if dtype.name == "complex32":
             real, imag = values["real"], values["imag"]
         elif values.dtype.kind == "c":
@@ -33,4 +33,4 @@ class SignBits(Formula):
             np.negative(real, out=real)
         if imag is not None and self.neg != self.conj:
             np.negative(imag, out=imag)
-        return carried
+        return stored

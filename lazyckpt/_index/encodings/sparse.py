@@ -101,8 +101,8 @@ class Sparse(Encoding):
         count = len(found[0]) if found else len(values)
         values = values.view(dtype.numpy).reshape(count, *dense)
         entries, slots = np.arange(count), list[np.ndarray]()
-        for along, pick in zip(found, box):
-            kept, slot = _matches(along[entries], pick)
+        for along, index in zip(found, box):
+            kept, slot = _matches(along[entries], index)
             entries, slots = entries[kept], [*(earlier[kept] for earlier in slots), slot]
         values = values[np.ix_(entries, *map(positions, box[len(found) :]))]
         shape = tuple(map(len, box))
@@ -117,9 +117,9 @@ def _held(record: Record) -> int:
     return sum(map(_held, record.encoding.parts)) if record.encoding else record.blob.size if record.blob else 0
 
 
-def _matches(along: np.ndarray, pick: AxisIndex) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair of an entry and a place in the pick that have the same position."""
-    wanted = positions(pick)
+def _matches(along: np.ndarray, index: AxisIndex) -> tuple[np.ndarray, np.ndarray]:
+    """Every pair of an entry and a place in the index that have the same position."""
+    wanted = positions(index)
     order = np.argsort(wanted, kind="stable")
     first, last = (np.searchsorted(wanted[order], along, side) for side in ("left", "right"))
     counts = last - first

@@ -4,7 +4,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from lazyckpt._index.view import View
 #: Where a tile's share of a box is in that box, and which of the tile's own positions it is.
 Share = tuple[tuple[slice, ...], Box]
 
-_MOST_PORTIONS = 4  # of the usual size, in one
+_MAX_BATCH_GROWTH = 4  # times the usual size
 
 
 class Tiled(Transparent):
@@ -33,10 +34,10 @@ class Tiled(Transparent):
 
     @abstractmethod
     def tile(self, number: int) -> View:
-        """Its values. This may read, the first time."""
+        """The values of a tile. The first call may read."""
 
     def at_hand(self, number: int, box: Box) -> View | None:
-        """Its values for a read of this box of it, or `None` if `tile` would first have to read."""
+        """The values of a tile for a read of `box` within it, or `None` if `tile` would first have to read."""
         return self.tile(number)
 
     def workers(self) -> int:
@@ -44,9 +45,9 @@ class Tiled(Transparent):
         return max(source.costs.workers for part in self.parts for source in part.sources())
 
     def batch_size(self, usual: int) -> int:
-        """A few rows cost a read of every tile that they cross, so tiles that stand concurrently want more rows."""
+        """A few rows cost a read of every tile that they cross, so tiles that lie side by side want more rows."""
         across = np.count_nonzero(self.starts[:, :1] == 0)
-        return max(super().batch_size(usual), usual * min(int(across), _MOST_PORTIONS))
+        return max(super().batch_size(usual), usual * min(int(across), _MAX_BATCH_GROWTH))
 
     def stored(self) -> tuple[Record, ...]:
         return ()
@@ -59,32 +60,95 @@ class Tiled(Transparent):
         return len(self.starts) == 1 and not self.starts.any() and tuple(self.stops[0]) == self.shape
 
     def shares(self, box: Box) -> dict[int, Share]:
-        """The tiles that a box touches, by number. Its picks ascend. Raises unless each element is in just one."""
+        """The tiles that a box touches, by number. The box must ascend. Raises on a gap or an overlap."""
         if self._is_one_tile:
             return {0: ((slice(None),) * len(box), box)}
         firsts, stops = np.empty((2, *self.starts.shape), np.int64)
-        for axis, pick in enumerate(box):
-            firsts[:, axis] = _count_below(pick, self.starts[:, axis])
-            stops[:, axis] = _count_below(pick, self.stops[:, axis])
+        for axis, index in enumerate(box):
+            firsts[:, axis] = _count_below(index, self.starts[:, axis])
+            stops[:, axis] = _count_below(index, self.stops[:, axis])
         touched = np.flatnonzero((firsts < stops).all(axis=1))
         firsts, stops = firsts[touched], stops[touched]
         _check_cover(box, firsts, stops)
         shares = {}
         for number, start, first, stop in zip(*map(np.ndarray.tolist, (touched, self.starts[touched], firsts, stops))):
             place = tuple(map(slice, first, stop))
-            shares[number] = place, tuple(_shifted(pick[part], by) for pick, part, by in zip(box, place, start))
+            shares[number] = place, tuple(_shifted(index[part], by) for index, part, by in zip(box, place, start))
         return shares
 
 
-class _Listed(Tiled):
-    """Tiles that are all known from the start."""
+class _Flattened(NamedTuple):
+    tiles: list[View]
+    parts: tuple[Record, ...]
+    starts: np.ndarray
+    stops: np.ndarray
 
-    def __init__(self, dtype: DType, shape: Shape, tiles: list[View], starts: np.ndarray, stops: np.ndarray) -> None:
-        super().__init__(dtype, shape, list(dict.fromkeys(tile.record for tile in tiles)), starts, stops)
+
+class _KnownTiles(Tiled):
+    """Tiles that are all known from the start.
+
+    A loop such as `acc = concatenate([acc, t])` nests these as deep as it is long. So the largest tile that is itself
+    all of one is replaced by its own tiles. That is done when first needed, which keeps the loop linear.
+    """
+
+    def __init__(self, dtype: DType, shape: Shape, tiles: list[View], starts: Sequence[Sequence[int]]) -> None:
+        self.dtype = dtype
+        self.shape = shape
         self._tiles = tiles
+        self._starts = starts
+        self._flattened: _Flattened | None = None
+        records = [tile.record for tile in tiles]
+        self._inherit_from(records)
+        nested = {n: each.encoding for n, each in enumerate(records) if isinstance(each.encoding, _KnownTiles)}
+        #: The number and encoding of the tile to replace. A repeated one stays, lest doubling give 2**n tiles.
+        self._inlined: tuple[int, _KnownTiles] | None = None
+        self._count: int = len(tiles)
+        if nested:
+            number, largest = max(nested.items(), key=lambda item: item[1]._count)
+            if tiles[number].is_whole and records.count(records[number]) == 1:
+                self._inlined = number, largest
+                self._count += largest._count - 1
+
+    def _flat(self) -> _Flattened:
+        if self._flattened is None:
+            tiles, starts = zip(*self._placed_tiles())
+            firsts = np.array(starts, np.int64)
+            stops = firsts + np.array([tile.shape for tile in tiles], np.int64)
+            parts = tuple(dict.fromkeys(tile.record for tile in tiles))
+            self._flattened = _Flattened(list(tiles), parts, firsts, stops)
+        return self._flattened
+
+    def _placed_tiles(self) -> list[tuple[View, Shape]]:
+        """List the tiles with their starts, in the order given, and without recursion."""
+        before: list[tuple[View, Shape]] = []
+        after: list[tuple[View, Shape]] = []  # in reverse
+        level, origin = self, (0,) * len(self.shape)
+        while True:
+            placed = [(tile, tuple(map(add, origin, start))) for tile, start in zip(level._tiles, level._starts)]
+            if level._inlined is None:
+                return before + placed + after[::-1]
+            number, level = level._inlined
+            origin = placed[number][1]
+            before += placed[:number]
+            after += placed[:number:-1]
+
+    @property
+    def parts(self) -> tuple[Record, ...]:  # type: ignore[override]
+        return self._flat().parts
+
+    @property
+    def starts(self) -> np.ndarray:  # type: ignore[override]
+        return self._flat().starts
+
+    @property
+    def stops(self) -> np.ndarray:  # type: ignore[override]
+        return self._flat().stops
 
     def tile(self, number: int) -> View:
-        return self._tiles[number]
+        return self._flat().tiles[number]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _KnownTiles, (self.dtype, self.shape, self._flat().tiles, self.starts.tolist())
 
 
 def tiled(shape: Shape, tiles: Sequence[View | Record], starts: Sequence[Shape]) -> Record:
@@ -99,13 +163,11 @@ def tiled(shape: Shape, tiles: Sequence[View | Record], starts: Sequence[Shape])
         fits = all(0 <= first <= length - size for first, size, length in zip(start, view.shape, shape))
         if not fits or not len(start) == len(view.shape) == len(shape):
             raise ValueError(f"a piece of shape {view.shape} at {tuple(start)} does not fit the shape {tuple(shape)}")
-    firsts = np.array(starts, np.int64)
-    stops = firsts + np.array([view.shape for view in views], np.int64)
-    return Record(dtype, tuple(shape), encoding=_Listed(dtype, tuple(shape), views, firsts, stops))
+    return Record(dtype, tuple(shape), encoding=_KnownTiles(dtype, tuple(shape), views, list(starts)))
 
 
 def concatenated(tensors: Sequence[View | Record], axis: int = 0) -> Record:
-    """As `numpy.concatenate`, for tensors of one type."""
+    """Join tensors of one type along an axis, like `numpy.concatenate`."""
     if not tensors:
         raise ValueError("there are no tensors to concatenate")
     first = tensors[0].shape
@@ -122,7 +184,7 @@ def concatenated(tensors: Sequence[View | Record], axis: int = 0) -> Record:
 
 
 def stacked(tensors: Sequence[View | Record], axis: int = 0) -> Record:
-    """As `numpy.stack`, for tensors of one type."""
+    """Join tensors of one type along a new axis, like `numpy.stack`."""
     if len(shapes := list(dict.fromkeys(tensor.shape for tensor in tensors))) != 1:
         raise ValueError(f"tensors to stack need one shape, and these have {shapes[:2]}")
     rank = len(shapes[0]) + 1
@@ -143,45 +205,45 @@ def as_record(tensor: View | Record) -> Record:
     record, box = tensor.record, tensor.box
     if tensor.is_whole:
         return record
-    if record.encoding or not tensor.size or not all(type(pick) is range and pick[0] <= pick[-1] for pick in box):
+    if record.encoding or not tensor.size or not all(type(index) is range and index[0] <= index[-1] for index in box):
         return tiled(tensor.shape, [tensor], [(0,) * len(tensor.axes)])
     strides = record.byte_strides + (0,) * len(box)
-    offset = sum(pick[0] * stride for pick, stride in zip(box, strides))
+    offset = sum(index[0] * stride for index, stride in zip(box, strides))
     steps = [(box[axis][1] - box[axis][0]) * strides[axis] if len(box[axis]) > 1 else 0 for axis in tensor.axes]
     return record.restrided(tensor.shape, steps, offset)
 
 
 def part_of(array: np.ndarray, key: Iterable[Any]) -> np.ndarray:
-    """Always a view, though numpy gives a scalar where an index leaves no axes."""
+    """Index an array and return a view, though numpy gives a scalar where an index leaves no axes."""
     index: tuple[Any, ...] = (*key, ...)
     return array[index]
 
 
-def _count_below(pick: AxisIndex, limits: np.ndarray) -> np.ndarray:
-    """How many of a pick's positions, which ascend, are below each limit."""
-    if not isinstance(pick, range):
-        return np.searchsorted(pick, limits)
-    step = pick.step if len(pick) > 1 else 1  # an unused step can be too large for numpy
-    counts: np.ndarray = np.minimum(np.maximum(-((pick.start - limits) // step), 0), len(pick))
+def _count_below(index: AxisIndex, limits: np.ndarray) -> np.ndarray:
+    """Count the positions of an ascending index that are below each limit."""
+    if not isinstance(index, range):
+        return np.searchsorted(index, limits)
+    step = index.step if len(index) > 1 else 1  # an unused step can be too large for numpy
+    counts: np.ndarray = np.minimum(np.maximum(-((index.start - limits) // step), 0), len(index))
     return counts
 
 
-def _shifted(pick: AxisIndex, by: int) -> AxisIndex:
-    return range(pick.start - by, pick.stop - by, pick.step) if isinstance(pick, range) else pick - by
+def _shifted(index: AxisIndex, by: int) -> AxisIndex:
+    return range(index.start - by, index.stop - by, index.step) if isinstance(index, range) else index - by
 
 
 def _check_cover(box: Box, firsts: np.ndarray, stops: np.ndarray) -> None:
     """Raise unless the places cover the box once. Their edges cut it into cells, and cells are marked, not elements."""
     if len(firsts) == 1 and math.prod((stops - firsts)[0].tolist()) == math.prod(map(len, box)):
         return
-    edges = [np.unique([0, len(pick), *firsts[:, axis], *stops[:, axis]]) for axis, pick in enumerate(box)]
+    edges = [np.unique([0, len(index), *firsts[:, axis], *stops[:, axis]]) for axis, index in enumerate(box)]
     first_cells, stop_cells = np.empty((2, *firsts.shape), np.int64)
     for axis, along in enumerate(edges):
         first_cells[:, axis], stop_cells[:, axis] = np.searchsorted(along, [firsts[:, axis], stops[:, axis]])
     covered = np.zeros([len(along) - 1 for along in edges], bool)
 
     def position(cell: Sequence[int]) -> Shape:
-        return tuple(int(pick[along[number]]) for pick, along, number in zip(box, edges, cell))
+        return tuple(int(index[along[number]]) for index, along, number in zip(box, edges, cell))
 
     for first, stop in zip(first_cells.tolist(), stop_cells.tolist()):
         cells = part_of(covered, map(slice, first, stop))

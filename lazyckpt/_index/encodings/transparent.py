@@ -12,14 +12,19 @@ class Transparent(Encoding):
 
     def __init__(self, parts: Sequence[Record]) -> None:
         self.parts = tuple(parts)
-        self._inner = [part.encoding for part in parts if part.encoding]
-        self._lacking = next((encoding for encoding in self._inner if not encoding.has_values), None)
-        self.has_values = self._lacking is None
-        self.divisible = all(encoding.divisible for encoding in self._inner)
+        self._inherit_from(parts)
+
+    def _inherit_from(self, records: Sequence[Record]) -> None:
+        inner = [record.encoding for record in records if record.encoding]
+        lacking = next((encoding for encoding in inner if not encoding.has_values), None)
+        #: The innermost encoding that has no values.
+        self._lacking: Encoding | None = (isinstance(lacking, Transparent) and lacking._lacking) or lacking
+        self.has_values = lacking is None
+        self.divisible = all(encoding.divisible for encoding in inner)
 
     def check_readable(self) -> None:
         if self._lacking:
             self._lacking.check_readable()
 
     def batch_size(self, usual: int) -> int:
-        return max((encoding.batch_size(usual) for encoding in self._inner), default=usual)
+        return max((part.encoding.batch_size(usual) for part in self.parts if part.encoding), default=usual)

@@ -16,7 +16,7 @@ from lazyckpt._modules.load_into import MismatchError, load_through, some
 from lazyckpt._modules.matching import Write, tie
 from lazyckpt._modules.offload.placeholder import Placeholder, refusal
 from lazyckpt._modules.offload.weights import Weight, choose_resident
-from lazyckpt._modules.offload.window import Window
+from lazyckpt._modules.offload.window import WeightWindow
 from lazyckpt._modules.writing import ModuleFiller, Slot, put, slots, with_class_of
 from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
@@ -99,13 +99,13 @@ def _move_the_rest(root: Module, device: Any) -> None:
 
 
 class Offloaded:
-    """What `Checkpoint.offload` gives. Leaving its `with` block calls `remove`."""
+    """The handle that `Checkpoint.offload` returns. Leaving its `with` block calls `remove`."""
 
     def __init__(self, root: Module) -> None:
         self._root = root
         self._weights: list[Weight] = []
         self._forwards: list[_Forward] = []
-        self._window: Window | None = None
+        self._window: WeightWindow | None = None
         self._lock = threading.RLock()  # passes take turns, since the budget is for one
         self._is_running = False
 
@@ -114,7 +114,7 @@ class Offloaded:
         for weight in weights:
             for module in dict.fromkeys(slot.module for slot in weight.slots):
                 own.setdefault(module, []).append(weight)
-        self._window = Window(weights, choose_resident(self._root, own, weights, budget))
+        self._window = WeightWindow(weights, choose_resident(self._root, own, weights, budget))
         self._weights = weights
         for weight in weights:
             weight.placeholder = Placeholder(weight, self._run_function)
@@ -177,7 +177,7 @@ class Offloaded:
         return Rebuilder(_refusing_backward)(result) if needs_grad else result
 
 
-def _with(window: Window, weights: Sequence[Weight], call: Callable[[], Any], is_module: bool) -> Any:
+def _with(window: WeightWindow, weights: Sequence[Weight], call: Callable[[], Any], is_module: bool) -> Any:
     """The call's result, with the weights in memory and in their slots."""
     with window.using(weights, linger=not is_module):
         held = {weight: weight.values for weight in weights if weight.values is not None}
@@ -224,7 +224,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _held_in(slot: Slot) -> Any:
-    """What is there now. A module may have put a tensor of its own making in the slot, which is then left alone."""
+    """The slot's current tensor. A module may have put one of its own there, which is then left alone."""
     groups = (slot.module._parameters, slot.module._buffers)
     return next((group[slot.attribute] for group in groups if slot.attribute in group), slot)
 

@@ -1,4 +1,4 @@
-"""What a module holds in place of a weight that is not in memory.
+"""The tensor that a module holds in place of a weight that is not in memory.
 
 A meta tensor would not do. Code that asks for its device would move its inputs there, and some of torch's kernels
 take one beside real tensors, and give whatever their result's memory held.
@@ -29,7 +29,7 @@ _ADDRESSES = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__
 
 
 class Placeholder(Tensor):
-    """It has the weight's shape, type and device, and no memory. A function that is given it gets the values."""
+    """A tensor with a weight's shape, type and device, and no memory. Passing it to a function reads the values."""
 
     weight: Weight
     run: Run

@@ -29,7 +29,7 @@ class Weight:
     slots: list[Slot]
     #: Whether it is kept once it has been read.
     is_resident: bool = False
-    #: What its slots hold while it is not in memory.
+    #: The tensor that its slots hold while the weight is not in memory.
     placeholder: Any = None
     values: torch.Tensor | None = None
 
@@ -53,15 +53,15 @@ def choose_resident(root: Module, own: Mapping[Module, list[Weight]], weights: S
         if weight.nbytes <= SMALL and not isinstance(weight.template, torch.nn.Parameter):
             weight.is_resident, free = True, free - weight.nbytes
     needs = _needs(root, own)
-    most, name = max(needs.values(), default=(0, ""))
-    if most > free:
-        least = most + budget - free
+    largest, name = max(needs.values(), default=(0, ""))
+    if largest > free:
+        least = largest + budget - free
         raise LimitError(
             f"max_memory is {format_size(budget)}, and running {name or type(root).__name__!r} needs "
             f"{format_size(least)}; pass max_memory={least} or more"
         )
     for weight in needs:
-        if weight.nbytes <= min(SMALL, most // 64, free - most):
+        if weight.nbytes <= min(SMALL, largest // 64, free - largest):
             weight.is_resident, free = True, free - weight.nbytes
     # The weights that need most go first, as each lets the window shrink. Equal ones are taken from all over the
     # model, so that there is always something to read while it computes.

@@ -1,4 +1,4 @@
-"""Which weights are in memory: those in use, and those that are expected next."""
+"""Keeping weights in memory: those in use, and those that are expected next."""
 
 import traceback
 from collections import Counter
@@ -19,7 +19,7 @@ _BATCHES = 4  # in a window, so that some are being read while another is used
 _MAX_BATCH = 64 * MIB  # a module waits for the whole of its batch
 
 
-class Window:
+class WeightWindow:
     """Keeps the weights that are not resident within `size` bytes. It is for one thread at a time.
 
     It expects each step to be followed by what followed it last time, and at first by the module's next weight.
@@ -28,7 +28,7 @@ class Window:
     def __init__(self, weights: Sequence[Weight], size: int) -> None:
         self._size = size
         self._batch_size = min(size // _BATCHES or _MAX_BATCH, _MAX_BATCH)
-        # These are read together, first. Norms are often defined after what they precede, and would spoil the guess.
+        # Read first, together: norms are often defined after the layers they precede, and would spoil the guess.
         self._small = dict.fromkeys(weight for weight in weights if weight.is_resident and weight.nbytes <= SMALL)
         self._following: dict[Step, Step] = dict(pairwise((each, 0) for each in weights if each not in self._small))
         self._uses: Counter[Weight] = Counter()  # in this pass
