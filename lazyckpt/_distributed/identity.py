@@ -8,7 +8,8 @@ from typing import Any
 
 from lazyckpt._base.sizes import MIB
 from lazyckpt._index.records import Blob, Encoding, Record
-from lazyckpt._storage.local.files import LocalFile, LocalLocation
+from lazyckpt._storage.local.file import LocalFile
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.remote.files import RemoteFile, RemoteLocation

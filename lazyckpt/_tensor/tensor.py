@@ -12,7 +12,7 @@ import numpy as np
 
 from lazyckpt._base.errors import blame
 from lazyckpt._base.limits import Limits
-from lazyckpt._engine import fast_paths
+from lazyckpt._engine import fast_paths, stored
 from lazyckpt._frameworks.base import Framework, execute
 from lazyckpt._frameworks.registry import get_framework, torch_module
 from lazyckpt._index import axes
@@ -122,7 +122,7 @@ class LazyTensor(TensorLeaf):
     @property
     def stored_nbytes(self) -> int:
         """The size in the file, before any compression of the container."""
-        return fast_paths.stored_size(self._view)
+        return stored.stored_size(self._view)
 
     @property
     def saved_device(self) -> str:
@@ -301,7 +301,7 @@ class LazyTensor(TensorLeaf):
 
     def raw(self) -> memoryview:
         """The stored bytes of its elements, in C order and in the file's byte order."""
-        return fast_paths.raw(self._view)
+        return stored.raw(self._view)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self.numpy(copy=copy is not False)
@@ -392,5 +392,5 @@ def read_one(tensor: LazyTensor, framework: Framework, dtype: DType | None = Non
         return result
     view.check_readable()
     with blame(view.record.file, view.name):
-        order = framework.placing(view.name).order(view, dtype)
-    return execute([order])[0]
+        task = framework.placing(view.name).read_task([view], dtype)
+    return execute([task])[0][0]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lazyckpt
-from lazyckpt._engine import fast_paths
+from lazyckpt._engine import stored
 from lazyckpt._engine.copies import Copy
 from lazyckpt._engine.expansion import Expansion, find_tiles
 from lazyckpt._engine.fill import fill
@@ -149,7 +149,7 @@ def test_what_a_record_offers(flat, path):
     view, array = partitioned(flat)
     assert {source.name for source in view.record.sources()} == {str(path)}
     assert {checksum.digest for checksum in view.record.checksums()} == {flat.record.checksums()[0].digest}
-    assert (bytes(fast_paths.raw(view)), fast_paths.stored_size(view)) == (array.tobytes(), array.nbytes)
+    assert (bytes(stored.raw(view)), stored.stored_size(view)) == (array.tobytes(), array.nbytes)
     np.testing.assert_array_equal(read(pickle.loads(pickle.dumps(view))), array)
 
 
