@@ -6,26 +6,26 @@ from typing import Any
 
 from lazyckpt._base.errors import FormatError, LimitError
 from lazyckpt._base.limits import enforce
-from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import MAX_RANK
 from lazyckpt._storage.source import cut_short
+from lazyckpt._storage.streams.cursor import Cursor
 
-# The fewest bytes that each can take. A count is checked against them before anything is made.
+# The smallest sizes of a key with its value and of an array. A count is checked against them before anything is made.
 _LEAST_PAIR, _LEAST_ARRAY = 13, 12
 LONGEST_VARINT = 10  # bytes, for 64 bits
 
 
 class Fields:
-    """A position in a file. It reads ahead by more and more, until a long skip shows that this does not pay."""
+    """Decodes the numbers and texts of a binary index from a `Cursor`'s buffer."""
 
-    def __init__(self, probe: Probe, position: int = 0, big_endian: bool = False) -> None:
+    def __init__(self, probe: Probe, start: int = 0, head: bytes | None = None, big_endian: bool = False) -> None:
+        """`head` is the bytes at `start`, and is needed unless that is the start of the file."""
         self.probe = probe
-        self.position = position
+        self.position = self._skipped = start
         self._order = ">" if big_endian else "<"
-        self._start, self._held = 0, probe.head
-        self._ahead = self._least_ahead = max(4 * KIB, probe.source.costs.peek)
-        self._skipped = position
+        self._held, self._start = probe.head if head is None else head, start
+        self._cursor = Cursor(probe.source, start, probe.source.size, head=self._held)
 
     def expect(self, length: int) -> None:
         """Fail now if the index cannot have this many more bytes."""
@@ -37,8 +37,9 @@ class Fields:
     def take(self, length: int) -> bytes:
         at = self.position - self._start
         if at < 0 or at + length > len(self._held):
-            self._refill(length)
-            at = 0
+            self.expect(length)
+            self._held, self._start = self._cursor.cover(self.position, length)
+            at = self.position - self._start
         self.position += length
         return self._held[at : at + length]
 
@@ -46,18 +47,18 @@ class Fields:
         return layout.unpack(self.take(layout.size))
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        """Of the type that `struct` calls `code`, in the file's byte order."""
+        """Read numbers of the type that `struct` calls `code`, in the file's byte order."""
         data = self.take(count * struct.calcsize(self._order + code))
         return struct.unpack(f"{self._order}{count}{code}", data)
 
     def strings(self, count: int) -> list[bytes]:
-        """Each follows its length, which has 8 bytes."""
+        """Read strings that each follow their length, which has 8 bytes."""
         self.expect(8 * count)
         unpack = struct.Struct(self._order + "Q").unpack_from
         found: list[bytes] = []
         while len(found) < count:
             found.append(self.take(*self.numbers("Q")))
-            # A vocabulary has hundreds of thousands, so those at hand are taken without a call each.
+            # A vocabulary has hundreds of thousands, so the buffered ones are taken without a call each.
             data, at = self._held, self.position - self._start
             for _ in range(count - len(found)):
                 if at + 8 > len(data) or (end := at + 8 + unpack(data, at)[0]) > len(data):
@@ -98,21 +99,11 @@ class Fields:
         if self.position > self.probe.source.size:
             raise cut_short(self.position, self.probe.source.size)
         if length > self.probe.source.costs.gap:
-            self._ahead = self._least_ahead
-
-    def _refill(self, length: int) -> None:
-        self.expect(length)
-        source, bound = self.probe.source, self.probe.limits.max_index_bytes
-        kept = self._held[self.position - self._start :] if self.position >= self._start else b""
-        start = self.position + len(kept)
-        ahead = min(self._ahead, source.size - start, self._ahead if bound is None else bound)
-        self._held = kept + self.probe.read(start, max(length - len(kept), ahead))
-        self._start = self.position
-        self._ahead = min(2 * self._ahead, max(source.costs.piece, self._least_ahead))
+            self._cursor.reset_read_ahead()  # or the next request would be mostly tensor data
 
 
 def checked_rank(rank: int) -> int:
-    """Before that many sizes are read."""
+    """Refuse a rank that no array can have, before that many sizes are read."""
     if rank > MAX_RANK:
         raise FormatError(f"a tensor has {rank:,} axes, and an array can have {MAX_RANK}")
     return rank

@@ -77,6 +77,18 @@ def test_headers_of_other_writers():
         assert lazyckpt.open(with_header(text, b"\1\0\2\0"))[""].numpy().tolist() == [1, 2]
 
 
+def test_field_names_that_look_like_python():
+    array = np.ones(2, [("3L", "u1"), ('it\'s "L"\\\n', "i2"), ("-1", "f4")])
+    assert lazyckpt.open(npy_bytes(array))[""].numpy().dtype == array.dtype
+
+
+def test_a_header_is_capped_at_what_version_1_holds():
+    wide, wider = (np.ones(1, [(f"f{n}", "u1") for n in range(count)]) for count in (3000, 4000))
+    assert lazyckpt.open(npy_bytes(wide, (1, 0)))[""].numpy().dtype == wide.dtype
+    with pytest.raises(lazyckpt.LimitError, match="at most 65,536"):
+        lazyckpt.open(npy_bytes(wider, (2, 0)))
+
+
 def test_objects_do_not_run_or_block_their_neighbours(tmp_path):
     class Maker:
         def __reduce__(self):

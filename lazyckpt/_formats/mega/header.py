@@ -190,11 +190,10 @@ def _apply_footer(probe: Probe, metadata: dict[str, Any], used: int) -> int:
         return probe.source.size
     if not generation or not used <= payload_end <= offset <= end - size:
         raise FormatError("the footer is damaged: its offsets do not fit the file")
-    fields = Fields(probe, offset)
-    if hashlib.sha256(fields.take(size)).digest() != digest:
+    stored = probe.read(offset, size)
+    if hashlib.sha256(stored).digest() != digest:
         raise FormatError("the footer's metadata does not match its checksum; the file is damaged")
-    fields.position = offset
-    overlay = None
+    fields, overlay = Fields(probe, offset, stored), None
     if fields.take(4) == _FOOTER_MAGIC:
         overlay = read_metadata(fields, fields.unsigned(8), _VALUE_TYPES, bytes.decode)
     if overlay is None or fields.position > offset + size:

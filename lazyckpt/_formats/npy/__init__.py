@@ -3,13 +3,12 @@
 import ast
 import math
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lazyckpt._base.errors import FormatError, LimitError
-from lazyckpt._base.limits import enforce
 from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import DTYPES, DType, from_numpy
@@ -17,11 +16,13 @@ from lazyckpt._index.records import Blob, Index, Record, Shape, c_strides, check
 from lazyckpt._storage.source import cut_short
 
 MAGIC = b"\x93NUMPY"
-_MAX_NESTING = 48
+# All that version 1.0 can hold; numpy's own cap is 10,000. Python's parser takes up to 500 times the text's size.
+_MAX_HEADER = 64 * KIB
 
-_TOKEN = re.compile(r"""u?'(?:[^'\\\n]|\\.)*+'|u?"(?:[^"\\\n]|\\.)*+"|\w+|\S""")
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_WORDS = {"True": True, "False": False, "None": None}
+# Only what `repr` writes in a header. Python's parser would warn of other escapes, and of some other words.
+_STRING = "|".join(rf"""u?{quote}(?:[^{quote}\\\n]|\\[\\'"abfnrtvxuUN0-3])*+{quote}""" for quote in "'\"")
+_LITERAL = re.compile(rf"(?:[\s()\[\]{{}}:,]++|{_STRING}|(?:\d++L?|True|False|None)\b)*+")
+_LONG_SUFFIX = re.compile(rf"({_STRING})|L")  # Python 2 wrote 3L
 # numpy's own parser of type codes takes much else, and some of it, such as M8[s/0], has crashed it.
 _TYPE_CODE = re.compile(r"[<>|=]?(?:[biufcSUV]\d{1,10}|[?bBhHiIqQefdFD]|O[48]?|[mM]8(?:\[(?:[1-9]\d{0,8})?\w\w?\])?)")
 
@@ -34,7 +35,7 @@ class ArrayHeader(NamedTuple):
 
     @property
     def end(self) -> int:
-        """Where the elements stop."""
+        """The offset at which the elements end."""
         return self.size + (math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0)
 
     def record(self, blob: Blob) -> Record:
@@ -47,7 +48,7 @@ class ArrayHeader(NamedTuple):
 
 
 def header_size(head: bytes) -> int:
-    """From the first 12 bytes of a file."""
+    """The size of a header, from the first 12 bytes of its file."""
     if len(head) < 12:
         raise cut_short(12, len(head))
     if not head.startswith(MAGIC):
@@ -66,7 +67,6 @@ class HeaderParser:
     """Parses the headers of one file. Compression could make the work out of all proportion to its size."""
 
     def __init__(self, probe: Probe) -> None:
-        self._limits = probe.limits
         self._budget = 256 * KIB + probe.source.size
         self._known: dict[bytes, ArrayHeader] = {}
 
@@ -80,51 +80,19 @@ class HeaderParser:
             self._budget -= len(text)
             if self._budget < 0:
                 raise LimitError("the arrays' headers unpack to more than the whole file holds")
-            try:
-                tokens = iter(_TOKEN.findall(text.decode("utf-8" if head[6] == 3 else "latin-1")))
-                fields = self._literal(next(tokens), tokens, 1)
-                if next(tokens, None) is not None:
-                    raise ValueError
-            except (ValueError, SyntaxError, StopIteration, TypeError):
-                raise FormatError(f"the npy header is damaged: {text[:100]!r}") from None
-            self._known[data] = _interpret(fields, size)
+            if len(text) > _MAX_HEADER:
+                raise LimitError(
+                    f"the npy header unpacks to {len(text):,} bytes; at most {_MAX_HEADER:,} are read"
+                )
+            self._known[data] = _interpret(_literal(text, "utf-8" if head[6] == 3 else "latin-1"), size)
         return self._known[data]
 
-    def _literal(self, token: str, tokens: Iterator[str], depth: int) -> Any:
-        """The value that starts with `token`.
 
-        `ast.literal_eval` is not used, because of what a hostile header would cost. On a list of 100,000 empty lists
-        its peak memory is 480 times the text's size, against 30 here, and it takes 8 times as long. On a usual
-        header it takes 14 µs against 7. It also refuses the `3L` that Python 2 wrote.
-        """
-        if token not in _CLOSERS:
-            return _atom(token)
-        enforce(self._limits, "max_depth", depth, "the depth of nesting")
-        if depth > _MAX_NESTING:
-            raise ValueError
-        items, closer, after = [], _CLOSERS[token], ","
-        while after == "," and (first := next(tokens)) != closer:
-            item = self._literal(first, tokens, depth + 1)
-            if token == "{":
-                if next(tokens) != ":":
-                    raise ValueError
-                item = item, self._literal(next(tokens), tokens, depth + 1)
-            items.append(item)
-            if (after := next(tokens)) not in (",", closer):
-                raise ValueError
-        if token == "(":
-            return items[0] if len(items) == 1 and after == closer else tuple(items)
-        return dict(items) if token == "{" else items
-
-
-def _atom(token: str) -> Any:
-    if len(token) > 1 and token[-1] in "'\"":
-        if "\\" not in token:
-            return token.removeprefix("u")[1:-1]
-        if not set(re.findall(r"(?s)\\(.)", token)) <= set("\\'\"abfnrtvxuUN0123"):
-            raise ValueError  # `repr` writes no other escape, and Python would warn of it
-        return ast.literal_eval(token)
-    return _WORDS[token] if token in _WORDS else int(token.removesuffix("L"))  # Python 2 wrote longs so
+def _literal(data: bytes, encoding: str) -> Any:
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if _LITERAL.fullmatch(text := data.decode(encoding)):
+            return ast.literal_eval(_LONG_SUFFIX.sub(r"\1", text) if "L" in text else text)
+    raise FormatError(f"the npy header is damaged: {data[:100]!r}")
 
 
 def _interpret(fields: Any, size: int) -> ArrayHeader:

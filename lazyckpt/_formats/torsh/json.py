@@ -45,7 +45,7 @@ def matches(probe: Probe) -> bool:
     if _OPENING.match(head):
         return True
     try:  # another program may have put the keys in another order
-        keys = text.decode_json(probe.read(0, probe.source.size), dict[str, msgspec.Raw], "JSON", python_floats=False)
+        keys = _parse(probe.read(0, probe.source.size), dict[str, msgspec.Raw])
     except FormatError:
         return False
     return "parameters" in keys and "weight_map" not in keys
@@ -68,8 +68,17 @@ def read_index(probe: Probe) -> Index:
     return Index("torsh", records, metadata, remarks=tuple(remarks))
 
 
-def _parse(data: bytes) -> _ModelState:
-    return text.decode_json(data, _ModelState, "ToRSh JSON file", python_floats=False)
+def _parse(data: bytes, schema: Any = _ModelState) -> Any:
+    """Parse with msgspec, which can leave the long lists of numbers as text."""
+    content = text.decode_text(data)
+    try:
+        return msgspec.json.decode(content, type=schema)
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause, _, byte = str(error).rpartition(" (byte ")
+        if not byte[:-1].isdecimal():
+            raise FormatError(f"not a valid ToRSh JSON file: {error}") from None
+        position = len(content.encode()[: int(byte[:-1])].decode(errors="ignore"))
+        raise text.invalid_json("ToRSh JSON file", cause, content, position) from None
 
 
 def _arrays(state: _ModelState) -> list[np.ndarray]:

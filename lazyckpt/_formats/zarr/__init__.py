@@ -172,7 +172,7 @@ class _Hierarchy:
             raise LimitError("the zarr documents unpack to far more than the whole file holds")
         data = bytes(blob.source.read(blob.locate(), blob.size))
         try:
-            document = json.loads(text.decode_text(data))  # which, unlike msgspec, takes the NaN that zarr writes
+            document = json.loads(data)
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{key} is not valid JSON: {error}") from None
         if not isinstance(document, dict):

@@ -20,7 +20,9 @@ class Cursor:
     `head` is the start of the range, if the caller has read it.
     """
 
-    def __init__(self, source: Source, start: int, end: int, count: Callable[[int], None], head: bytes = b"") -> None:
+    def __init__(
+        self, source: Source, start: int, end: int, count: Callable[[int], None] = lambda _: None, head: bytes = b""
+    ) -> None:
         self.source = source
         self.position = start
         self.end = end
@@ -61,6 +63,10 @@ class Cursor:
             if first == self._summed:
                 self._crc, self._summed = zlib.crc32(fresh, self._crc), first + len(fresh)
         return self._data, self._base
+
+    def reset_read_ahead(self) -> None:
+        """Make the next request a small one."""
+        self._read_ahead = 0
 
     def read(self, start: int, length: int) -> bytes:
         """Bytes of the index, without a change of position."""
