@@ -36,7 +36,8 @@ def install_device(submitted: list) -> type:
     """Make "cpu:0" a device that is scheduled as CUDA is, with CUDA's pool. Gives the class of local files."""
     is_release = (Path(lazyckpt.__file__).parent / "_devices").is_dir()
     package = "lazyckpt._devices" if is_release else "lazyckpt._engine.gpu"
-    cuda, table = (importlib.import_module(f"{package}.{name}") for name in ("cuda", "table"))
+    cuda = importlib.import_module(f"{package}.cuda")
+    table = importlib.import_module(f"{package}.table" if is_release else f"{package}.registry")
 
     class Copier(table.Link if is_release else table.DeviceCopier):
         is_async = True
@@ -52,7 +53,7 @@ def install_device(submitted: list) -> type:
 
     setattr(table, "link_to" if is_release else "copier_for", copier_for)
     return importlib.import_module(
-        "lazyckpt._sources.local" if is_release else "lazyckpt._storage.local.files"
+        "lazyckpt._sources.local" if is_release else "lazyckpt._storage.local.file"
     ).LocalFile
 
 

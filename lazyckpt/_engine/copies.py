@@ -34,7 +34,7 @@ class Copy(msgspec.Struct, gc=False):
 class RunCopies(msgspec.Struct, gc=False):
     """Views that are each the same run of bytes of their own record, and an address for each.
 
-    A fast path: with a `Copy` for each, a load of many small tensors takes several times as long.
+    A fast path: with a `Copy` for each, a load of many small tensors takes about twice as long.
     """
 
     views: Sequence[View]

@@ -16,6 +16,7 @@ from lazyckpt._engine.copies import Advance, store
 from lazyckpt._engine.plan import LOCAL_HEADER, Plan, Request
 from lazyckpt._engine.segments import GATHERED, Gather, Segments, SegmentTable
 from lazyckpt._index.view import View
+from lazyckpt._storage.local.file import LocalFile
 from lazyckpt._storage.pages import Scratch, memory_at
 from lazyckpt._storage.source import Source
 
@@ -95,10 +96,17 @@ def _read(request: Request, rows: Segments, owners: Owners, scratch: Scratch) ->
         _scatter(offset, rows, owners, spare)
     elif request.gathers:
         spare = scratch.take(size)
-        source.read_to_addresses(offset, _spans(request, rows.take(rows.address != GATHERED), spare))
+        _read_spans(source, offset, _spans(request, rows.take(rows.address != GATHERED), spare))
         _scatter(offset, rows.take(rows.address == GATHERED), owners, spare)
     else:
-        source.read_to_addresses(offset, _spans(request, rows, scratch.take(size - request.wanted)))
+        _read_spans(source, offset, _spans(request, rows, scratch.take(size - request.wanted)))
+
+
+def _read_spans(source: Source, offset: int, spans: np.ndarray) -> None:
+    if isinstance(source, LocalFile):
+        source.read_to_addresses(offset, spans)
+    else:
+        source.read_into(offset, [memory_at(address, length) for address, length in spans.tolist()])
 
 
 def _spans(request: Request, rows: Segments, spare: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
-"""Ways round the general read path. Each is here because a race in benchmarks/ shows its gain.
+"""Ways round the general read path. The names in brackets are the races in benchmarks/ that time them.
 
-- `run_as_stored`: many tensors are planned as `RunCopies`, with no Python object for each (`small`, `loading`).
+- `run_as_stored`: many tensors are planned as `RunCopies`, with no Python object for each (`small`).
 - `small_run` and `read_run`: one small tensor is read with no plan (`small`).
 - `take_rows`: a list of rows is copied from the page cache (`small`).
-- `mapped` and `paged_in`: the result is a map of the file, and nothing is copied (`loading`, `offloading`).
+- `paged_in`: an offloaded weight is a map of the file, and nothing is copied (`offloading`).
+- `mapped`: the same for `copy=False`, where the caller asks for a map.
 """
 
 import numpy as np
@@ -13,9 +14,10 @@ from lazyckpt._base.errors import blame
 from lazyckpt._base.sizes import MIB
 from lazyckpt._engine import geometry
 from lazyckpt._engine.memory import ALIGNMENT, SMALL
-from lazyckpt._engine.stored import raw, stored_size  # noqa: F401
 from lazyckpt._index.dtypes import DType
+from lazyckpt._index.records import Blob
 from lazyckpt._index.view import View
+from lazyckpt._storage.local.file import LocalFile
 from lazyckpt._storage.pages import memory_at
 
 _MAX_TAKEN = 16 * MIB  # a longer list of rows is worth a plan and its threads
@@ -49,22 +51,26 @@ def read_run(view: View, run: tuple[int, int], address: int) -> None:
     blob = view.record.blob
     assert blob is not None
     try:
-        blob.source.read_small(run[0], memory_at(address, run[1]))
+        if isinstance(blob.source, LocalFile):
+            blob.source.read_small(run[0], memory_at(address, run[1]))
+        else:
+            blob.source.read_into(run[0], [memory_at(address, run[1])])
     except Exception:
         with blame(blob.source.name, view.name):
             raise
+
+
+def _mappable(blob: Blob) -> LocalFile | None:
+    return blob.source if isinstance(blob.source, LocalFile) and blob.source.may_map else None
 
 
 def take_rows(view: View) -> np.ndarray | None:
     """A list of whole rows in their storage dtype, if they can be copied straight from the page cache."""
     record, dtype, blob = view.record, view.record.dtype, view.record.blob
     rows = view.box[0] if view.box else None
-    if (
-        not isinstance(rows, np.ndarray)
-        or blob is None
-        or not blob.source.may_map
-        or dtype.stored != dtype.storage_dtype
-    ):
+    if not isinstance(rows, np.ndarray) or blob is None or dtype.stored != dtype.storage_dtype:
+        return None
+    if not (file := _mappable(blob)):
         return None
     all_rows = replace(view, box=(range(record.shape[0]), *view.box[1:])) if record.shape else view
     nbytes = view.size * dtype.itemsize
@@ -74,7 +80,7 @@ def take_rows(view: View) -> np.ndarray | None:
     start = -block.ctypes.data % ALIGNMENT
     taken = block[start : start + nbytes].reshape(len(rows), -1)
     with blame(blob.source.name, view.name):
-        if not blob.source.take_rows(blob.locate() + record.offset, record.nbytes, rows, taken):
+        if not file.take_rows(blob.locate() + record.offset, record.nbytes, rows, taken):
             return None
     return np.ndarray(view.shape, dtype.storage_dtype, taken)
 
@@ -103,17 +109,19 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
 def paged_in(view: View) -> np.ndarray | None:
     """The view's values in their storage dtype, as a map of their own that is in memory now, if the bytes allow."""
     record, dtype, run = view.record, view.record.dtype, view.run()
-    if run is None or record.blob is None or not record.blob.source.may_map or dtype.stored != dtype.storage_dtype:
+    if run is None or record.blob is None or not (file := _mappable(record.blob)):
+        return None
+    if dtype.stored != dtype.storage_dtype:
         return None
     # The rounding of a matrix product in float32 depends on where its operands lie, so those must lie as copies do.
-    source, alignment = record.blob.source, dtype.itemsize if dtype.itemsize <= 2 else ALIGNMENT
-    with blame(source.name, view.name):
-        data = source.page_in(record.blob.locate() + record.offset + run[0], run[1], alignment)
+    alignment = dtype.itemsize if dtype.itemsize <= 2 else ALIGNMENT
+    with blame(file.name, view.name):
+        data = file.page_in(record.blob.locate() + record.offset + run[0], run[1], alignment)
     return None if data is None else np.ndarray(view.shape, dtype.storage_dtype, data)
 
 
 def check_unchanged(view: View) -> None:
     """Raise if a map of the view might no longer show the bytes that were opened."""
-    if blob := view.record.blob:
+    if (blob := view.record.blob) and isinstance(blob.source, LocalFile):
         with blame(blob.source.name, view.name):
             blob.source.check_maps()

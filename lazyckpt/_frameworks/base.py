@@ -72,10 +72,6 @@ class Framework(ABC):
         The views must differ only in where their records lie, so that the first decides how all are read.
         """
 
-    def order(self, view: View, dtype: DType | None) -> ReadTask:
-        task = self.read_task([view], dtype)
-        return ReadTask(task.copies, lambda: task.finish()[0], task.device_copies, task.runs)
-
     def read_quickly(self, view: View) -> Any:
         """The result as saved, by a fast path, or `None` if it needs a read task."""
         return None

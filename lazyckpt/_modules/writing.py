@@ -15,7 +15,7 @@ from lazyckpt._frameworks.placement import device_of
 from lazyckpt._frameworks.registry import rows_by, tasks_into
 from lazyckpt._frameworks.torch.dtensors import is_distributed, local_part
 from lazyckpt._frameworks.torch.tensors import about_to_be_filled, is_ordinary, parse_device
-from lazyckpt._index.casts import CastRule
+from lazyckpt._index.cast_rule import CastRule
 from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._modules.matching import Write, tie
 from lazyckpt._tensor.tensor import LazyTensor, view_of

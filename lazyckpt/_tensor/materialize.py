@@ -13,7 +13,7 @@ from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import Framework, ReadTask
 from lazyckpt._frameworks.placement import goes_by_name
 from lazyckpt._frameworks.registry import get_framework, kinds_of, rows_by, tasks_into
-from lazyckpt._index.casts import CastRule
+from lazyckpt._index.cast_rule import CastRule
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.view import View
 from lazyckpt._tensor.tensor import LazyTensor

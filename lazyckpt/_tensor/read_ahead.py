@@ -279,5 +279,6 @@ def _cost_of(batch: Sequence[_Prefetched]) -> int:
 
 def _in_memory(view: View, elements: np.ndarray) -> View:
     """The same tensor, with its stored elements at hand."""
-    blob = record_in_memory(as_bytes(elements), view.record.file).blob
+    assert view.record.blob is not None
+    blob = record_in_memory(as_bytes(elements), view.record.blob.source.name).blob
     return View.whole(replace(view.record, blob=blob, offset=0, strides=None), view.name)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._storage.local.files import LocalFile
+from lazyckpt._storage.local.file import LocalFile
 from lazyckpt._storage.pages import Scratch
 from lazyckpt._storage.source import Costs
 from tests.reference import assert_all_same, assert_same, random_tensor

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._storage.local.files import LocalFile
+from lazyckpt._storage.local.file import LocalFile
 from lazyckpt._storage.source import Costs
 from tests.reference import NUMERIC, as_numpy, assert_same, random_tensor
 

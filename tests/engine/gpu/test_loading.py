@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import lazyckpt
 from lazyckpt._engine.gpu import loading, registry
 from lazyckpt._engine.gpu.pool import Buffer, Pool
-from lazyckpt._storage.local.files import LocalFile
+from lazyckpt._storage.local.file import LocalFile
 from tests.engine.gpu.copiers import BUFFERS, LateDeviceCopier, Rig, buffer_size, rig  # noqa: F401
 from tests.engine.gpu.simulation import Work
 from tests.reference import NUMERIC, PACKED, assert_all_same, assert_same, on_host, random_tensor, rezip
