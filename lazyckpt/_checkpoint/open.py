@@ -6,7 +6,8 @@ from typing import Any
 
 from lazyckpt._base.limits import Limits
 from lazyckpt._base.sizes import parse_size
-from lazyckpt._checkpoint.checkpoint import Checkpoint, Provenance
+from lazyckpt._checkpoint.checkpoint import Checkpoint, from_index
+from lazyckpt._checkpoint.table import Provenance
 from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.opening import open_index, open_source
 from lazyckpt._index.records import Index
@@ -46,7 +47,7 @@ def open(
     limits = limits or Limits()
     try:
         target, index = open_source(source, open_state, limits, format)
-        return Checkpoint._opened(index, _provenance(target, index, limits))
+        return checkpoint_of(target, index, limits)
     except BaseException:
         open_state.close()
         raise
@@ -60,9 +61,9 @@ def new_open_state(
     direct_io: bool | None = None,
     read_ahead: int | str = READ_AHEAD,
 ) -> OpenState:
-    """From those options of `open` that are about storage."""
-    most_ahead = 0 if read_ahead in (0, "0") else parse_size(read_ahead)
-    open_state = OpenState(mmap, storage_options, direct_io=direct_io, read_ahead=most_ahead)
+    """Make the state that a checkpoint's files share, from the storage options of `open`."""
+    max_ahead = 0 if read_ahead in (0, "0") else parse_size(read_ahead)
+    open_state = OpenState(mmap, storage_options, direct_io=direct_io, read_ahead=max_ahead)
     if cache is not None:
         from lazyckpt._storage.cache.ranges import cache_at
 
@@ -72,11 +73,11 @@ def new_open_state(
 
 
 def open_target(target: Location | Source | ShardSet, limits: Limits, format: str | None = None) -> Checkpoint:
-    """`open`, for a source that has been resolved."""
-    index = open_index(target, limits, format)
-    return Checkpoint._opened(index, _provenance(target, index, limits))
+    """Open a source that has been resolved."""
+    return checkpoint_of(target, open_index(target, limits, format), limits)
 
 
-def _provenance(target: Location | Source | ShardSet, index: Index, limits: Limits) -> Provenance:
+def checkpoint_of(target: Location | Source | ShardSet, index: Index, limits: Limits) -> Checkpoint:
+    """The checkpoint of a source whose index has been read."""
     location = index.folder or (target if isinstance(target, Location) else None)
-    return Provenance(target.name, limits, target.open_state, location)
+    return from_index(index, Provenance(target.name, limits, target.open_state, location))

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from lazyckpt._base.limits import Limits
 from lazyckpt._base.warnings import collected, warn
-from lazyckpt._checkpoint.checkpoint import Checkpoint, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import CACHE_SIZE, new_open_state, open, open_target
 from lazyckpt._checkpoint.patterns import Pattern
 from lazyckpt._convert import companions, configs
@@ -168,7 +168,7 @@ def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | Lo
     if _is_folder(location):
         return location
     checkpoint = open_target(location, limits)
-    inner = provenance_of(checkpoint).location
+    inner = table_of(checkpoint).provenance.location
     return checkpoint if inner is None or inner is location else inner
 
 
@@ -187,7 +187,7 @@ def _parts(
 ) -> tuple[list[Weights], dict[str, Source], dict[str, str]]:
     """The checkpoints to convert, the files to copy, and what of a folder is left out."""
     if isinstance(source, Checkpoint):
-        location = provenance_of(source).location
+        location = table_of(source).provenance.location
         return [Weights(source, location.basename if location else "")], {}, {}
     if not destination.is_in_folder:
         return [Weights(root := open_target(source, limits), "")], {}, models_beside(root, source)

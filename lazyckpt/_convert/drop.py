@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, part_of, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of, with_table
 from lazyckpt._checkpoint.patterns import UnknownName
 from lazyckpt._tree.nodes import NAMESPACES, children, is_tensor, keyed_items, labelled, named_groups
 from lazyckpt._tree.values import Opaque
@@ -28,12 +28,12 @@ def without(checkpoint: Checkpoint, paths: str | Iterable[str]) -> Checkpoint:
         path = path.removesuffix(".")
         below = (path + ".", path.removesuffix("/") + "/")
         kept = [name for name in checkpoint if name != path and not name.startswith(below)]
-        tree = index_of(checkpoint).tree
+        tree = table_of(checkpoint).index.tree
         rest = tree if tree is msgspec.UNSET else _without(tree, path, {})
         if rest is tree and len(kept) == len(checkpoint):
             known = [*(label for label, _ in children(tree) or ()), *checkpoint]
-            raise UnknownName(path, f"{provenance_of(checkpoint).name} has no {path!r} to drop", known)
-        checkpoint = part_of(checkpoint, kept, rest)
+            raise UnknownName(path, f"{table_of(checkpoint).provenance.name} has no {path!r} to drop", known)
+        checkpoint = with_table(checkpoint, table_of(checkpoint).subset(kept, rest))
     return checkpoint
 
 

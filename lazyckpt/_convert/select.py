@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt._base.warnings import warn
-from lazyckpt._checkpoint.checkpoint import Checkpoint, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.patterns import Pattern
 from lazyckpt._convert import drop as dropping
 from lazyckpt._convert import prune
@@ -35,7 +35,7 @@ def choose(
 ) -> tuple[Checkpoint | TreeOf, dict[str, str]]:
     """What to save, and what that leaves out."""
     under, drop, select, exclude, rename = choice
-    provenance = provenance_of(root)
+    provenance = table_of(root).provenance
     scope = dropping.without(root.under(under), drop)
     if select or exclude or rename or options.shard_size or not _keeps_tree(root, output_format):
         if options.keep_objects:

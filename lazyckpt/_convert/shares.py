@@ -2,11 +2,11 @@
 
 import posixpath
 
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 
 
 def refuse_share(checkpoint: Checkpoint) -> None:
-    name = provenance_of(checkpoint).name
+    name = table_of(checkpoint).provenance.name
     if kind := _kind_of_share(checkpoint, name):
         raise ValueError(
             f"{name} holds only one rank's share of {kind}; convert its folder to get the whole tensors, "
@@ -15,7 +15,7 @@ def refuse_share(checkpoint: Checkpoint) -> None:
 
 
 def _kind_of_share(checkpoint: Checkpoint, name: str) -> str | None:
-    index = index_of(checkpoint)
+    index = table_of(checkpoint).index
     if "DCP_SHARDING_INFO" in index.metadata and posixpath.basename(name).startswith("shard-"):
         return "a distributed checkpoint"
     if index.format not in ("torch-zip", "sharded"):

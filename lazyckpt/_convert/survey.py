@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lazyckpt._base.errors import CheckpointError, FormatError, blame
 from lazyckpt._base.limits import Limits
 from lazyckpt._base.sizes import MIB
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, shards_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import open_target
 from lazyckpt._formats import downloads, filenames, folders, numbered
 from lazyckpt._formats.filenames import WeightsName
@@ -176,7 +176,7 @@ class Survey:
     def _files_of(self, weights: Weights, listing: Mapping[str, Location]) -> set[str]:
         checkpoint = weights.checkpoint
         assert checkpoint.format is not None
-        used = {shard.location.name for shard in shards_of(checkpoint)}
+        used = {shard.location.name for shard in table_of(checkpoint).shards()}
         names = {weights.entry}
         if not used and (not weights.entry or FORMATS[checkpoint.format].is_split or checkpoint.format == "pt-loader"):
             records = map(record_of, checkpoint.values())
@@ -217,7 +217,7 @@ class Survey:
         return None
 
     def _why_not_checkpoint(self, other: Checkpoint, beside: list[Weights]) -> str | None:
-        if folders.is_optimizer(index_of(other)):
+        if folders.is_optimizer(table_of(other).index):
             return _STATE
         if any(_shapes(other) == _shapes(weights.checkpoint) for weights in beside):
             return "other weights of the same names and shapes"

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import lazyckpt
+from lazyckpt._checkpoint.checkpoint import table_of
 from tests.reference import assert_all_same, assert_same
 
 
@@ -120,7 +121,7 @@ def test_nothing_is_written_before_all_is_checked(saved, trained, change, cause)
 
 def test_partial_loads_read_only_what_fits(saved, trained):
     checkpoint = lazyckpt.open(saved({"head.bias": trained.head.bias, "big": torch.ones(500_000), "epoch": 3}))
-    expected = Model().load_state_dict(torch.load(checkpoint._provenance.name), strict=False)
+    expected = Model().load_state_dict(torch.load(table_of(checkpoint).provenance.name), strict=False)
     model = on_meta(Model)
     result = checkpoint.load_into(model, strict=False)
     assert result[:2] == tuple(expected)

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from lazyckpt._base.limits import Limits
 from lazyckpt._base.threads import run_parallel
-from lazyckpt._checkpoint.checkpoint import Checkpoint, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import new_open_state, open, open_target
 from lazyckpt._formats.detection import CONCURRENT_FILES, recognise
 from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
@@ -58,12 +58,12 @@ class ModelFolder:
             target = location_of(os.fsdecode(source), new_open_state(**storage))
             self._target, self.name, self._open_state = target, target.name, target.open_state
             if _is_archive(target, self._limits):
-                self._target = provenance_of(open_target(target, self._limits)).location
+                self._target = table_of(open_target(target, self._limits)).provenance.location
         else:
             if isinstance(source, Checkpoint) and options:
                 raise TypeError(f"the checkpoint is open already, so pass {min(options)}= to lazyckpt.open")
             self._checkpoint = source if isinstance(source, Checkpoint) else open(source, **options)
-            provenance = provenance_of(self._checkpoint)
+            provenance = table_of(self._checkpoint).provenance
             self._target, self.name = provenance.location, provenance.name
             self._open_state = None if source is self._checkpoint else provenance.open_state
         self._is_folder = self._names_a_folder()
