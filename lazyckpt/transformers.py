@@ -24,22 +24,22 @@ def from_pretrained(
     unquantized model of a quantized checkpoint. `options` are those of `lazyckpt.open` and of `cls.from_pretrained`.
     """
     transformers = _require("transformers", "transformers")
-    from lazyckpt._integrations.transformers.folder import ModelFolder
+    from lazyckpt._integrations.transformers.source import ModelSource
 
     if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
         raise TypeError(f"expected a class of transformers, such as AutoModel, and then the source; not {cls!r}")
     open_options = _take_open_options(source, options)
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # for `None`, transformers would ask
-    with ModelFolder(source, options.pop("subfolder", None) or "", open_options) as folder:
+    with ModelSource(source, options.pop("subfolder", None) or "", open_options) as opened:
         if issubclass(cls, transformers.PreTrainedModel) or hasattr(cls, "from_config"):
             from lazyckpt._integrations.transformers.loading import load_model
 
-            return load_model(cls, folder, offload, dequantize, open_options, options)
+            return load_model(cls, opened, offload, dequantize, open_options, options)
         if offload is not None or dequantize:
             raise TypeError(f"offload= and dequantize= are for models, and {cls.__name__} is not one")
         from lazyckpt._integrations.transformers.tokenizer import load_small
 
-        return load_small(cls, folder, options)
+        return load_small(cls, opened, options)
 
 
 def _take_open_options(source: _Any, options: dict[str, _Any]) -> dict[str, _Any]:

@@ -18,8 +18,9 @@ from lazyckpt._convert import companions, configs
 from lazyckpt._convert.folder import write_folder
 from lazyckpt._convert.select import Choice, Rename, as_tuple, choose
 from lazyckpt._convert.shares import refuse_share
-from lazyckpt._convert.survey import Survey, Weights, models_beside
-from lazyckpt._convert.transform import Computing
+from lazyckpt._convert.weights import Inputs, Weights, of_checkpoint, of_default, of_folder
+from lazyckpt._model.folder import ModelFolder
+from lazyckpt._convert.transform import Transform
 from lazyckpt._engine.checksums import check_file
 from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
 from lazyckpt._formats.registry import OutputFormat, output_format_by_extension
@@ -113,7 +114,7 @@ def convert(
         progress=progress,
     )
     with collected() as messages, ExitStack() as opened:
-        found: Checkpoint | Location  # a folder is not opened yet, since it may hold several checkpoints
+        found: Checkpoint | ModelFolder  # a folder is not opened yet, since it may hold several checkpoints
         if isinstance(source, Checkpoint):
             if limits is not None or cache is not None:
                 raise ValueError("the source is already open; give limits and cache to lazyckpt.open")
@@ -126,27 +127,27 @@ def convert(
         else:
             found = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
             opened.enter_context(found)
-        from_folder = isinstance(found, Location)
+        from_folder = isinstance(found, ModelFolder)
         if _means_a_new_folder(dest, format, from_folder):
             dest += "/"
         destination = locate(dest, format, dest_options, keeps_format=not from_folder)
-        weights, files, left_out = _parts(found, destination, limits or Limits(), choice, dtype, lora is not None)
+        weights, files, left_out = _inputs(found, destination, limits or Limits(), choice, dtype, lora is not None)
         for file in files.values() if check and not dry_run else ():
             check_file(file)
-        computing = Computing(dequantize, lora, dtype)
-        weights = computing.chosen(weights, left_out)
+        transform = Transform(dequantize, lora, dtype)
+        weights = transform.chosen(weights, left_out)
 
         # Everything is planned, and so checked, before anything is written.
         plans: list[SavePlan] = []
         for each, place in zip(weights, _places(weights, files, destination, from_folder)):
-            contents, own_options, lost = _prepare(each, choice, computing, destination.output_format, options)
+            contents, own_options, lost = _prepare(each, choice, transform, destination.output_format, options)
             left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
             if destination.is_in_folder:
                 plans.append(FilesPlan(contents, place, own_options))
             else:
                 plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
             messages += plans[-1].warnings
-        files = configs.edited(computing.files(files, weights, left_out), weights, configs.edits_for(dtype))
+        files = configs.edited(transform.files(files, weights, left_out), weights, configs.edits_for(dtype))
         if files or len(plans) > 1:
             _refuse_clashes(plans, files, destination)
         wanted = companions.plan(files, destination.folder, overwrite)
@@ -163,48 +164,36 @@ def convert(
     return Conversion(name, written, left_out, messages)
 
 
-def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | Location:
+def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | ModelFolder:
     """An archive of a model's folder counts as that folder."""
-    if _is_folder(location):
-        return location
+    if location.is_dir():
+        return ModelFolder(location)
     checkpoint = open_target(location, limits)
     inner = table_of(checkpoint).provenance.location
-    return checkpoint if inner is None or inner is location else inner
+    return checkpoint if inner is None or inner is location else ModelFolder(inner)
 
 
-def _is_folder(location: Location) -> bool:
-    try:
-        location.open()
-    except IsADirectoryError:
-        return True
-    except FileNotFoundError:
-        pass  # opening it as a checkpoint gives the better message
-    return False
-
-
-def _parts(
-    source: Checkpoint | Location, destination: Destination, limits: Limits, choice: Choice, dtype: Any, merges: bool
-) -> tuple[list[Weights], dict[str, Source], dict[str, str]]:
-    """The checkpoints to convert, the files to copy, and what of a folder is left out."""
+def _inputs(
+    source: Checkpoint | ModelFolder, destination: Destination, limits: Limits, choice: Choice, dtype: Any, merges: bool
+) -> Inputs:
     if isinstance(source, Checkpoint):
-        location = table_of(source).provenance.location
-        return [Weights(source, location.basename if location else "")], {}, {}
+        return of_checkpoint(source)
     if not destination.is_in_folder:
-        return [Weights(root := open_target(source, limits), "")], {}, models_beside(root, source)
-    survey = Survey(source, destination.folder, limits, is_cast=dtype is not None, is_partial=any(choice) or merges)
-    if any(choice) and not any(each.is_main for each in survey.weights):
-        paths = ", ".join(each.path for each in survey.weights)
-        raise ValueError(f"{source.name} holds several models, so tensors cannot be chosen; name one of {paths}")
-    return survey.weights, survey.files, survey.left_out
+        return of_default(source, limits)
+    weights, files, left_out = of_folder(source, destination.folder, limits, dtype is not None, any(choice) or merges)
+    if any(choice) and not any(each.is_main for each in weights):
+        name, paths = source.location.name, ", ".join(each.path for each in weights)
+        raise ValueError(f"{name} holds several models, so tensors cannot be chosen; name one of {paths}")
+    return weights, files, left_out
 
 
 def _prepare(
-    weights: Weights, choice: Choice, computing: Computing, output_format: OutputFormat, options: Options
+    weights: Weights, choice: Choice, transform: Transform, output_format: OutputFormat, options: Options
 ) -> tuple[Checkpoint | TreeOf, Options, dict[str, str]]:
     """What to save of one checkpoint, the options with its metadata, and what is left out."""
     if not options.keep_objects:  # with which it stays recognisable as a share
         refuse_share(weights.checkpoint)
-    root, choice, left_out = computing.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
+    root, choice, left_out = transform.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
     contents, not_chosen = choose(root, choice, output_format, options)
     chosen = contents.checkpoint if isinstance(contents, TreeOf) else contents
     metadata = carried_metadata(chosen, output_format)

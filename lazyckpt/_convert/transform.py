@@ -9,26 +9,27 @@ from lazyckpt._base.warnings import warn
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._convert import configs, drop, prune
 from lazyckpt._convert.select import Choice
-from lazyckpt._convert.survey import Weights
+from lazyckpt._convert.weights import Weights
 from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._index.cast_rule import is_wide_float
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.records import Record
 from lazyckpt._storage.source import Source
 from lazyckpt._tensor.tensor import record_of
-from lazyckpt._weights.config import QUANTIZER_FILES, without_quantization
-from lazyckpt._weights.lora.merging import ADAPTER_CONFIG, EMBEDDING, HEAD
+from lazyckpt._model.config import Edit, untied, with_vocabulary_size, without_quantization
+from lazyckpt._model.names import ADAPTER_CONFIG, QUANTIZER_FILES
+from lazyckpt._weights.lora.merging import EMBEDDING, HEAD
 
 _ADAPTER = "an adapter, which would be applied on top of the merged one"
 
 
-class Computing:
+class Transform:
     def __init__(self, dequantize: bool, lora: Any, dtype: Any) -> None:
         self._dequantize, self._lora = dequantize, lora
         single = CastRule(dtype).single
         # Where a cast follows, it gets values that have not been rounded yet.
         self._dtype = "bfloat16" if dtype is None else single.name if single and is_wide_float(single) else "float32"
-        self._merge_edits: list[configs.Edit] = []
+        self._merge_edits: list[Edit] = []
 
     def chosen(self, weights: list[Weights], left_out: dict[str, str]) -> list[Weights]:
         """Without an adapter that lies beside a merged model, since transformers would apply that once more."""
@@ -71,12 +72,13 @@ class Computing:
     def _note_merge(self, base: Mapping[str, Record], merged: Mapping[str, Record]) -> None:
         changed = [name for name, record in merged.items() if base.get(name) is not record]
         if any(map(HEAD.fullmatch, merged)) and any(HEAD.fullmatch(n) or EMBEDDING.fullmatch(n) for n in changed):
-            self._merge_edits.append(_untied)
+            self._merge_edits.append(untied)
         for name in changed:
             if name in base and base[name].shape == merged[name].shape:
                 continue
             if name in base and EMBEDDING.fullmatch(name):
-                self._merge_edits.append(partial(_resized, old=base[name].shape[0], new=merged[name].shape[0]))
+                old, new = base[name].shape[0], merged[name].shape[0]
+                self._merge_edits.append(partial(with_vocabulary_size, old=old, new=new))
             elif not HEAD.fullmatch(name):
                 message = (
                     f"the adapter brings a new {name!r}; the model's class and labels in config.json may not fit it"
@@ -86,18 +88,3 @@ class Computing:
 
 def _records(checkpoint: Checkpoint) -> dict[str, Record]:
     return {name: record_of(tensor) for name, tensor in checkpoint.items()}
-
-
-def _untied(config: configs.Config) -> configs.Config:
-    """An absent key may mean that the head is tied."""
-    changed = {**config, "tie_word_embeddings": False}
-    if isinstance(config.get("text_config"), dict):
-        changed["text_config"] = _untied(config["text_config"])
-    return changed
-
-
-def _resized(config: configs.Config, old: int, new: int) -> configs.Config:
-    changed = {**config, "vocab_size": new} if config.get("vocab_size") == old else dict(config)
-    if isinstance(config.get("text_config"), dict):
-        changed["text_config"] = _resized(config["text_config"], old, new)
-    return changed

@@ -3,22 +3,36 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class FileKind(Enum):
+    WEIGHTS = auto()
+    PICKLE = auto()  # weights, or any other object
+    DATA = auto()  # a rarer format, an archive or a compressed file
+    MANIFEST = auto()  # a manifest of weights, or any other YAML
+    SETTINGS = auto()  # a config, or a part of a tokenizer or processor
+    DOCUMENT = auto()  # for people, or code
+
+
+#: The package's one table of the extensions in a model's folder.
+_EXTENSIONS = {
+    FileKind.WEIGHTS: "safetensors sft bin pt pth ckpt gguf npz mega torsh h5 keras msgpack onnx onnx_data ot tflite "
+    "nemo",
+    FileKind.PICKLE: "pkl",
+    FileKind.DATA: "npy mts hdf5 hdf pickle joblib dill distcp pt2 ptl pte jit torchscript ggml llamafile pb ort "
+    "engine plan mlmodel mlpackage pdparams flax zip tar tgz gz bz2 xz zst lz4 7z rar",
+    FileKind.MANIFEST: "yaml yml",
+    FileKind.SETTINGS: "json txt jinja model spm tiktoken codes tokenizer vocab bpe src",
+    FileKind.DOCUMENT: "md py png jpg log",
+}
+_KINDS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
 
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _ADAPTER_STEM = "adapter_model"
-_EXTENSIONS = ("safetensors", "bin")
+_STANDARD_EXTENSIONS = ("safetensors", "bin")
 
 _INDEX = re.compile(r"(?P<file>.+)\.index(?:\.(?P<variant>[^.]+))?\.json", re.IGNORECASE)
-_WEIGHTS = re.compile(
-    r".+\.(safetensors|sft|bin|pt|pth|ckpt|pkl|gguf|npz|mega|torsh|h5|keras|msgpack|onnx|onnx_data|ot|tflite|nemo)",
-    re.IGNORECASE,
-)
-# Files of other formats, archives and compressed files, beyond those of `_WEIGHTS`.
-_OTHER_FILE = re.compile(
-    r".+\.(npy|mts|hdf5|hdf|pickle|joblib|dill|distcp|pt2|ptl|pte|jit|torchscript|ggml|llamafile|pb|ort|engine|plan"
-    r"|mlmodel|mlpackage|pdparams|flax|ya?ml|zip|tar|tgz|gz|bz2|xz|zst|lz4|7z|rar)",
-    re.IGNORECASE,
-)
 # What the trainers of transformers, accelerate and DeepSpeed save beside a model, to resume from.
 _TRAINING_STATE = re.compile(
     r"(optimizer|optim|(lr_)?scheduler|(grad_)?scaler|sampler|rng_state|random_states|dl_state_dict|training_args"
@@ -49,7 +63,7 @@ class WeightsName:
 
     @property
     def is_standard(self) -> bool:
-        return self.stem in (*_MODEL_STEMS, _ADAPTER_STEM) and self.extension in _EXTENSIONS
+        return self.stem in (*_MODEL_STEMS, _ADAPTER_STEM) and self.extension in _STANDARD_EXTENSIONS
 
     @property
     def is_adapter(self) -> bool:
@@ -81,7 +95,7 @@ def indexed_file(name: str) -> str | None:
 def names_by_rank(variant: str = "", adapter: bool = False) -> list[str]:
     """The standard names of one set of weights, in the order in which readers look for them."""
     stems = (_ADAPTER_STEM,) if adapter else _MODEL_STEMS
-    choices = [WeightsName(stem, variant, extension) for extension in _EXTENSIONS for stem in stems]
+    choices = [WeightsName(stem, variant, extension) for extension in _STANDARD_EXTENSIONS for stem in stems]
     return [name for choice in choices for name in (choice.file, choice.index)]
 
 
@@ -125,14 +139,29 @@ def preferred_to(entry: str, names: Collection[str], is_default: bool) -> list[s
     return [name for name in preferred if name in names]
 
 
+def kind_of(name: str) -> FileKind | None:
+    """The kind of file that a name's extension stands for, if the extension is known."""
+    stem, _, extension = name.rpartition(".")
+    return _KINDS.get(extension.lower()) if stem else None
+
+
+def extensions_of(kind: FileKind) -> list[str]:
+    return _EXTENSIONS[kind].split()
+
+
 def is_training_state(name: str) -> bool:
     return _TRAINING_STATE.fullmatch(name) is not None
 
 
 def looks_like_a_file(name: str) -> bool:
     """Whether the extension is that of weights or an archive, as against the end of a folder's `Qwen2.5-0.5B`."""
-    return bool(_WEIGHTS.fullmatch(name) or _OTHER_FILE.fullmatch(name))
+    return kind_of(name) in (FileKind.WEIGHTS, FileKind.PICKLE, FileKind.DATA, FileKind.MANIFEST)
 
 
 def looks_like_weights(name: str) -> bool:
-    return _WEIGHTS.fullmatch(indexed_file(name) or name) is not None and not is_training_state(name)
+    return kind_of(indexed_file(name) or name) in (FileKind.WEIGHTS, FileKind.PICKLE) and not is_training_state(name)
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file is hidden, or is of a kind that goes with weights. Skipping these saves a read of each."""
+    return name.startswith(".") or kind_of(name) in (FileKind.MANIFEST, FileKind.SETTINGS, FileKind.DOCUMENT)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from lazyckpt._base.errors import CheckpointError, FormatError
 from lazyckpt._base.limits import Limits
+from lazyckpt._base.messages import listed
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats import downloads, filenames, numbered, sharded, unsupported
 from lazyckpt._formats.detection import CONCURRENT_FILES, enforce_tensor_limits, read_index, recognise
@@ -15,10 +16,8 @@ from lazyckpt._index.records import Index
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
 
-# What else a model's folder holds. Passing these over saves a read of each.
-_COMPANIONS = (".json", ".md", ".txt", ".py", ".yaml", ".yml", ".jinja", ".model", ".png", ".jpg", ".log")
-_MOST_SHOWN = 20  # names in a message
-_MOST_SEARCHED = 64  # sub-folders of one depth, for a message
+_MAX_SHOWN = 20  # names in a message
+_MAX_SEARCHED = 64  # sub-folders of one depth, for a message
 _DEEPEST_SEARCH = 2  # as in checkpoint-100/unet
 
 
@@ -66,7 +65,7 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
     names = [name for name in filenames.standard_names(names) if isinstance(entries[name], ShardSet)][:1] or names
     if len(names) > 1:
         raise FormatError(
-            f"the folder has several checkpoints and none under a standard name: {_listed(names)}; "
+            f"the folder has several checkpoints and none under a standard name: {listed(names, _MAX_SHOWN)}; "
             "name one, or pass a list of them if they are shards"
         )
     entry = entries[names[0]]
@@ -133,7 +132,7 @@ def checkpoints(
     secondary: list[tuple[str, Probe, str]] = []
     for name, location in unnamed.items():
         is_state = filenames.is_training_state(sets[name].whole.file if name in sets else name)
-        if _is_companion(name) or (is_state and not with_training_state):
+        if filenames.is_companion(name) or (is_state and not with_training_state):
             continue
         if name in sets and found and sets.get(found[-1]) is sets[name]:
             continue
@@ -154,16 +153,12 @@ def checkpoints(
     return {**numbered.by_entry(sets[name] for name in found if name in sets), **files}
 
 
-def _is_companion(name: str) -> bool:
-    return name.startswith(".") or name.lower().endswith(_COMPANIONS)
-
-
 def no_checkpoint(
     folder: Location, listing: Mapping[str, Location], limits: Limits, noun: str = "folder"
 ) -> NoCheckpoint:
     """The error for a folder that has none, with whatever may explain that."""
-    message = f"the {noun} has no checkpoint; it holds {_listed(list(listing)) or 'nothing'}"
-    for name in (name for name in listing if not _is_companion(name)):
+    message = f"the {noun} has no checkpoint; it holds {listed(listing, _MAX_SHOWN) or 'nothing'}"
+    for name in (name for name in listing if not filenames.is_companion(name)):
         with suppress(IsADirectoryError, FileNotFoundError, CheckpointError):
             if cause := unsupported.identify(Probe(listing[name].open(), limits)):
                 message += f". As for {listing[name].name}, {cause}"
@@ -171,7 +166,7 @@ def no_checkpoint(
     if states := [name for name in listing if filenames.is_training_state(name)]:
         message += f". Training state, such as {states[0]}, opens only by its own name"
     if within := models_within(folder):
-        message += f". These sub-folders hold models, so name one of them: {_listed(within)}"
+        message += f". These sub-folders hold models, so name one of them: {listed(within, _MAX_SHOWN)}"
     return NoCheckpoint(message)
 
 
@@ -198,7 +193,7 @@ def models_within(folder: Location) -> list[str]:
     for _ in range(_DEEPEST_SEARCH + 1):
         seen = run_parallel(look, paths, CONCURRENT_FILES)
         found += [path for path, (holds_one, _) in zip(paths, seen) if holds_one]
-        paths = [path for _, within in seen for path in within][:_MOST_SEARCHED]
+        paths = [path for _, within in seen for path in within][:_MAX_SEARCHED]
     return found
 
 
@@ -207,8 +202,3 @@ def folder_format(folder: Location) -> str | None:
     listing = folder.listing()
     formats = (each for each in FORMATS.values() if each.is_folder)
     return next((each.name for each in formats if each.reader.matches_folder(folder, listing)), None)
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_MOST_SHOWN])
-    return f"{shown} and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else shown

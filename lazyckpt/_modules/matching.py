@@ -12,7 +12,8 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.overrides import TorchFunctionMode
 
 from lazyckpt._frameworks.torch.tensors import is_ordinary
-from lazyckpt._modules.state import LazyProxy, is_dense_in_torch, read_kept, stand_in, with_values
+from lazyckpt._modules.state import is_dense_in_torch, read_kept, stand_in
+from lazyckpt._modules.unread import Unread, with_values
 from lazyckpt._tensor.tensor import LazyTensor, record_of
 from lazyckpt._tree.copying import Rebuilder, copy_with_leaves
 
@@ -237,8 +238,8 @@ class Matcher(TorchFunctionMode):
             self._names = {id(tensor): name for name, tensor in own_tensors(self._module)}
         if id(target) not in self._names or getattr(source, "shape", None) != target.shape or id(source) in self.writes:
             return False
-        if isinstance(source, LazyProxy):
-            source = source.read() if source.cell else source.lazy
+        if isinstance(source, Unread):
+            source = source.read() if source.is_read else source.lazy
         self.writes.pop(id(target), None)
         self.writes[id(target)] = Write(self._prefix + self._names[id(target)], target, source)
         return True

@@ -9,48 +9,11 @@ from torch.nn import Module, Parameter
 from lazyckpt._frameworks.registry import get_framework
 from lazyckpt._frameworks.torch.tensors import has_own_form
 from lazyckpt._index.records import Record
+from lazyckpt._modules.unread import Unread
 from lazyckpt._tensor.tensor import LazyTensor, read_one, record_of
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.nodes import children
 from lazyckpt._tree.walk import walk
-
-
-class LazyProxy(torch.Tensor):
-    """A lazy tensor that passes for a real one. It is read if a hook computes with it."""
-
-    lazy: LazyTensor
-    cell: list[torch.Tensor]  # its values once they are read, shared with its aliases: a hook may change them
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, lazy: LazyTensor, cell: list[torch.Tensor] | None = None) -> "LazyProxy":
-        dtype = getattr(torch, record_of(lazy).dtype.name)
-        self = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=dtype, device=torch.device("cpu"))
-        self.lazy, self.cell = lazy, [] if cell is None else cell
-        return self
-
-    def read(self) -> torch.Tensor:
-        if not self.cell:
-            self.cell.append(read_one(self.lazy, get_framework("torch", resizable=True)))
-        return self.cell[0]
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.read().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.read().tolist()
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is torch.ops.aten.detach.default:
-            return LazyProxy(args[0].lazy, args[0].cell)
-        args, kwargs = with_values((args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
-def with_values(structure: Any) -> Any:
-    return Rebuilder(lambda leaf: leaf.read() if isinstance(leaf, LazyProxy) else leaf)(structure)
 
 
 def is_dense_in_torch(record: Record) -> bool:
@@ -61,7 +24,7 @@ def stand_in(lazy: LazyTensor) -> Any:
     """What a module's own code is given for a lazy tensor."""
     record = record_of(lazy)
     if is_dense_in_torch(record):
-        return LazyProxy(lazy)
+        return Unread.read_on_use(lazy)
     # Modules ask sparse and quantized tensors for what no stand-in has.
     return lazy.torch() if record.dtype.in_torch and has_own_form(record) else lazy
 
@@ -115,6 +78,6 @@ def read_kept(module: Module) -> None:
     """Hooks may have stored stand-ins in the module. Put real tensors there."""
     for holder in (module._parameters, module._buffers, vars(module)):
         for name, value in holder.items():
-            if isinstance(value, LazyProxy):
+            if isinstance(value, Unread):
                 is_parameter = holder is module._parameters
                 holder[name] = Parameter(value.read(), value.requires_grad) if is_parameter else value.read()  # type: ignore[assignment]

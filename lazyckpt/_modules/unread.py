@@ -1,4 +1,4 @@
-"""Tensors that note what transformers does to them, so that their values can be read afterwards, all together."""
+"""The lazy subclass of `torch.Tensor`. It lets a library's loading code run first, and all the reads follow at once."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -30,19 +30,21 @@ def _read(lazy: LazyTensor, dtype: torch.dtype, device: torch.device) -> torch.T
 
 
 @dataclass(eq=False)
-class Memory:
-    """What a tensor and its views share. It is read only if something computes with one of them."""
+class UnreadStorage:
+    """The memory that a tensor and its views share. It is read only if something computes with one of them."""
 
     lazy: LazyTensor
     values: torch.Tensor | None = None
+    #: Whether shape operations, copies and casts are put off. If not, everything but `detach` reads.
+    defers: bool = True
 
 
 class Unread(torch.Tensor):
-    """Passes for a real tensor. Shape operations, copies and casts give others like it, and all else reads it."""
+    """A stand-in for a real tensor. Shape operations, copies and casts give another `Unread`, and all else reads."""
 
-    #: Its elements, in the type that they are stored in. The cast to `dtype` is left to the read.
+    #: The elements, in their stored dtype. The cast to `dtype` is left to the read.
     lazy: LazyTensor
-    memory: Memory
+    memory: UnreadStorage
     #: Gives this tensor from the values of its memory, of which it may be a view.
     replay: Callable[[torch.Tensor], torch.Tensor]
 
@@ -55,13 +57,20 @@ class Unread(torch.Tensor):
         dtype = dtype or getattr(torch, record_of(lazy).dtype.name)
         with torch.inference_mode(False):  # torch would refuse an inference tensor as the view of an ordinary one
             self = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=dtype, device=device, **layout)
-        self.lazy, self.memory, self.replay = lazy, Memory(lazy), lambda values: values
+        self.lazy, self.memory, self.replay = lazy, UnreadStorage(lazy), lambda values: values
         return self
 
     def __init__(
         self, lazy: LazyTensor, dtype: torch.dtype | None = None, device: torch.device = _CPU, **layout: Any
     ) -> None:
         pass
+
+    @classmethod
+    def read_on_use(cls, lazy: LazyTensor) -> "Unread":
+        """Make a tensor whose operations give real tensors, for code that may keep a result where nobody can find it."""
+        self = cls(lazy)
+        self.memory.defers = False
+        return self
 
     @property
     def is_read(self) -> bool:
@@ -73,7 +82,7 @@ class Unread(torch.Tensor):
         return _cast(self.lazy, self.dtype)
 
     def foreign_attributes(self) -> dict[str, Any]:
-        """What transformers has noted on it."""
+        """The attributes that other code, such as transformers, has set on the tensor."""
         return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
 
     def read(self) -> torch.Tensor:
@@ -103,7 +112,7 @@ class Unread(torch.Tensor):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         values = values.read() if isinstance(values, Unread) else values.detach()
-        self.memory, self.replay = Memory(self.lazy, values), lambda values: values
+        self.memory, self.replay = UnreadStorage(self.lazy, values), lambda values: values
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Unread({self.lazy!r}, dtype={self.dtype})"
@@ -112,12 +121,18 @@ class Unread(torch.Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         inputs = args[0] if args and isinstance(args[0], list | tuple) else args[:1]
-        if inputs and all(isinstance(each, Unread) and not each.is_read for each in inputs):
+        is_detach = function is aten.detach.default
+        if inputs and all(isinstance(t, Unread) and not t.is_read and (t.memory.defers or is_detach) for t in inputs):
             result = _without_reading(function, args, kwargs)
             if result is not NotImplemented:
                 return result
-        args, kwargs = Rebuilder(lambda leaf: leaf.read() if isinstance(leaf, Unread) else leaf)((args, kwargs))
+        args, kwargs = with_values((args, kwargs))
         return function(*args, **kwargs)
+
+
+def with_values(structure: Any) -> Any:
+    """A copy of a structure, with a real tensor in place of each `Unread`."""
+    return Rebuilder(lambda leaf: leaf.read() if isinstance(leaf, Unread) else leaf)(structure)
 
 
 def _sliced(lazy: LazyTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> LazyTensor:
@@ -181,7 +196,7 @@ def _view(function: Any, tensor: Unread, args: Any, kwargs: dict[str, Any]) -> U
 
 
 def _with_cast(tensor: Unread) -> LazyTensor:
-    """Its elements in its own type."""
+    """The tensor's elements, cast to its dtype."""
     return tensor.lazy if tensor.cast is None else tensor.lazy.astype(tensor.dtype)
 
 

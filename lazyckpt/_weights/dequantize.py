@@ -6,20 +6,15 @@ from typing import Any
 from lazyckpt._base.errors import CheckpointError
 from lazyckpt._index.cast_rule import is_wide_float
 from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
-from lazyckpt._index.encodings.basic import Cast
+from lazyckpt._index.encodings.cast import Cast
 from lazyckpt._index.records import Record
 from lazyckpt._storage.state import OpenState
-from lazyckpt._weights.config import (
-    QUANTIZER_FILES,
-    Config,
-    Options,
-    config_beside,
-    folders_of,
-    given_config,
-    quantization_of,
-)
+from lazyckpt._model.config import Config, given_config, quantization_of
+from lazyckpt._model.folder import ModelFolder, shared_config
+from lazyckpt._model.names import CONFIG, QUANTIZER_FILES
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.schemes.registry import SCHEMES, method_of, scheme
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 #: How the names end that only a quantized checkpoint has.
 _PARTS = (
@@ -34,15 +29,15 @@ def dequantized(records: Mapping[str, Record], dtype: Any, config: Any, open_sta
     if not is_wide_float(target):
         raise ValueError(f"weights are dequantized to bfloat16, float16, float32 or float64, and not {target.name}")
     if config is not None:
-        model = given_config(config, "config.json", open_state)
+        model = given_config(config, CONFIG, open_state)
         settings = quantization_of(model) or (model if method_of(model) else None)
     elif any(map(_own_type, records.values())):
         model, settings = {}, None  # such a file says all that there is to know
     else:
         model, settings = _settings_beside(records)
-    stored = Stored(records, target, model.get("model_type"))
+    stored = QuantizedTensors(records, target, model.get("model_type"))
     if settings is not None:
-        options = Options({**settings, "quant_method": method_of(settings)}, "the quantization config")
+        options = OptionReader({**settings, "quant_method": method_of(settings)}, "the quantization config")
         scheme(options.choice("quant_method", SCHEMES))(stored, options)
     floats = {record: _floats(record, target) for record in records.values() if _own_type(record)}  # ties are kept
     result = {name: floats.get(record, record) for name, record in stored.result().items()}
@@ -103,12 +98,12 @@ def _details(settings: Config) -> list[str]:
 
 def _settings_beside(records: Mapping[str, Record]) -> tuple[Config, Config | None]:
     """The model's config, and the quantization settings from that or from the quantizer's own file."""
-    folders = folders_of(records.values())
-    model = config_beside(folders, "config.json") or {}
+    folders = ModelFolder.holding(records.values())
+    model = shared_config(folders) or {}
     if settings := quantization_of(model):
         return model, settings
     for file, method in QUANTIZER_FILES.items() if quantized_part(records) else ():
-        if own := config_beside(folders, file):
+        if own := shared_config(folders, file):
             return model, {"quant_method": method, **(quantization_of(own) or own)}
     return model, None
 

@@ -18,10 +18,10 @@ _OF_ATTENTION = tuple(f".{of}_{kind}" for of in ("q", "k", "v", "kv", "prob") fo
 #: The layers that GPT-2 and its kin store as (inputs, outputs). transformers calls them `Conv1D`.
 CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_MOST_READ = 1 << 16  # bytes, of a tensor that only describes another
+_MAX_READ = 1 << 16  # bytes, of a tensor that only describes another
 
 
-class Stored:
+class QuantizedTensors:
     def __init__(self, records: Mapping[str, Record], dtype: DType, model_type: object) -> None:
         self.records = records
         #: The type to give weights in.
@@ -53,7 +53,7 @@ class Stored:
         """Take some small tensors, and read them now, in one plan."""
         records = [self.take(name) for name in names]
         for name, record in zip(names, records):
-            if record.nbytes > _MOST_READ:
+            if record.nbytes > _MAX_READ:
                 raise FormatError(f"{name!r} has the shape {record.shape}, and is too large to describe a weight")
         arrays = fetch([(record, record.box) for record in records], names[0]) if names else []
         return (array.view(record.dtype.numpy) for array, record in zip(arrays, records))

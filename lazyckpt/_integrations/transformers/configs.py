@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import meta_device_safe_creation_ops
 
-from lazyckpt._integrations.transformers.folder import CONFIG
-from lazyckpt._weights.config import without_quantization
+from lazyckpt._model.names import CONFIG, GENERATION_CONFIG
+from lazyckpt._model.config import without_quantization
 
 #: Options of `from_pretrained` that a configuration would take for its own.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "generation_config", "fusion_config")
@@ -63,7 +63,7 @@ def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def generation_config(folder: str, overrides: Mapping[str, Any]) -> Any:
     """Older models keep these settings in their configuration. `None` if the folder has neither file."""
-    if os.path.exists(os.path.join(folder, "generation_config.json")):
+    if os.path.exists(os.path.join(folder, GENERATION_CONFIG)):
         return GenerationConfig.from_pretrained(folder, **overrides)
     if os.path.exists(os.path.join(folder, CONFIG)):
         return GenerationConfig.from_pretrained(folder, CONFIG, _from_model_config=True, **overrides)

@@ -14,13 +14,14 @@ from lazyckpt._base.errors import CheckpointError, blame
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._integrations.transformers import configs, filling
-from lazyckpt._integrations.transformers.folder import MODEL_FILES, ModelFolder, with_config
-from lazyckpt._integrations.transformers.stored import ReadOnDemand, Stored
+from lazyckpt._integrations.transformers.source import ModelSource, with_config
+from lazyckpt._model.names import ADAPTER_CONFIG, CODE_FOLDER, MODEL_FILES
+from lazyckpt._integrations.transformers.stored import ReadOnDemand, LazySlice
 from lazyckpt._modules.load_into import MismatchError, commonest_prefix
 from lazyckpt._modules.state import is_dense_in_torch, stand_in
 from lazyckpt._storage.urls import share_options
 from lazyckpt._tensor.tensor import LazyTensor, record_of
-from lazyckpt._weights.config import quantization_of
+from lazyckpt._model.config import quantization_of
 
 _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # values of `device_map`
@@ -28,7 +29,7 @@ _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # val
 
 def load_model(
     cls: Any,
-    folder: ModelFolder,
+    source: ModelSource,
     offload: int | str | None,
     dequantize: bool,
     open_options: Mapping[str, Any],
@@ -46,17 +47,17 @@ def load_model(
         options.pop("config", None),
     )
     with ExitStack() as stack:
-        beside = folder.local_copy(MODEL_FILES, is_trusted)
-        _refuse_adapter(folder, beside)
+        beside = source.local_copy(MODEL_FILES, is_trusted)
+        _refuse_adapter(source, beside)
         if isinstance(given, PreTrainedConfig):
             config, rest = given, options
         elif given is None:
-            config, rest = configs.read_config(cls, with_config(beside, folder.name), options)
+            config, rest = configs.read_config(cls, with_config(beside, source.name), options)
         else:
-            shared = open_options if share_options(folder.name, os.fsdecode(given)) else {}
-            other = stack.enter_context(ModelFolder(given, "", shared))
+            shared = open_options if share_options(source.name, os.fsdecode(given)) else {}
+            other = stack.enter_context(ModelSource(given, "", shared))
             config, rest = configs.read_config(cls, other.config_path(is_trusted), options)
-        checkpoint = folder.weights(variant, use_safetensors, getattr(config, "transformers_weights", None))
+        checkpoint = source.weights(variant, use_safetensors, getattr(config, "transformers_weights", None))
         if dequantize:
             checkpoint, config = _dequantized(checkpoint, config, rest)
         chosen, config = configs.model_class(cls, config, rest)
@@ -69,33 +70,33 @@ def load_model(
         raise ValueError(f"offload= cannot be combined with {obstacle}")
     device = None if budget is None else _devices(rest.pop("device_map", None)).pop()
     tensors = _in_loading_order(checkpoint)
-    for extra in folder.extra_weights(type(config).extra_files):
+    for extra in source.extra_weights(type(config).extra_files):
         tensors.update(extra.items())
     with ThreadPoolExecutor(1) as queue:
-        wrap = partial(ReadOnDemand, queue=queue) if obstacle else Stored
+        wrap = partial(ReadOnDemand, queue=queue) if obstacle else LazySlice
         state = {
             name: wrap(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
         }
         result = chosen.from_pretrained(None, config=config, state_dict=state, **rest)
     model = result[0] if isinstance(result, tuple) else result
 
-    if not any(isinstance(value, Stored) and value.is_wanted for value in state.values()):
-        _check_some_fit(model, state, folder.name)
+    if not any(isinstance(value, LazySlice) and value.is_wanted for value in state.values()):
+        _check_some_fit(model, state, source.name)
     if budget is None:
         filling.read_all(model, progress)
     else:
         filling.offload_all(model, budget, device)
-        folder.keep_open()
-    model.name_or_path = model.config.name_or_path = folder.name
-    if is_trusted and beside is not None and os.path.exists(os.path.join(beside, "custom_generate", "generate.py")):
+        source.keep_open()
+    model.name_or_path = model.config.name_or_path = source.name
+    if is_trusted and beside is not None and os.path.exists(os.path.join(beside, CODE_FOLDER, "generate.py")):
         model.generate = partial(model.load_custom_generate(beside, trust_remote_code=True), model=model)
     return result
 
 
-def _refuse_adapter(folder: ModelFolder, beside: str | None) -> None:
+def _refuse_adapter(source: ModelSource, beside: str | None) -> None:
     """transformers would apply the adapter, so to pass it over would give another model."""
-    if beside is not None and folder.is_chosen_from and os.path.exists(os.path.join(beside, "adapter_config.json")):
-        with blame(folder.name):
+    if beside is not None and source.is_chosen_from and os.path.exists(os.path.join(beside, ADAPTER_CONFIG)):
+        with blame(source.name):
             raise CheckpointError(
                 "it holds a PEFT adapter; pass lazyckpt.open(base_model).merge_lora(adapter) as the source"
             )

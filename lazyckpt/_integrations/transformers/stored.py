@@ -10,7 +10,7 @@ from lazyckpt._modules.unread import Unread
 from lazyckpt._tensor.tensor import LazyTensor, record_of
 
 
-class Stored:
+class LazySlice:
     """Indexing gives an unread tensor. It is a new one each time, so that the state dict never holds values."""
 
     def __init__(self, lazy: LazyTensor) -> None:
@@ -30,7 +30,7 @@ class Stored:
         return Unread(self.lazy[key])
 
 
-class ReadOnDemand(Stored):
+class ReadOnDemand(LazySlice):
     """Is read as soon as transformers sends it to its device, for code that goes on to need a real tensor.
 
     transformers asks from several threads. `queue` keeps their reads in its order, which read-ahead can then follow.

@@ -6,7 +6,7 @@ import numpy as np
 
 from lazyckpt._base.threads import Lock
 from lazyckpt._index.dtypes import FLOAT32, DType
-from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.records import Box, Encoding, Fetch, Record
 from lazyckpt._weights.floats import AT_ONCE, round_into, to_float32

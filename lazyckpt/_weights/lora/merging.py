@@ -9,20 +9,21 @@ from typing import Any
 from lazyckpt._base.errors import CheckpointError, FormatError, blame
 from lazyckpt._base.warnings import warn
 from lazyckpt._index.cast_rule import is_wide_float
-from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Record
 from lazyckpt._storage.state import OpenState
-from lazyckpt._weights.config import config_beside, folders_of, given_config
+from lazyckpt._model.config import given_config
+from lazyckpt._model.folder import ModelFolder, shared_config
+from lazyckpt._model.names import ADAPTER_CONFIG
 from lazyckpt._weights.dequantize import quantized_part
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.lora import arithmetic
-from lazyckpt._weights.lora.settings import Settings
+from lazyckpt._weights.lora.settings import LoraSettings
 from lazyckpt._weights.stored import CONV1D_LAYERS
 
 Records = Mapping[str, Record]
 
-ADAPTER_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
 _PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared)\.weight")
@@ -34,9 +35,9 @@ def merged(base: Records, adapter: Records, scale: float, config: Any, open_stat
         raise ValueError(f"scale must be a finite number, not {scale}")
     if config is not None:
         config = given_config(config, ADAPTER_CONFIG, open_state)
-    elif (config := config_beside(folders_of(adapter.values()), ADAPTER_CONFIG)) is None:
+    elif (config := shared_config(ModelFolder.holding(adapter.values()), ADAPTER_CONFIG)) is None:
         raise CheckpointError(f"the adapter has no {ADAPTER_CONFIG} beside it, so its scaling is unknown; pass config=")
-    settings = Settings(config)
+    settings = LoraSettings(config)
     layers: dict[str, dict[str, Record]] = defaultdict(dict)
     whole: dict[str, Record] = {}  # trained or resized tensors, which take the place of the model's
     for name, record in adapter.items():
@@ -114,7 +115,7 @@ def _replacement(base: Records, name: str, record: Record, is_saved_whole: bool)
     return as_type(record, old.dtype)
 
 
-def _flipped_layers(model: Records, layers: Mapping[str, Records], settings: Settings) -> set[str]:
+def _flipped_layers(model: Records, layers: Mapping[str, Records], settings: LoraSettings) -> set[str]:
     """The linear layers whose weights are stored as (inputs, outputs).
 
     `fan_in_fan_out` is one flag for all the layers, and PEFT overrules it by each layer's class. So it decides only
@@ -140,7 +141,7 @@ def _flipped_layers(model: Records, layers: Mapping[str, Records], settings: Set
 
 
 def _merged_weight(
-    weight: Record, parts: Records, settings: Settings, layer: str, scaling: float, is_flipped: bool
+    weight: Record, parts: Records, settings: LoraSettings, layer: str, scaling: float, is_flipped: bool
 ) -> Record:
     is_embedding = "embedding_A" in parts or "embedding_B" in parts
     needed = ["embedding_A", "embedding_B"] if is_embedding else ["A.weight", "B.weight"]
@@ -174,12 +175,12 @@ def _merged_bias(bias: Record, added: Record, scaling: float) -> Record:
     return arithmetic.added(bias, added, scaling)
 
 
-def _check_ties(base: Records, result: Records, settings: Settings) -> None:
+def _check_ties(base: Records, result: Records, settings: LoraSettings) -> None:
     """A file with a tied head stores only the embedding, so what changes that changes the head too."""
     changed = [name for name in base if result[name] is not base[name] and EMBEDDING.fullmatch(name)]
     if not changed or settings.keeps_ties or any(map(HEAD.fullmatch, result)):
         return
-    if (config_beside(folders_of([base[changed[0]]]), "config.json") or {}).get("tie_word_embeddings"):
+    if (shared_config(ModelFolder.holding([base[changed[0]]])) or {}).get("tie_word_embeddings"):
         message = f"the adapter changes {changed[0]!r} and not the model's head, which is tied to it"
         if settings.is_saved_whole(changed[0]):
             raise CheckpointError(f"{message}; give the model an 'lm_head.weight' of its own first")

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from lazyckpt._base.errors import FormatError
-from lazyckpt._weights.config import Config, Options
+from lazyckpt._model.config import Config
+from lazyckpt._weights.options import OptionReader
 
 #: These choose the layers, which the adapter's tensors show anyway, or matter only for training.
 _HARMLESS = """astra_config auto_mapping base_model_name_or_path bias corda_config eva_config exclude_modules
@@ -15,16 +16,16 @@ _HARMLESS = """astra_config auto_mapping base_model_name_or_path bias corda_conf
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-class Settings:
+class LoraSettings:
     def __init__(self, config: Config) -> None:
-        options = Options(config, "the adapter's config")
+        options = OptionReader(config, "the adapter's config")
         options.choice("peft_type", ("lora",), "lora")
         start = options.take("init_lora_weights", True)
         if start not in _PLAIN_STARTS:
             raise options.unsupported("init_lora_weights", start, "such an adapter belongs to altered base weights")
         self._rank, self._alpha = options.take("r", 8), options.take("lora_alpha", 8)
         self._ranks, self._alphas = (
-            Options(options.take(key, {}), key).rest() for key in ("rank_pattern", "alpha_pattern")
+            OptionReader(options.take(key, {}), key).rest() for key in ("rank_pattern", "alpha_pattern")
         )
         self._is_rslora = options.choice("use_rslora", (False, True), False)
         self.is_dora = options.choice("use_dora", (False, True), False)

@@ -1,11 +1,11 @@
 """AWQ in its GEMM layout: 4-bit codes of shape (inputs, outputs), packed along the outputs."""
 
 from lazyckpt._base.errors import CheckpointError
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import scaled
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 _ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 #: Kernels, and how the codes were chosen. transformers writes some of GPTQ's settings for AWQ too.
@@ -14,7 +14,7 @@ _HARMLESS = """act_group_aware batch_size block_name_to_quantize cache_block_out
     modules_in_block_to_quantize modules_to_fuse modules_to_not_convert pad_token_id sym tokenizer true_sequential"""
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     options.choice("bits", (4,), options.take("w_bit", 4))
     size = options.size("group_size", options.take("q_group_size", 128))
     for key in ("version", "format", "checkpoint_format"):

@@ -12,11 +12,11 @@ from lazyckpt._formats.text import decode_json
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Record
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import scaled
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 #: Each weight has its own description, which is what counts.
 _HARMLESS = """_load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_quant_type
@@ -38,7 +38,7 @@ class _State(msgspec.Struct, forbid_unknown_fields=True):
     nested_offset: float = 0.0
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     options.choice("load_in_8bit", (False,), False)
     options.finish(_HARMLESS)
     states = {match[1]: match[0] for match in map(_STATE.fullmatch, stored.records) if match}
@@ -53,7 +53,7 @@ def dequantize(stored: Stored, options: Options) -> None:
             stored.give(name, transposed(weight) if is_conv1d else weight, name)
 
 
-def _weight(stored: Stored, name: str, state: _State, arrays: dict[str, np.ndarray]) -> Record:
+def _weight(stored: QuantizedTensors, name: str, state: _State, arrays: dict[str, np.ndarray]) -> Record:
     words, scales = stored.take(name), stored.take(f"{name}.absmax", "uint8" if state.nested_blocksize else "float32")
     if state.nested_blocksize:
         outer, table = stored.take(f"{name}.nested_absmax"), _table(arrays, f"{name}.nested_quant_map", 256)

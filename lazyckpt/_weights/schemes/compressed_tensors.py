@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from lazyckpt._base.errors import CheckpointError, FormatError
 from lazyckpt._index.records import Record, Shape, checked_shape
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import Block, Groups, rescaled, scaled, scaled_fp4
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 _FORMATS = (
     *("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
@@ -17,25 +17,25 @@ _FORMATS = (
 )
 
 
-class _Settings(NamedTuple):
+class _GroupSettings(NamedTuple):
     is_float: bool
     bits: int
     symmetric: bool
     block: Block | None  # `None` for one scale in all, or for each expert
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     options.choice("format", _FORMATS, "dense")
-    Options(options.take("sparsity_config", {}), "sparsity_config").choice("format", ("dense",), "dense")
+    OptionReader(options.take("sparsity_config", {}), "sparsity_config").choice("format", ("dense",), "dense")
     has_attention_scales = bool(options.take("kv_cache_scheme"))
-    groups: list[tuple[list[str], _Settings]] = []
-    for name, group in Options(options.take("config_groups", {}), "config_groups").rest().items():
-        own = Options(group, f"the config group {name}")
+    groups: list[tuple[list[str], _GroupSettings]] = []
+    for name, group in OptionReader(options.take("config_groups", {}), "config_groups").rest().items():
+        own = OptionReader(group, f"the config group {name}")
         own.choice("format", _FORMATS, "dense")
         targets, weights = own.take("targets", []), own.take("weights")
         own.finish("input_activations output_activations")
         if weights:
-            groups.append((list(map(str, targets)), _settings(Options(weights, f"the config group {name}"))))
+            groups.append((list(map(str, targets)), _settings(OptionReader(weights, f"the config group {name}"))))
         else:
             has_attention_scales = True
     options.finish("global_compression_ratio ignore quantization_status version")
@@ -51,7 +51,7 @@ def dequantize(stored: Stored, options: Options) -> None:
             stored.give(name, weight, f"{name}_packed" if f"{name}_packed" in stored.records else name)
 
 
-def _settings(options: Options) -> _Settings:
+def _settings(options: OptionReader) -> _GroupSettings:
     is_float = options.choice("type", ("int", "float"), "int") == "float"
     bits = options.choice("num_bits", (4, 8) if is_float else range(1, 9), 8)
     strategy = options.choice("strategy", ("tensor", "channel", "group", "tensor_group", "block"))
@@ -63,10 +63,10 @@ def _settings(options: Options) -> _Settings:
     symmetric = options.choice("symmetric", (True,) if is_float else (True, False), True)
     options.choice("dynamic", (False,), False)
     options.finish("actorder block_structure group_size observer observer_kwargs scale_dtype zp_dtype")
-    return _Settings(is_float, bits, symmetric, block)
+    return _GroupSettings(is_float, bits, symmetric, block)
 
 
-def _candidates(layer: str, groups: list[tuple[list[str], _Settings]]) -> list[_Settings]:
+def _candidates(layer: str, groups: list[tuple[list[str], _GroupSettings]]) -> list[_GroupSettings]:
     """A target is a layer's name, a regular expression, or a class, which a file does not record."""
     try:
         named = [own for targets, own in groups if layer in targets] or [
@@ -80,7 +80,7 @@ def _candidates(layer: str, groups: list[tuple[list[str], _Settings]]) -> list[_
     return list(dict.fromkeys(named or by_class or [own for _, own in groups]))
 
 
-def _only_fit(stored: Stored, name: str, shape: Shape | None, candidates: list[_Settings]) -> Record:
+def _only_fit(stored: QuantizedTensors, name: str, shape: Shape | None, candidates: list[_GroupSettings]) -> Record:
     weights = []
     failure = CheckpointError("no group in the config quantizes weights")
     for settings in candidates:
@@ -95,7 +95,7 @@ def _only_fit(stored: Stored, name: str, shape: Shape | None, candidates: list[_
     return weights[0]
 
 
-def _weight(stored: Stored, name: str, shape: Shape | None, settings: _Settings) -> Record:
+def _weight(stored: QuantizedTensors, name: str, shape: Shape | None, settings: _GroupSettings) -> Record:
     scales, block = stored.take(f"{name}_scale"), settings.block
     if settings.is_float and settings.bits == 4:
         if not block or len(block) != 1 or block[0] is None:

@@ -4,15 +4,15 @@ import math
 
 from lazyckpt._base.errors import CheckpointError
 from lazyckpt._index.records import Record
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.scaling import scaled, scaled_fp4
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 _HARMLESS = """activation_scheme activation_scale_ub dequantize ignored_layers modules_to_convert
     modules_to_not_convert"""
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     block = options.block("weight_block_size", (128, 128))
     options.choice("fmt", ("e4m3", "e5m2"), "e4m3")
     options.choice("scale_fmt", ("float", "ue8m0"), "float")
@@ -33,7 +33,7 @@ def dequantize(stored: Stored, options: Options) -> None:
                 stored.give(name, weight, name)
 
 
-def _scales(stored: Stored, name: str) -> Record | None:
+def _scales(stored: QuantizedTensors, name: str) -> Record | None:
     """Whatever its name says, a scale is what the codes are multiplied by."""
     names = [f"{name}_scale_inv", f"{name}_scale"]
     if name.endswith(".weight"):

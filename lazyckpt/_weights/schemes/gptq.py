@@ -1,10 +1,10 @@
 """GPTQ: codes of shape (inputs, outputs), packed along the inputs, whose groups may be scattered."""
 
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import Groups, scaled
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 #: Kernels, and how the codes were chosen.
 _HARMLESS = """act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_auto_increment
@@ -14,13 +14,13 @@ _HARMLESS = """act_group_aware backend batch_size block_name_to_quantize cache_b
 _FORMATS = ("gptq", "gptq_v2")
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     bits, size = options.choice("bits", (2, 3, 4, 8)), options.size("group_size", 128)
     in_order = not options.choice("desc_act", (False, True), True)
     format = options.choice("checkpoint_format", _FORMATS, options.choice("format", _FORMATS, "gptq"))
     options.choice("is_marlin_format", (False,), False)
     options.choice("pack_dtype", ("int32",), "int32")
-    overrides = Options(options.take("dynamic", {}), "dynamic").rest()
+    overrides = OptionReader(options.take("dynamic", {}), "dynamic").rest()
     if any(not pattern.startswith("-:") for pattern in overrides):  # those only leave layers out
         raise options.unsupported("dynamic", overrides, "it gives some layers settings of their own")
     options.finish(_HARMLESS)

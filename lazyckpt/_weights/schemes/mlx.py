@@ -2,18 +2,18 @@
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._index.records import Record
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import scaled, scaled_fp4
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     usual = _settings(options)
     of_layers = {}  # any other key is the name of a layer, with its own settings or whether it is quantized
     for key, value in options.rest().items():
         if isinstance(value, dict):
-            of_layers[key] = _settings(own := Options(value, f"the quantization of {key}"))
+            of_layers[key] = _settings(own := OptionReader(value, f"the quantization of {key}"))
             own.finish()
         elif not isinstance(value, bool) or not any(name.startswith(f"{key}.") for name in stored.records):
             raise options.unsupported(key, value, "it may change the weights")
@@ -24,13 +24,13 @@ def dequantize(stored: Stored, options: Options) -> None:
                 stored.give(f"{layer}.weight", weight, f"{layer}.weight")
 
 
-def _settings(options: Options) -> tuple[str, int, int]:
+def _settings(options: OptionReader) -> tuple[str, int, int]:
     mode = options.choice("mode", ("affine", "mxfp4"), "affine")
     bits = options.choice("bits", (2, 3, 4, 5, 6, 8) if mode == "affine" else (4,))
     return mode, bits, options.choice("group_size", (32, 64, 128))
 
 
-def _weight(stored: Stored, layer: str, mode: str, bits: int, size: int) -> Record:
+def _weight(stored: QuantizedTensors, layer: str, mode: str, bits: int, size: int) -> Record:
     words = stored.take(f"{layer}.weight", "uint32")
     if words.shape and words.shape[-1] * 32 % (bits * size):
         raise FormatError(f"rows of {words.shape[-1]} words are not whole groups of {size} codes of {bits} bits")

@@ -1,13 +1,13 @@
 """NVIDIA's Model Optimizer: NVFP4, and FP8 with a scale for each tensor or row."""
 
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.scaling import rescaled, scaled, scaled_fp4
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 _ALGORITHMS = ("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token")
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     is_fp4 = "nvfp4" in options.choice("quant_algo", _ALGORITHMS)
     size = options.choice("group_size", (16,), 16) if is_fp4 else options.take("group_size")
     for key in ("has_zero_point", "pre_quant_scale"):

@@ -2,13 +2,13 @@
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._index.encodings.reshape import reshaped
-from lazyckpt._weights.config import Options
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.scaling import scaled_fp4
-from lazyckpt._weights.stored import Stored
+from lazyckpt._weights.stored import QuantizedTensors
 
 
-def dequantize(stored: Stored, options: Options) -> None:
+def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     options.finish("dequantize modules_to_not_convert")
     for name in stored.stems("_blocks"):
         with stored.blame(f"{name}_blocks"):

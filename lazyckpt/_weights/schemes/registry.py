@@ -3,8 +3,9 @@
 import importlib
 from collections.abc import Callable
 
-from lazyckpt._weights.config import Config, Options
-from lazyckpt._weights.stored import Stored
+from lazyckpt._model.config import Config
+from lazyckpt._weights.options import OptionReader
+from lazyckpt._weights.stored import QuantizedTensors
 
 #: Each module has `dequantize(stored, options)`.
 SCHEMES = {
@@ -20,7 +21,7 @@ SCHEMES = {
 }
 
 
-def scheme(method: str) -> Callable[[Stored, Options], None]:
+def scheme(method: str) -> Callable[[QuantizedTensors, OptionReader], None]:
     return importlib.import_module(f"{__package__}.{SCHEMES[method]}").dequantize
 
 

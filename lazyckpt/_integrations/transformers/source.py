@@ -1,4 +1,4 @@
-"""A model's folder, wherever it is: which file has the weights, and a local copy of the small files beside them."""
+"""The source of a `from_pretrained` call: its weights, and a local copy of the small files beside them."""
 
 import atexit
 import errno
@@ -17,32 +17,20 @@ from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import new_open_state, open, open_target
 from lazyckpt._formats.detection import CONCURRENT_FILES, recognise
 from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
-from lazyckpt._formats.folders import folder_format
+from lazyckpt._model.folder import ModelFolder
+from lazyckpt._model.names import CONFIG
 from lazyckpt._formats.probe import Probe
 from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
 
-CONFIG = "config.json"
-MODEL_FILES = (CONFIG, "generation_config.json", "adapter_config.json")
-#: What is asked for by name where a folder cannot be listed, as on a plain web server.
-_USUAL_FILES = (
-    *MODEL_FILES,
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-)
-_SMALL_FILE = re.compile(r".*\.(json|txt|jinja|model|spm|tiktoken|codes|tokenizer|vocab|bpe|src)(\.v\d+)?")
-_PROCESSOR_FOLDER = re.compile(r"additional_chat_templates|\w*(tokenizer|processor)\w*")
-_CODE_FOLDER = "custom_generate"
 
-
-class ModelFolder:
-    """What `from_pretrained` was pointed at. Leaving it closes the files that it opened, unless they are kept."""
+class ModelSource:
+    """A context manager that closes the files which it opened and removes its local copy, unless those are kept."""
 
     _target: Location | None
+    _folder: ModelFolder | None
     _open_state: OpenState | None  # if it is ours to close
 
     def __init__(self, source: Any, subfolder: str, open_options: Mapping[str, Any]) -> None:
@@ -67,9 +55,11 @@ class ModelFolder:
             self._target, self.name = provenance.location, provenance.name
             self._open_state = None if source is self._checkpoint else provenance.open_state
         self._is_folder = self._names_a_folder()
-        self._folder = self._target if self._is_folder or self._target is None else self._target.parent()
+        self._folder = None
+        if self._target is not None:
+            self._folder = ModelFolder(self._target if self._is_folder else self._target.parent())
         if subfolder:
-            self._folder = self._chosen_from("subfolder").child(subfolder.strip("/"))
+            self._folder = ModelFolder(self._chosen_from("subfolder").location.child(subfolder.strip("/")))
 
     def _names_a_folder(self) -> bool:
         if self._target is None:
@@ -91,7 +81,7 @@ class ModelFolder:
         """Whether the weights are yet to be chosen among a folder's files."""
         return self._checkpoint is None and self._is_folder
 
-    def _chosen_from(self, option: str) -> Location:
+    def _chosen_from(self, option: str) -> ModelFolder:
         if self._folder is None or not self.is_chosen_from:
             raise ValueError(f"{option}= chooses within a folder, so the source must be a folder's path or URL")
         return self._folder
@@ -102,38 +92,27 @@ class ModelFolder:
             self._chosen_from("variant")
         if self._checkpoint is not None:
             return self._checkpoint
-        target = self._folder if self._is_folder else self._target
-        assert target is not None
+        assert self._folder is not None and self._target is not None
+        target = self._folder.location if self._is_folder else self._target
         if self._is_folder and (named or variant or use_safetensors is not None):
-            target = self._first_of([named] if named else _weight_names(variant, use_safetensors))
+            target = self._folder.first_of([named] if named else _weight_names(variant, use_safetensors))
         return open_target(target, self._limits, self._format)
 
     def extra_weights(self, names: Iterable[str]) -> Iterator[Checkpoint]:
-        """Those of these files that the folder has. A few models keep their head apart."""
-        for name in names if self.is_chosen_from else ():
+        """Open whichever of these files the folder has. A few models keep their head apart."""
+        if self._folder is None or not self.is_chosen_from:
+            return
+        for name in names:
             with suppress(FileNotFoundError):
-                yield open_target(self._first_of([name]), self._limits)
-
-    def _first_of(self, names: list[str]) -> Location:
-        assert self._folder is not None
-        listing = self._folder.listing()
-        for name in filter(_is_plain_name, names):
-            if listing is None:
-                with suppress(FileNotFoundError):
-                    self._folder.child(name).open()
-                    return self._folder.child(name)
-            elif name in listing:
-                return listing[name]
-        raise FileNotFoundError(errno.ENOENT, f"the folder has no {' or '.join(names[:2])}", self._folder.name)
+                yield open_target(self._folder.first_of([name]), self._limits)
 
     def local_copy(self, names: Collection[str] | None, with_code: bool) -> str | None:
         """A local folder with these files, or with all the small ones. `None` if the source is in no folder."""
-        folder = self._folder
-        # A checkpoint that is a folder, as a distributed one is, may be within the model's folder as a file would be.
-        if folder is not None and self._is_folder and CONFIG not in (folder.listing() or [CONFIG]):
-            folder = folder.parent() if folder_format(folder) else folder
-        if folder is None or isinstance(folder, LocalLocation):
-            return None if folder is None else folder.path
+        if self._folder is None:
+            return None
+        folder = self._folder.config_folder() if self._is_folder else self._folder
+        if isinstance(folder.location, LocalLocation):
+            return folder.location.path
         copy = self._copy = tempfile.mkdtemp(prefix="lazyckpt-")
 
         def fetch(item: tuple[str, Location]) -> None:
@@ -142,7 +121,7 @@ class ModelFolder:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 Path(path).write_bytes(source.read(0, source.size))
 
-        run_parallel(fetch, list(_wanted_files(folder, names, with_code)), CONCURRENT_FILES)
+        run_parallel(fetch, list(folder.settings_files(names, with_code)), CONCURRENT_FILES)
         return copy
 
     def config_path(self, with_code: bool) -> str:
@@ -153,11 +132,11 @@ class ModelFolder:
         return os.path.join(self.local_copy([name], with_code) or "", name)
 
     def keep_copy(self) -> None:
-        """Until the process ends. A tokenizer goes back to its vocabulary's file when it is saved."""
+        """Keep the local copy until the process ends. A tokenizer rereads its vocabulary when it is saved."""
         self._keeps_copy = True
 
     def keep_open(self) -> None:
-        """Until nothing refers to the files any more."""
+        """Keep the files open for as long as anything refers to them."""
         self._keeps_open = True
 
     def __enter__(self) -> Self:
@@ -194,28 +173,3 @@ def _remove(folder: str, owner: int) -> None:
 def _weight_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
     names = names_by_rank(variant or "")
     return [name for name in names if use_safetensors in (None, WeightsName.parse(name).extension == "safetensors")]
-
-
-def _is_plain_name(name: str) -> bool:
-    """Whether a file of this name stays within its folder."""
-    return not name.startswith(".") and not re.search(r"[/\\:\0]", name)
-
-
-def _wanted_files(folder: Location, names: Collection[str] | None, with_code: bool) -> Iterator[tuple[str, Location]]:
-    """Each with its relative path."""
-    listing = folder.listing()
-    if listing is None:
-        yield from ((name, folder.child(name)) for name in names or _USUAL_FILES)
-        return
-
-    def is_wanted(name: str) -> bool:
-        is_named = name in names if names else _SMALL_FILE.fullmatch(name) and not indexed_file(name)
-        return _is_plain_name(name) and bool(is_named or (with_code and name.endswith(".py")))
-
-    for name, location in listing.items():
-        if is_wanted(name):
-            yield name, location
-        elif (with_code and name == _CODE_FOLDER) or (not names and _PROCESSOR_FOLDER.fullmatch(name)):
-            with suppress(FileNotFoundError):  # it is a file
-                inner = location.listing() or {}
-                yield from ((f"{name}/{each}", inner[each]) for each in inner if is_wanted(each))
