@@ -93,7 +93,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @property
     def globals(self) -> tuple[str, ...]:
-        """The dotted names that its pickles refer to. None of them was imported."""
+        """The dotted names that the checkpoint's pickles refer to. None of them was imported."""
         return tuple(dict.fromkeys(name for index in self._table.indexes() for name in index.globals))
 
     @property
@@ -228,7 +228,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         progress: bool = False,
         group: Any = None,
     ) -> dict[str, Any]:
-        """All the tensors, in memory of their own, read in one plan. Tied tensors stay tied.
+        """Read all the tensors in one plan, each into memory of its own. Tied tensors stay tied.
 
         A single `dtype` casts weights: the floats of 16 bits or more, but not an optimizer's `step`, nor a quantized
         weight's codes and scales. `dtype(name, tensor)` chooses for each.

@@ -45,7 +45,7 @@ def _translate_token(token: re.Match[str]) -> str:
 
 
 class UnknownName(KeyError):
-    """Its message suggests the nearest names. Finding them is slow, so it waits until it is shown."""
+    """A `KeyError` that suggests the nearest names. Finding them is slow, so that waits until the message is shown."""
 
     def __init__(self, key: object, problem: str = "", names: Iterable[str] = ()) -> None:
         super().__init__(key)

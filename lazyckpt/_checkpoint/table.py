@@ -70,7 +70,7 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False):
         return replace(self.derive({}), entries=tensors, read_ahead=None)
 
     def with_computed(self, records: Mapping[str, Record]) -> "TensorTable":
-        """The table of a computed view. Its records do not lead to the shards, so it keeps the shards' indexes."""
+        """The table of a view of computed records. These do not lead to the shards, so the shards' indexes are kept."""
         table = self.derive(records)
         table.index.shards = tuple(self.indexes()[1:]) or self.index.shards
         return table

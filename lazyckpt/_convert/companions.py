@@ -16,7 +16,7 @@ _WORKERS = 8
 
 
 def plan(files: Mapping[str, Source], folder: Location, overwrite: bool) -> dict[str, Source]:
-    """Those that the destination lacks, or has with other content."""
+    """Choose the files to copy: those that the destination lacks, or has with other content."""
     scans = {path: _within(folder, path).scan() for path in set(map(posixpath.dirname, files))}
     wanted = {}
     for path, source in files.items():
@@ -38,7 +38,7 @@ class Copies:
         self._claims = ExitStack()
 
     def write(self, holds_back: bool) -> None:
-        """With `holds_back` the files get temporary names. Without it, their own must be free."""
+        """Write the files, under temporary names if `holds_back`. Otherwise their final names must be free."""
         places = {path: self._folder.child(path) for path in self._files}
         for parent in set(map(posixpath.dirname, self._files)) if holds_back else ():
             folder = _within(self._folder, parent)
@@ -57,7 +57,7 @@ class Copies:
         run_parallel(copy, list(self._files), _WORKERS)
 
     def commit(self) -> list[str]:
-        """Give the files their names, and return those."""
+        """Give the files their final names, and return the names."""
 
         def give_name(path: str) -> str:
             staged, target = self._staged[path], self._folder.child(path)

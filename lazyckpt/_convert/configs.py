@@ -1,23 +1,20 @@
 """Keeping a model's `config.json` true of its converted weights."""
 
-import json
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._convert.weights import Weights
-from lazyckpt._model.config import Edit, edited_file, with_dtype
-from lazyckpt._model.names import CONFIG
 from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._index.casts import CastRule
-from lazyckpt._storage.memory import BufferSource
+from lazyckpt._model.config import Edit, edited_file, with_dtype
+from lazyckpt._model.names import CONFIG
 from lazyckpt._storage.source import Source
 
 
 def edits_for(dtype: Any) -> list[Edit]:
-    """What the options of a conversion change in a config."""
+    """The edits that a conversion to `dtype` makes to a config."""
     target = CastRule(dtype).single
     # A config's type is the one to compute in, which an integer or an 8-bit float cannot be.
     return [partial(with_dtype, name=target.name)] if target and target.is_float and target.itemsize >= 2 else []

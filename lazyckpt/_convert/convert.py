@@ -1,4 +1,4 @@
-"""`lazyckpt.convert`: what goes into a converted checkpoint, and what is left out of it."""
+"""`lazyckpt.convert`: planning and writing a conversion."""
 
 import os
 import posixpath
@@ -18,12 +18,12 @@ from lazyckpt._convert import companions, configs
 from lazyckpt._convert.folder import write_folder
 from lazyckpt._convert.select import Choice, Rename, as_tuple, choose
 from lazyckpt._convert.shares import refuse_share
-from lazyckpt._convert.weights import Inputs, Weights, of_checkpoint, of_default, of_folder
-from lazyckpt._model.folder import ModelFolder
 from lazyckpt._convert.transform import Transform
+from lazyckpt._convert.weights import Inputs, Weights, of_checkpoint, of_default, of_folder
 from lazyckpt._engine.checksums import check_file
 from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
 from lazyckpt._formats.registry import OutputFormat, output_format_by_extension
+from lazyckpt._model.folder import ModelFolder
 from lazyckpt._save.destination import Destination, locate
 from lazyckpt._save.metadata import carried_metadata, lost_metadata
 from lazyckpt._save.plan import FilesPlan, Options, SavePlan, TreeOf
@@ -35,7 +35,7 @@ from lazyckpt._storage.urls import location_of
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` did."""
+    """The result of `convert`."""
 
     format: str
     #: The paths or URLs of the new files.
@@ -47,7 +47,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class DryRun(Conversion):
-    """What `convert` would have done."""
+    """The result that `convert` would have had."""
 
     #: About how many bytes each file of `written` would take.
     sizes: dict[str, int]
@@ -165,7 +165,7 @@ def convert(
 
 
 def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | ModelFolder:
-    """An archive of a model's folder counts as that folder."""
+    """Open a file, and leave a folder unopened. An archive of a model's folder counts as that folder."""
     if location.is_dir():
         return ModelFolder(location)
     checkpoint = open_target(location, limits)
@@ -190,7 +190,7 @@ def _inputs(
 def _prepare(
     weights: Weights, choice: Choice, transform: Transform, output_format: OutputFormat, options: Options
 ) -> tuple[Checkpoint | TreeOf, Options, dict[str, str]]:
-    """What to save of one checkpoint, the options with its metadata, and what is left out."""
+    """Return the contents to save for one checkpoint, the options with its metadata, and the names left out."""
     if not options.keep_objects:  # with which it stays recognisable as a share
         refuse_share(weights.checkpoint)
     root, choice, left_out = transform.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
@@ -213,8 +213,8 @@ def _places(weights: list[Weights], files: Iterable[str], folder: Destination, f
 
 
 def _place_of(weights: Weights, folder: Destination, from_folder: bool) -> Destination:
-    """A stem that libraries look for is kept. Any other gives way to the name of the folder's weights, and so does
-    the `model` of a single file, which says nothing of its library."""
+    """Name a checkpoint's output. A stem that libraries look for is kept. Any other gives way to the name of the
+    folder's weights, and so does the `model` of a single file, which says nothing of its library."""
     name = WeightsName.parse(weights.entry)
     if name.is_standard and (from_folder or name.family != "model" or name.variant):
         return folder.for_weights(name, weights.folder, weights.is_default)

@@ -18,7 +18,7 @@ FLATTENED = (
 
 
 def is_nested(tree: Any) -> bool:
-    """Whether it is more than a dict of tensors."""
+    """Whether a saved tree is more than a dict of tensors."""
     return not isinstance(tree, dict) or not all(map(is_tensor, tree.values()))
 
 
@@ -38,7 +38,7 @@ def without(checkpoint: Checkpoint, paths: str | Iterable[str]) -> Checkpoint:
 
 
 def _without(node: Any, path: str, done: dict[tuple[int, int], Any]) -> Any:
-    """The node itself if nothing is at `path`. Else a copy, so that other paths to the node still give it whole."""
+    """Remove `path` from a copy of the node, since other paths may share it. Returns the node if `path` is absent."""
     key = id(node), len(path)
     if key not in done:
         if isinstance(node, Opaque):
@@ -79,7 +79,7 @@ def _refilled(node: Any, items: dict[Any, Any]) -> Any:
 
 
 def _object_without(node: Opaque, path: str, done: dict[tuple[int, int], Any]) -> Opaque:
-    """The path is looked for in each dict or list that gives the object its names, and those are swapped."""
+    """Remove `path` from each dict or list that gives an object its names, and swap those into a copy."""
     changed = {id(group): new for group in named_groups(node) if (new := _without(group, path, done)) is not group}
     return _swapped(node, changed, 4) if changed else node
 

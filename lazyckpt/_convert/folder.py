@@ -43,7 +43,7 @@ def write_folder(
 
 
 def _holds_back(folder: Location) -> bool:
-    """Whether to use temporary names. Where a move is a copy, an empty folder is spared them."""
+    """Whether to use temporary names. Where a move is a copy, an empty folder is written directly."""
     if folder.moves_freely:
         return True
     return folder.child("any").replaces_atomically and any(not n.startswith(TEMPORARY_PREFIX) for n in folder.scan())

@@ -1,4 +1,4 @@
-"""What `convert` does with the parts of a saved structure that `save` would refuse."""
+"""Removing the parts of a saved structure that `save` would refuse."""
 
 import datetime
 import decimal
@@ -27,8 +27,8 @@ from lazyckpt._tree.values import CONFIGS, Opaque, TorchSize, unwrapped
 from lazyckpt._tree.walk import find_all, other_leaves, path_below, walk
 
 _GONE = object()
-_MOST_LISTED = 10_000
-_MOST_PARTS_NAMED = 8
+_MAX_LISTED = 10_000
+_MAX_PARTS_NAMED = 8
 _AS_TEXT = (os.PathLike, datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, decimal.Decimal)
 
 
@@ -46,7 +46,7 @@ def _holds_parts(item: Any) -> bool:
 
 
 class _LeftOut(dict[str, str]):
-    """Paths to kinds. Past a limit, the rest are only counted."""
+    """The paths that are left out, each with its kind. Past a limit, the rest are only counted."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class _LeftOut(dict[str, str]):
     def add(self, path: str, value: Any) -> None:
         if is_wrapper_tensor(value) and _parts(value):
             self._wrappers.setdefault(value.name, ([], value))[0].append(path)
-        elif len(self) < _MOST_LISTED:
+        elif len(self) < _MAX_LISTED:
             self[path or '""'] = _kind(value)
         else:
             self.more += 1
@@ -66,7 +66,7 @@ class _LeftOut(dict[str, str]):
         """The result, after a warning for each class of wrapper tensor."""
         for kind, (paths, first) in self._wrappers.items():
             others = f" (as are {len(paths) - 1:,} more)" if len(paths) > 1 else ""
-            parts = ", ".join(path_below(paths[0], part) for part in _parts(first)[:_MOST_PARTS_NAMED])
+            parts = ", ".join(path_below(paths[0], part) for part in _parts(first)[:_MAX_PARTS_NAMED])
             warn(
                 f"{paths[0] or 'the tensor'} is a {kind}{others}, whose values only that class can compute; its parts "
                 f"are written as they are stored ({parts}), without the class and its settings"
@@ -83,7 +83,7 @@ def left_out_of_flat(tree: Any) -> dict[str, str]:
 
 
 def _extras(node: Opaque) -> list[tuple[str, Any]]:
-    """What a subclass of dict or list holds beside its items. Many repeat each item as an attribute."""
+    """The attributes that a subclass of dict or list has beside its items. Many repeat each item as an attribute."""
     if node.name in CONFIGS:
         return []
     items = dict(children(node._collection()) or ())
@@ -96,14 +96,14 @@ def _extras(node: Opaque) -> list[tuple[str, Any]]:
 
 
 def _is_collection(node: Opaque) -> bool:
-    """Whether it can be written as a plain dict or list with no tensor lost or renamed."""
+    """Whether a node can be written as a plain dict or list with no tensor lost or renamed."""
     if node._collection() is None or is_module(node) or (node._listitems and node.args):
         return False
     return next(find_all([item for _, item in _extras(node)], LazyTensor), None) is None
 
 
 def _tensors_in_objects(tree: Any, limits: Limits) -> dict[int, dict[str, LazyTensor]]:
-    """By the id of each `Opaque` that has any. One walk serves them all, since they may share what they hold."""
+    """The tensors within each `Opaque`, by its id. One walk serves all objects, since they may share contents."""
 
     def is_open(path: str, node: Any) -> bool:
         return _is_collection(node) if isinstance(node, Opaque) else not holds_only_scalars(node)

@@ -1,4 +1,4 @@
-"""What of one checkpoint goes into its conversion, and what is left out."""
+"""Choosing the part of one checkpoint that goes into its conversion."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -33,7 +33,7 @@ def as_tuple(patterns: Any) -> tuple[Any, ...]:
 def choose(
     root: Checkpoint, choice: Choice, output_format: OutputFormat, options: Options
 ) -> tuple[Checkpoint | TreeOf, dict[str, str]]:
-    """What to save, and what that leaves out."""
+    """Return the contents to save, and the names that are left out."""
     under, drop, select, exclude, rename = choice
     provenance = table_of(root).provenance
     scope = dropping.without(root.under(under), drop)
@@ -53,7 +53,7 @@ def choose(
 
 
 def _keeps_tree(root: Checkpoint, output_format: OutputFormat) -> bool:
-    """A torch file holds the structure of any source, and another nested format only that of its own."""
+    """Whether the structure is kept: always in a torch file, and in another nested format only from that format."""
     return output_format.format == "torch-zip" or (output_format.format == root.format and output_format.writer.nested)
 
 

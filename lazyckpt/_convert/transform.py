@@ -14,10 +14,10 @@ from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._index.cast_rule import is_wide_float
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.records import Record
-from lazyckpt._storage.source import Source
-from lazyckpt._tensor.tensor import record_of
 from lazyckpt._model.config import Edit, untied, with_vocabulary_size, without_quantization
 from lazyckpt._model.names import ADAPTER_CONFIG, QUANTIZER_FILES
+from lazyckpt._storage.source import Source
+from lazyckpt._tensor.tensor import record_of
 from lazyckpt._weights.lora.merging import EMBEDDING, HEAD
 
 _ADAPTER = "an adapter, which would be applied on top of the merged one"
@@ -32,7 +32,7 @@ class Transform:
         self._merge_edits: list[Edit] = []
 
     def chosen(self, weights: list[Weights], left_out: dict[str, str]) -> list[Weights]:
-        """Without an adapter that lies beside a merged model, since transformers would apply that once more."""
+        """Leave out an adapter that lies beside a merged model, since transformers would apply it once more."""
         if self._lora is None:
             return weights
         adapters = [each for each in weights if not each.folder and WeightsName.parse(each.entry).is_adapter]

@@ -12,7 +12,7 @@ from lazyckpt._storage.source import Source
 #: aria2, lftp and axel write to the final name, and keep a control file with this ending beside it until they finish.
 _CONTROL_FILES = (".aria2", ".lftp-pget-status", ".st")
 #: Browsers, huggingface_hub, rclone, gsutil, WinSCP and torrent clients add an ending to the name until they finish.
-#: That of boto3 and the AWS CLI is eight random hex digits, which only a capital tells from a date or a commit.
+#: boto3's and the AWS CLI's suffix is eight random hex digits, which only a capital tells from a date or a commit.
 _TEMPORARY = re.compile(
     r"(?:(?:\.[0-9a-f]{8})?\.partial|\.(?:part|filepart|(?:cr|op|fdm)?download|downloading|incomplete|!qB|!ut|bc!)"
     r"|_?\.gstmp|\.(?=.*[A-F])[0-9a-fA-F]{8})\Z"

@@ -1,4 +1,4 @@
-"""What the name of a file in a model's folder says of it, by the conventions of the Hugging Face libraries."""
+"""The meaning of file names in a model's folder, by the conventions of the Hugging Face libraries."""
 
 import re
 from collections.abc import Collection
@@ -84,7 +84,7 @@ class WeightsName:
 
 
 def indexed_file(name: str) -> str | None:
-    """What the shards of this index would be called as one file. `None` if the name is not that of an index."""
+    """The name that an index's shards would have as one file. `None` if `name` is not that of an index."""
     match = _INDEX.fullmatch(name)
     if match is None or not match["variant"]:
         return match and match["file"]
@@ -100,7 +100,7 @@ def names_by_rank(variant: str = "", adapter: bool = False) -> list[str]:
 
 
 def standard_names(names: Collection[str] | None) -> list[str]:
-    """Those that a folder of these files would open, best first. With `None`, those to try where nothing is listed."""
+    """The standard names among a folder's files, best first. With `None`, the names to try in an unlisted folder."""
     if names is None:
         return names_by_rank() + names_by_rank(adapter=True)
     found = [name for name in names_by_rank() if name in names]
@@ -122,7 +122,7 @@ def weights_in(names: Collection[str]) -> WeightsName | None:
 
 
 def preferred_to(entry: str, names: Collection[str], is_default: bool) -> list[str]:
-    """Those of a folder's names that a reader would open in place of `entry`.
+    """The names in a folder that a reader would open in place of `entry`.
 
     A reader that is asked for a variant or an adapter passes over other weights, so those count only if `entry`
     `is_default`: meant as what the folder itself opens as.

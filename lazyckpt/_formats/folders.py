@@ -1,4 +1,4 @@
-"""Which file of a folder is its checkpoint."""
+"""Finding the checkpoint among a folder's files."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +22,7 @@ _DEEPEST_SEARCH = 2  # as in checkpoint-100/unet
 
 
 class NoCheckpoint(FormatError):
-    """The folder itself holds none, though its sub-folders may."""
+    """The folder itself holds no checkpoint, though its sub-folders may."""
 
 
 def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Source | ShardSet | Index:
@@ -91,7 +91,7 @@ def _may_be(entry: Location | ShardSet, limits: Limits, demanded: str) -> bool:
 
 
 def _format_of(file: Source, limits: Limits, demanded: str) -> str | None:
-    """That of a file, or of the shards that it names. `None` if damage or a missing file leaves it unknown."""
+    """The format of a file, or of the shards that it names. `None` if damage or a missing file leaves it unknown."""
     with suppress(FormatError):
         found = recognise(Probe(file, limits, demanded))
         if found != "sharded" or found == demanded:
@@ -156,7 +156,7 @@ def checkpoints(
 def no_checkpoint(
     folder: Location, listing: Mapping[str, Location], limits: Limits, noun: str = "folder"
 ) -> NoCheckpoint:
-    """The error for a folder that has none, with whatever may explain that."""
+    """The error for a folder that has no checkpoint, with whatever may explain that."""
     message = f"the {noun} has no checkpoint; it holds {listed(listing, _MAX_SHOWN) or 'nothing'}"
     for name in (name for name in listing if not filenames.is_companion(name)):
         with suppress(IsADirectoryError, FileNotFoundError, CheckpointError):
@@ -171,7 +171,7 @@ def no_checkpoint(
 
 
 def is_optimizer(index: Index) -> bool:
-    """Whether it is the state dict of a torch optimizer, and nothing else."""
+    """Whether an index is the state dict of a torch optimizer, and nothing else."""
     return isinstance(index.tree, dict) and index.tree.keys() == {"state", "param_groups"}
 
 
@@ -179,7 +179,7 @@ def models_within(folder: Location) -> list[str]:
     """The paths of the sub-folders that seem to hold a model, to judge by the names in them."""
 
     def look(path: str) -> tuple[bool, list[str]]:
-        """Whether it holds one, and else its own sub-folders."""
+        """Whether a sub-folder holds a model, and if not, its own sub-folders."""
         with suppress(OSError, CheckpointError):
             location = folder.child(path) if path else folder
             entries = location.scan()

@@ -19,11 +19,11 @@ _SHARD = re.compile(
     r"(?P<tail>[-_]of[-_](?P<count>\d{1,9})(?P<ending>\..+))",
     re.IGNORECASE,
 )
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
 class ShardSet:
-    """Those files of a folder whose names differ only in the number of the shard."""
+    """The files of a folder whose names differ only in the number of the shard."""
 
     def __init__(self, example: re.Match[str], location: Location) -> None:
         self._example = example
@@ -44,11 +44,11 @@ class ShardSet:
             return []
         numbers = (n for n in range(1, int(example["count"]) + 1) if n not in self.names)
         width = min(len(name) for name in self.files) - len(example["head"]) - len(example["tail"])
-        return [f"{example['head']}{n:0{width}}{example['tail']}" for n in itertools.islice(numbers, _MOST_SHOWN + 1)]
+        return [f"{example['head']}{n:0{width}}{example['tail']}" for n in itertools.islice(numbers, _MAX_SHOWN + 1)]
 
     def check_complete(self) -> None:
         if missing := self.missing():
-            shown = ", ".join(missing[:_MOST_SHOWN]) + (" and more" if len(missing) > _MOST_SHOWN else "")
+            shown = ", ".join(missing[:_MAX_SHOWN]) + (" and more" if len(missing) > _MAX_SHOWN else "")
             # Some sets that start at 0 end at their count, and others just before it.
             doubt = 0 in self.names and len(self.names) == int(self._example["count"])
             with blame(self.name):
@@ -58,7 +58,7 @@ class ShardSet:
                 )
 
     def read_index(self, limits: Limits, format: str | None) -> Index:
-        """Only the shards know the names of their tensors, so all of them are opened."""
+        """Open all the shards and join their indexes, since only they know the names of their tensors."""
         self.check_complete()
         format = None if format == "sharded" else format
         shards = [Sibling(self.files[self.names[n]], limits, format, None) for n in sorted(self.names)]

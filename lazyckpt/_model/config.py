@@ -29,7 +29,10 @@ def given_config(config: Any, name: str, open_state: OpenState) -> Config:
     """Resolve a `config=` argument: a mapping, a config object, or the path or URL of the file `name` or its folder."""
     if isinstance(config, str | os.PathLike):
         location = location_of(os.fsdecode(config), open_state)
-        return parse_config((location.child(name) if location.is_dir() else location).open())
+        try:
+            return parse_config(location.open())
+        except IsADirectoryError:
+            return parse_config(location.child(name).open())
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):

@@ -127,7 +127,9 @@ class ModelFolder:
     def other_models(self) -> list[str]:
         """The paths of the sub-folders that hold further weights, and not exported copies or training state."""
         tops = {path: path.partition("/")[0] for path in folders.models_within(self.location)}
-        return [p for p, top in tops.items() if top not in names.EXPORT_FOLDERS and not names.STATE_FOLDER.fullmatch(top)]
+        return [
+            p for p, top in tops.items() if top not in names.EXPORT_FOLDERS and not names.STATE_FOLDER.fullmatch(top)
+        ]
 
 
 def shared_config(model_folders: Iterable[ModelFolder], name: str = names.CONFIG) -> Config | None:

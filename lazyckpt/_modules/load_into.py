@@ -12,6 +12,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from lazyckpt._base.errors import CheckpointError
 from lazyckpt._base.gc import collector_paused
+from lazyckpt._base.messages import listed
 from lazyckpt._modules.matching import Matcher, Write, tie
 from lazyckpt._modules.state import state_dict
 from lazyckpt._modules.writing import ModuleFiller, Slot, slots
@@ -130,7 +131,7 @@ def _name_problems(keys: _IncompatibleKeys, empty: list[str]) -> list[str]:
 
 
 def _advice(module: Module, missing: set[str], names: Collection[str]) -> Iterator[str]:
-    """The remedies that fill the module come first, since `strict=False` may leave it with random weights."""
+    """Suggest remedies. Those that fill the module come first, since `strict=False` may leave random weights."""
     if any(each.__module__ == "transformers.modeling_utils" for each in type(module).__mro__):
         call = f"lazyckpt.transformers.from_pretrained({type(module).__name__}, source)"
         yield f"transformers renames and fuses weights as it loads them, so try {call}"
@@ -155,7 +156,7 @@ def commonest_prefix(names: Iterable[str], rests: Container[str]) -> tuple[str, 
 
 
 def _naming_wrappers(problems: list[str], module: Module, saved_tree: Any) -> list[str]:
-    """Of a wrapper tensor, such as torchao's, torch says only that it is an `Opaque`. This names its class instead."""
+    """Name the class of each wrapper tensor, such as torchao's, which torch's message only calls an `Opaque`."""
     wanted = {slot.name for slot in slots(module)}
     by_class: dict[str, list[str]] = {}
     for name, leaf in other_leaves(saved_tree, scalars=False):
@@ -169,5 +170,4 @@ def _naming_wrappers(problems: list[str], module: Module, saved_tree: Any) -> li
 
 
 def some(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(repr, names[:_SHOWN])) + more
+    return listed([repr(name) for name in names], _SHOWN)

@@ -39,7 +39,7 @@ def own_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def tie(tensor: torch.Tensor) -> Any:
-    """Equal for tensors that are the same elements, on the meta device too."""
+    """A key that is equal for tensors that are the same elements, on the meta device too."""
     if not is_ordinary(tensor):
         return id(tensor)
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -64,7 +64,7 @@ def _has_paired_hooks(module: Module) -> bool:
 def _divided(
     state: dict[str, Any], start: int, children: Container[str]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The items that are for no child, and those of each child. The keys' first `start` characters lead here."""
+    """Split a state into the module's own items and each child's. `start` is the length of the module's prefix."""
     if not children:
         return state, {}
     own = {}
@@ -190,7 +190,7 @@ class Matcher(TorchFunctionMode):
         return new
 
     def settle(self) -> None:
-        """What follows the writes: real tensors for the stand-ins that modules have kept, and extra state."""
+        """Finish after the writes: replace the stand-ins that modules have kept, and set extra state."""
         for module in self.given_stand_ins:
             read_kept(module)
         while self.extra_states:

@@ -10,7 +10,7 @@ from lazyckpt._frameworks.registry import get_framework
 from lazyckpt._frameworks.torch.tensors import has_own_form
 from lazyckpt._index.records import Record
 from lazyckpt._modules.unread import Unread
-from lazyckpt._tensor.tensor import LazyTensor, read_one, record_of
+from lazyckpt._tensor.tensor import LazyTensor, record_of
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.nodes import children
 from lazyckpt._tree.walk import walk
@@ -21,7 +21,7 @@ def is_dense_in_torch(record: Record) -> bool:
 
 
 def stand_in(lazy: LazyTensor) -> Any:
-    """What a module's own code is given for a lazy tensor."""
+    """The value that a module's own code is given for a lazy tensor."""
     record = record_of(lazy)
     if is_dense_in_torch(record):
         return Unread.read_on_use(lazy)
@@ -75,7 +75,7 @@ def state_dict(
 
 
 def read_kept(module: Module) -> None:
-    """Hooks may have stored stand-ins in the module. Put real tensors there."""
+    """Replace by real tensors any stand-ins that hooks have stored in the module."""
     for holder in (module._parameters, module._buffers, vars(module)):
         for name, value in holder.items():
             if isinstance(value, Unread):

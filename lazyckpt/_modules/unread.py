@@ -67,7 +67,7 @@ class Unread(torch.Tensor):
 
     @classmethod
     def read_on_use(cls, lazy: LazyTensor) -> "Unread":
-        """Make a tensor whose operations give real tensors, for code that may keep a result where nobody can find it."""
+        """Make a tensor whose operations give real tensors, for a module's hooks, which may keep a result anywhere."""
         self = cls(lazy)
         self.memory.defers = False
         return self

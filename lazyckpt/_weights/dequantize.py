@@ -8,10 +8,10 @@ from lazyckpt._index.cast_rule import is_wide_float
 from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
 from lazyckpt._index.encodings.cast import Cast
 from lazyckpt._index.records import Record
-from lazyckpt._storage.state import OpenState
 from lazyckpt._model.config import Config, given_config, quantization_of
 from lazyckpt._model.folder import ModelFolder, shared_config
 from lazyckpt._model.names import CONFIG, QUANTIZER_FILES
+from lazyckpt._storage.state import OpenState
 from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.schemes.registry import SCHEMES, method_of, scheme
 from lazyckpt._weights.stored import QuantizedTensors
@@ -64,7 +64,7 @@ def quantized_part(records: Mapping[str, Record]) -> str | None:
 
 
 def describe(records: Mapping[str, Record]) -> str | None:
-    """Such as "gptq, 4 bits, groups of 128". The config is read only if the tensors look quantized."""
+    """Describe the quantization, as in "gptq, 4 bits". The config is read only if the tensors look quantized."""
     if types := dict.fromkeys(record.stored_as for record in records.values() if record.encoding and _own_type(record)):
         return ", ".join(types)
     if (name := quantized_part(records)) is None:
@@ -109,12 +109,12 @@ def _settings_beside(records: Mapping[str, Record]) -> tuple[Config, Config | No
 
 
 def _own_type(record: Record) -> bool:
-    """Whether it has one of the quantized types of GGUF or torch, which carry their scales with them."""
+    """Whether a record has one of the quantized types of GGUF or torch, which carry their scales with them."""
     return record.stored_as not in DTYPES and record.encoding is not None and bool(record.encoding.stored_as)
 
 
 class _Floats(Cast):
-    """Unlike any other cast, it does not pass for the type that is stored."""
+    """A cast that, unlike any other, does not report the stored type as its own."""
 
     def __init__(self, record: Record, dtype: DType) -> None:
         super().__init__(record, dtype)

@@ -21,14 +21,14 @@ def scratch_like(array: np.ndarray, dtype: type[np.generic], purpose: str) -> np
 
 
 def to_float32(array: np.ndarray, dtype: DType) -> np.ndarray:
-    """From a type's storage dtype. It is the same array if that is float32."""
+    """Convert from a type's storage dtype. A float32 array is returned as it is."""
     if dtype.name == "bfloat16":  # the upper half of a float32
         return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
     return array.view(dtype.numpy).astype(np.float32, copy=False)
 
 
 def round_into(out: np.ndarray, dtype: DType, values: np.ndarray) -> None:
-    """To a type's storage dtype."""
+    """Round to a type's storage dtype."""
     if dtype.name != "bfloat16" or np.isnan(values.max()):
         cast(values, FLOAT32, out, dtype)
         return
@@ -43,6 +43,6 @@ def round_into(out: np.ndarray, dtype: DType, values: np.ndarray) -> None:
 
 
 def transposed(record: Record) -> Record:
-    """With its last two axes swapped."""
+    """The record with its last two axes swapped."""
     *others, rows, columns = range(len(record.shape))
     return as_record(View(record, "", record.box, (*others, columns, rows)))

@@ -20,7 +20,7 @@ class OptionReader:
         return default if value is None else value
 
     def choice(self, key: str, known: Collection[Any], default: Any = None) -> Any:
-        """One of the values that are known. Text is compared in lower case."""
+        """Take an option whose value must be one of `known`. Text is compared in lower case."""
         value = self.take(key, default)
         value = value.lower() if isinstance(value, str) else value
         if not any(type(value) is type(each) and value == each for each in known):
@@ -28,7 +28,7 @@ class OptionReader:
         return value
 
     def size(self, key: str, default: int | None = None) -> int | None:
-        """A group's size. `None` for the -1 that means a whole row."""
+        """Take a group's size. `None` stands for the -1 that means a whole row."""
         value = self.take(key, default)
         if value != -1 and (type(value) is not int or value < 1):
             raise self.unsupported(key, value, "it must be a positive integer or -1")

@@ -52,7 +52,7 @@ def packing_of_rows(codes: Record) -> "_Packed | None":
 
 
 class _Packed(Formula):
-    """It is read in runs: the fewest whole words that hold a whole number of codes."""
+    """Packed codes, which are read in runs: the fewest whole words that hold a whole number of codes."""
 
     def __init__(self, words: Record, bits: int, axis: int, order: Sequence[int] | None, signed: bool, plus: int):
         self.parts = (words,)

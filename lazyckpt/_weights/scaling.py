@@ -96,7 +96,7 @@ def _implied_block(shape: Shape, scales: Shape) -> Block:
 
 @functools.cache
 def _byte_values(dtype: DType) -> np.ndarray:
-    """Looking up an 8-bit float is several times as fast as converting it."""
+    """A table of an 8-bit float's values. A look-up is several times as fast as a conversion."""
     return to_float32(np.arange(256, dtype=np.uint8), dtype)
 
 

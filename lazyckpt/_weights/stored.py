@@ -31,14 +31,14 @@ class QuantizedTensors:
         self._given: dict[str, tuple[str, Record]] = {}
 
     def stems(self, ending: str) -> list[str]:
-        """The names with this ending, without it."""
+        """The names that have this ending, with the ending removed."""
         return [name.removesuffix(ending) for name in self.records if name.endswith(ending)]
 
     def blame(self, name: str) -> blame:
         return blame(self.records[name].file, name)
 
     def take(self, name: str, *types: str) -> Record:
-        """A tensor that the result will not have. If any types are named, it must be of one of them."""
+        """Take a tensor out of the result. If any types are named, it must be of one of them."""
         if (record := self.records.get(name)) is None:
             raise CheckpointError(f"it cannot be dequantized without {name!r}; select or rename after dequantizing")
         if types and record.dtype.name not in types:
@@ -66,7 +66,7 @@ class QuantizedTensors:
         self._taken.update(start + ending for start in (layer, f"{name}_") for ending in _OF_ACTIVATIONS)
 
     def drop_attention_scales(self) -> None:
-        """Those of a quantized cache of keys and values."""
+        """Drop the scales of a quantized cache of keys and values."""
         self._taken.update(name for name in self.records if name.endswith(_OF_ATTENTION))
 
     def is_conv1d(self, layer: str) -> bool:

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import meta_device_safe_creation_ops
 
-from lazyckpt._model.names import CONFIG, GENERATION_CONFIG
 from lazyckpt._model.config import without_quantization
+from lazyckpt._model.names import CONFIG, GENERATION_CONFIG
 
 #: Options of `from_pretrained` that a configuration would take for its own.
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "generation_config", "fusion_config")
@@ -62,7 +62,7 @@ def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def generation_config(folder: str, overrides: Mapping[str, Any]) -> Any:
-    """Older models keep these settings in their configuration. `None` if the folder has neither file."""
+    """Read the generation settings, which older models keep in their config. `None` if there is neither file."""
     if os.path.exists(os.path.join(folder, GENERATION_CONFIG)):
         return GenerationConfig.from_pretrained(folder, **overrides)
     if os.path.exists(os.path.join(folder, CONFIG)):

@@ -1,4 +1,4 @@
-"""What becomes of the unread tensors that transformers has put in a model: they are read, or offloaded."""
+"""Reading or offloading the unread tensors that transformers has put in a model."""
 
 import warnings
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def _holders(model: Module) -> Iterator[_Holder]:
 
 
 def _replace(holders: list[_Holder], values: dict[int, torch.Tensor]) -> None:
-    """`values` go by the id of the tensor that they replace, so tied weights stay tied."""
+    """Put values in place of unread tensors. `values` is keyed by the old tensor's id, so ties are kept."""
     new: dict[int, torch.Tensor] = {}
     for _, module, attribute, old in holders:
         if id(old) not in new:

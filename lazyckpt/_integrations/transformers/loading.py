@@ -15,13 +15,13 @@ from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._integrations.transformers import configs, filling
 from lazyckpt._integrations.transformers.source import ModelSource, with_config
+from lazyckpt._integrations.transformers.stored import LazySlice, ReadOnDemand
+from lazyckpt._model.config import quantization_of
 from lazyckpt._model.names import ADAPTER_CONFIG, CODE_FOLDER, MODEL_FILES
-from lazyckpt._integrations.transformers.stored import ReadOnDemand, LazySlice
 from lazyckpt._modules.load_into import MismatchError, commonest_prefix
 from lazyckpt._modules.state import is_dense_in_torch, stand_in
 from lazyckpt._storage.urls import share_options
 from lazyckpt._tensor.tensor import LazyTensor, record_of
-from lazyckpt._model.config import quantization_of
 
 _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # values of `device_map`
@@ -94,7 +94,7 @@ def load_model(
 
 
 def _refuse_adapter(source: ModelSource, beside: str | None) -> None:
-    """transformers would apply the adapter, so to pass it over would give another model."""
+    """Raise if the folder has an adapter. transformers would apply it, so to skip it would give another model."""
     if beside is not None and source.is_chosen_from and os.path.exists(os.path.join(beside, ADAPTER_CONFIG)):
         with blame(source.name):
             raise CheckpointError(
@@ -103,7 +103,7 @@ def _refuse_adapter(source: ModelSource, beside: str | None) -> None:
 
 
 def _dequantized(checkpoint: Checkpoint, config: Any, options: Mapping[str, Any]) -> tuple[Checkpoint, Any]:
-    """The weights are computed in the model's type, so that they are rounded once."""
+    """Dequantize to the model's dtype, so that the weights are rounded once."""
     choices = (options.get("dtype"), options.get("torch_dtype"), config.dtype, "bfloat16")
     dtype = next(each for each in choices if each not in (None, "auto") and not isinstance(each, dict))
     settings = config.to_dict()  # where it says nothing, a quantizer may have left a file of its own
@@ -116,7 +116,7 @@ def _devices(device_map: Any) -> set[Any]:
 
 
 def _needs_real_tensors(config: Any, options: Mapping[str, Any]) -> str | None:
-    """What, if anything, hands the weights to code that may go straight to their memory, or keep them elsewhere."""
+    """Name the option, if any, that hands the weights to code which may use their memory directly or move them."""
     if options.get("quantization_config") is not None:
         return "quantization_config="
     if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True))):
@@ -129,13 +129,13 @@ def _needs_real_tensors(config: Any, options: Mapping[str, Any]) -> str | None:
 
 
 def _in_loading_order(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-    """With no dtype given, transformers takes that of the first float, and safetensors lists its names sorted."""
+    """Order the tensors as safetensors does, by name: with no dtype given, transformers takes the first float's."""
     items = checkpoint.items()
     return dict(sorted(items, key=lambda item: item[0]) if checkpoint.format == "safetensors" else items)
 
 
 def _check_some_fit(model: Any, names: Collection[str], source: str) -> None:
-    """transformers only logs that a model is random from end to end."""
+    """Raise if no name fits. transformers only logs that a model is random from end to end."""
     own = set(model.state_dict())
     if not own.isdisjoint(names):
         return

@@ -17,9 +17,9 @@ from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import new_open_state, open, open_target
 from lazyckpt._formats.detection import CONCURRENT_FILES, recognise
 from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
+from lazyckpt._formats.probe import Probe
 from lazyckpt._model.folder import ModelFolder
 from lazyckpt._model.names import CONFIG
-from lazyckpt._formats.probe import Probe
 from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState

@@ -11,7 +11,7 @@ from lazyckpt._tensor.tensor import LazyTensor, record_of
 
 
 class LazySlice:
-    """Indexing gives an unread tensor. It is a new one each time, so that the state dict never holds values."""
+    """Indexing gives a new unread tensor each time, so that the state dict never holds values."""
 
     def __init__(self, lazy: LazyTensor) -> None:
         self.lazy = lazy
@@ -31,7 +31,7 @@ class LazySlice:
 
 
 class ReadOnDemand(LazySlice):
-    """Is read as soon as transformers sends it to its device, for code that goes on to need a real tensor.
+    """A slice that is read when transformers sends it to its device, for code that needs a real tensor.
 
     transformers asks from several threads. `queue` keeps their reads in its order, which read-ahead can then follow.
     """

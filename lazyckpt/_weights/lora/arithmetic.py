@@ -110,7 +110,7 @@ def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 class _ColumnFactors(Encoding):
-    """What brings each column to its length. That takes a pass over the whole matrix, so it is found only once."""
+    """The factors that bring each column to its length. They take a pass over the matrix, so they are kept."""
 
     def __init__(self, matrix: Record, lengths: Record) -> None:
         self.parts = (matrix, lengths)

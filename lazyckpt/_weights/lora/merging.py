@@ -1,4 +1,4 @@
-"""Which of the model's tensors each of an adapter's belongs to, and the model with them merged."""
+"""Matching an adapter's tensors to the model's, and merging them."""
 
 import math
 import re
@@ -12,10 +12,10 @@ from lazyckpt._index.cast_rule import is_wide_float
 from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Record
-from lazyckpt._storage.state import OpenState
 from lazyckpt._model.config import given_config
 from lazyckpt._model.folder import ModelFolder, shared_config
 from lazyckpt._model.names import ADAPTER_CONFIG
+from lazyckpt._storage.state import OpenState
 from lazyckpt._weights.dequantize import quantized_part
 from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.lora import arithmetic
@@ -65,7 +65,7 @@ def merged(base: Records, adapter: Records, scale: float, config: Any, open_stat
 
 
 def _naming(base: Records, wanted: Collection[str]) -> Callable[[str], str]:
-    """From the adapter's names to the model's.
+    """Find the function from the adapter's names to the model's.
 
     transformers loads a model with or without its head from one file, so either may have one more component at the
     start, such as "transformer" or "bert".
@@ -105,7 +105,7 @@ def _target(model: Records, name: str) -> Record:
 
 
 def _replacement(base: Records, name: str, record: Record, is_saved_whole: bool) -> Record:
-    """A new head, and an embedding with more tokens, need not be like anything in the model."""
+    """Check and cast a tensor that replaces the model's. A new head or a larger embedding may have any shape."""
     may_differ = is_saved_whole or bool(EMBEDDING.fullmatch(name) or HEAD.fullmatch(name))
     if (name not in base and may_differ) or (name in base and not record.dtype.is_float):
         return record
@@ -176,7 +176,7 @@ def _merged_bias(bias: Record, added: Record, scaling: float) -> Record:
 
 
 def _check_ties(base: Records, result: Records, settings: LoraSettings) -> None:
-    """A file with a tied head stores only the embedding, so what changes that changes the head too."""
+    """Warn or raise if the adapter changes an embedding, and with it a tied head that the file does not store."""
     changed = [name for name in base if result[name] is not base[name] and EMBEDDING.fullmatch(name)]
     if not changed or settings.keeps_ties or any(map(HEAD.fullmatch, result)):
         return

@@ -1,4 +1,4 @@
-"""What `adapter_config.json` says, and the refusal of all that would make a merge wrong."""
+"""Reading `adapter_config.json`, and refusing any setting that would make a merge wrong."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from lazyckpt._base.errors import FormatError
 from lazyckpt._model.config import Config
 from lazyckpt._weights.options import OptionReader
 
-#: These choose the layers, which the adapter's tensors show anyway, or matter only for training.
+#: Settings that choose the layers, which the adapter's tensors show anyway, or matter only for training.
 _HARMLESS = """astra_config auto_mapping base_model_name_or_path bias corda_config eva_config exclude_modules
     inference_mode layers_pattern layers_to_transform loftq_config lora_bias lora_dropout lora_ga_config megatron_core
     peft_version qalora_group_size revision runtime_config target_modules task_type velora_config"""

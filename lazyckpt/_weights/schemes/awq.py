@@ -1,8 +1,8 @@
 """AWQ in its GEMM layout: 4-bit codes of shape (inputs, outputs), packed along the outputs."""
 
 from lazyckpt._base.errors import CheckpointError
-from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import scaled
 from lazyckpt._weights.stored import QuantizedTensors

@@ -12,8 +12,8 @@ from lazyckpt._formats.text import decode_json
 from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.records import Record
-from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import scaled
 from lazyckpt._weights.stored import QuantizedTensors

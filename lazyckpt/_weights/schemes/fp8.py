@@ -34,7 +34,7 @@ def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
 
 
 def _scales(stored: QuantizedTensors, name: str) -> Record | None:
-    """Whatever its name says, a scale is what the codes are multiplied by."""
+    """Take a weight's scales. Whatever their name says, the codes are multiplied by them."""
     names = [f"{name}_scale_inv", f"{name}_scale"]
     if name.endswith(".weight"):
         names += [name.removesuffix("weight") + ending for ending in ("scale", "scale_weight")]

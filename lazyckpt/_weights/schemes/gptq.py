@@ -1,7 +1,7 @@
 """GPTQ: codes of shape (inputs, outputs), packed along the inputs, whose groups may be scattered."""
 
-from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import Groups, scaled
 from lazyckpt._weights.stored import QuantizedTensors

@@ -2,8 +2,8 @@
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._index.encodings.reshape import reshaped
-from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.floats import transposed
+from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.scaling import scaled_fp4
 from lazyckpt._weights.stored import QuantizedTensors
 
