@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._formats.filenames import looks_like_weights
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.source import Source
 
 #: aria2, lftp and axel write to the final name, and keep a control file with this ending beside it until they finish.

@@ -22,7 +22,7 @@ from lazyckpt._formats.sharded import shards_in
 from lazyckpt._index.records import Index, Pending, Record
 from lazyckpt._model import names
 from lazyckpt._model.folder import ModelFolder
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.output import TEMPORARY_PREFIX
 from lazyckpt._storage.source import Source

@@ -11,11 +11,11 @@ from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.records import AxisIndex, Box, Record, positions
 
 
-def touched(pick: AxisIndex, size: int) -> tuple[AxisIndex, np.ndarray]:
+def touched(index: AxisIndex, size: int) -> tuple[AxisIndex, np.ndarray]:
     """The blocks of an axis that hold some positions, in order; and for each position, which of those it is in."""
-    numbers = positions(pick) // size
-    if isinstance(pick, range) and pick.step == 1:
-        return range(pick[0] // size, pick[-1] // size + 1), numbers - numbers[0]
+    numbers = positions(index) // size
+    if isinstance(index, range) and index.step == 1:
+        return range(index[0] // size, index[-1] // size + 1), numbers - numbers[0]
     return np.unique(numbers, return_inverse=True)
 
 
@@ -72,7 +72,7 @@ class _Packed(Formula):
         return [(words, (*box[:axis], wanted, *box[axis + 1 :]))]
 
     def compute(self, box: Box, arrays: list[np.ndarray]) -> np.ndarray:
-        axis, pick = self._axis, box[self._axis]
+        axis, index = self._axis, box[self._axis]
         words = np.moveaxis(arrays[0], axis, -1)
         if missing := -words.shape[-1] % self._run_words:
             words = np.pad(words, [(0, 0)] * (words.ndim - 1) + [(0, missing)])
@@ -80,19 +80,19 @@ class _Packed(Formula):
         if self._order:
             codes = codes.reshape(-1, len(self._order))[:, self._order].reshape(codes.shape)
         codes = self._meant(codes)
-        if isinstance(pick, range) and pick.step == 1:
-            codes = codes[..., pick[0] % self._run_codes :][..., : len(pick)]
+        if isinstance(index, range) and index.step == 1:
+            codes = codes[..., index[0] % self._run_codes :][..., : len(index)]
         else:
-            _, run = touched(pick, self._run_codes)
-            codes = codes[..., run * self._run_codes + positions(pick) % self._run_codes]
+            _, run = touched(index, self._run_codes)
+            codes = codes[..., run * self._run_codes + positions(index) % self._run_codes]
         return np.moveaxis(codes, -1, axis)
 
     def as_pairs(self, box: Box, words: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """If each byte of the words is two neighbouring codes of the box: the bytes, and the code for each half."""
-        pick = box[-1]
-        if self._bits != 4 or self._order or not isinstance(pick, range) or pick.step != 1:
+        index = box[-1]
+        if self._bits != 4 or self._order or not isinstance(index, range) or index.step != 1:
             return None
-        if pick.start % self._run_codes or len(pick) % self._run_codes:
+        if index.start % self._run_codes or len(index) % self._run_codes:
             return None
         pairs = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
         return pairs, self._meant(np.arange(16, dtype=np.uint8))

@@ -127,7 +127,7 @@ class _Scaled(Formula):
         return max(usual, _PORTION)
 
     def needs(self, box: Box) -> list[tuple[Record, Box]]:
-        cells = [touched(pick, size)[0] for pick, size in zip(box, self._sizes)]
+        cells = [touched(index, size)[0] for index, size in zip(box, self._sizes)]
         groups = self._groups
         if groups and not groups.in_order:
             cells[groups.axis] = self._factors["scales"].box[groups.axis]
@@ -214,7 +214,7 @@ class _Scaled(Formula):
 
     def _cells(self, box: Box, numbers: np.ndarray) -> list[np.ndarray]:
         """Along each axis, which of the fetched scales is that of each position."""
-        cells = [touched(pick, size)[1] for pick, size in zip(box, self._sizes)]
+        cells = [touched(index, size)[1] for index, size in zip(box, self._sizes)]
         if groups := self._groups:
             if not groups.in_order:
                 if numbers.min() < 0 or numbers.max() >= self._factors["scales"].shape[groups.axis]:

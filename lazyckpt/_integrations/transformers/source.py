@@ -20,7 +20,7 @@ from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
 from lazyckpt._formats.probe import Probe
 from lazyckpt._model.folder import ModelFolder
 from lazyckpt._model.names import CONFIG
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
