@@ -9,9 +9,9 @@ import numpy as np
 from lazyckpt._base.prefetch import batched
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._formats.writing import Contents, Writer
-from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DTYPES, DType
+from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.nodes import tensor_types
@@ -38,11 +38,11 @@ def gather(
             holder = "a shard" if writer.nested else format
             raise TypeError(f"{name!r} is of type {type(leaf).__name__}, and {holder} holds only tensors; leave it out")
 
-    tensors = {}
-    made: dict[int, TensorToWrite] = {}  # in a structure, one object under two names stays one object
+    tensors: dict[str, GivenTensor] = {}
+    made: dict[int, GivenTensor] = {}  # in a structure, one object under two names stays one object
     for name, value in name_leaves(obj, leaf=kinds).items():
         if not nested or id(value) not in made:
-            made[id(value)] = TensorToWrite(name, value)
+            made[id(value)] = GivenTensor(name, value)
         tensors[name] = made[id(value)]
     rule.look_at((name, _type_to_cast(tensor, writer)) for name, tensor in tensors.items())
     for name, tensor in tensors.items():
@@ -53,25 +53,23 @@ def gather(
         if not isinstance(leaf, kinds):
             return leaf
         return made.get(id(leaf)) or _settle(
-            TensorToWrite("(unnamed)", leaf), writer, format, CastRule(None), keep_objects
+            GivenTensor("(unnamed)", leaf), writer, format, CastRule(None), keep_objects
         )
 
     if nested:
-        return Contents(tensors, {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
+        return Contents(dict(tensors), {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
     if tied == "drop":
         firsts: dict[Any, str] = {}
         tensors = {name: each for name, each in tensors.items() if firsts.setdefault(each.identity, name) == name}
-    return Contents(tensors, {}, tensors)
+    return Contents(dict(tensors), {}, tensors)
 
 
-def _type_to_cast(tensor: TensorToWrite, writer: type[Writer]) -> DType | None:
+def _type_to_cast(tensor: GivenTensor, writer: type[Writer]) -> DType | None:
     stays_quantized = writer.keeps_encodings and tensor.record and tensor.record.quantized
     return None if stays_quantized else tensor.source_dtype
 
 
-def _settle(
-    tensor: TensorToWrite, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool
-) -> TensorToWrite:
+def _settle(tensor: GivenTensor, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool) -> GivenTensor:
     """Choose its type, and check that it can be written."""
     name, record = tensor.name, tensor.record
     if target := rule.target(name, tensor.value, _type_to_cast(tensor, writer)):

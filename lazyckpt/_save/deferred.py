@@ -15,9 +15,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._engine.memory import as_bytes, empty
-from lazyckpt._index.records import Blob, Encoding, Record
-from lazyckpt._storage.memory import BufferSource
-from lazyckpt._storage.state import OpenState
+from lazyckpt._frameworks.bits import record_in_memory
+from lazyckpt._index.records import Encoding, Record
 from lazyckpt._tensor.defer import Computed
 from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
 from lazyckpt._tree.copying import Rebuilder
@@ -112,8 +111,7 @@ class Freezer:
             return replace(record, encoding=computed.of(function, inputs))
         values = empty(record.shape, record.dtype.stored)
         np.copyto(values, computed.values())  # which may be one of the program's own arrays
-        source = BufferSource(as_bytes(values), OpenState(), "<memory>")
-        return replace(record, blob=Blob(source, 0, values.nbytes), encoding=None)
+        return replace(record, blob=record_in_memory(as_bytes(values)).blob, encoding=None)
 
     def _value(self, value: Any) -> Any:
         """A copy, or the value itself if it never changes. A list is refused, since the function may add to it."""

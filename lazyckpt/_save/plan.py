@@ -12,13 +12,14 @@ import msgspec
 
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
-from lazyckpt._formats.pt_loader.writer import Manifest
 from lazyckpt._formats.registry import OutputFormat
 from lazyckpt._formats.writing import Contents, FolderWriter
 from lazyckpt._index.casts import CastRule
 from lazyckpt._save.collect import expansions, gather, split
-from lazyckpt._save.commit import FolderReplacement, Replacement
+from lazyckpt._save.commit.files import Replacement
+from lazyckpt._save.commit.folders import FolderReplacement
 from lazyckpt._save.destination import Destination
+from lazyckpt._save.manifest import manifest_of
 from lazyckpt._save.metadata import carried_metadata
 from lazyckpt._save.tasks import Outcome, Task, run_all
 from lazyckpt._storage.output import TEMPORARY_PREFIX
@@ -143,7 +144,7 @@ class FilesPlan(_ReplacingPlan):
         super().__init__(obj, destination, options)
         whole, name = self._whole, destination.name
         self._manifest = (
-            _manifest(obj.checkpoint if isinstance(obj, TreeOf) else obj, whole) if options.manifest else None
+            manifest_of(obj.checkpoint if isinstance(obj, TreeOf) else obj, whole) if options.manifest else None
         )
         shards = split(whole, options.shard_size) if options.shard_size else [whole]
         self._stem, extension = posixpath.splitext(name)
@@ -220,10 +221,6 @@ def _abandoned_on_error(replacement: Replacement | FolderReplacement, destinatio
         if isinstance(error, OSError) and error.errno and (error.filename is None or TEMPORARY_PREFIX in str(error)):
             error.filename = destination.folder.child(destination.name).name
         raise
-
-
-def _manifest(obj: Any, whole: Contents) -> Manifest:
-    return Manifest(whole, obj.tree, obj.globals) if isinstance(obj, Checkpoint) else Manifest(whole, obj, None)
 
 
 def spoiled_warnings(targets: dict[str, str]) -> Iterable[str]:

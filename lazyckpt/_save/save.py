@@ -2,31 +2,24 @@
 
 import copy
 import inspect
-import io
 import os
-import stat
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from lazyckpt._base.progress import progress_bar
 from lazyckpt._distributed import joining
-from lazyckpt._engine.checksums import Checker
-from lazyckpt._formats import registry
-from lazyckpt._formats.writing import FileWriter, Writer
-from lazyckpt._formats.writing.stream import TensorStream
 from lazyckpt._save import background
 from lazyckpt._save.deferred import arrays_behind
 from lazyckpt._save.destination import Destination, locate
-from lazyckpt._save.plan import Options, SavePlan, plan_save, spoiled_warnings
+from lazyckpt._save.open_file import OpenFilePlan, is_device
+from lazyckpt._save.plan import Options, SavePlan, plan_save
 from lazyckpt._save.snapshot import snapshot
 from lazyckpt._storage.local.files import LocalLocation
-from lazyckpt._storage.output import StreamOutput
 from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.nodes import is_torch_tensor, tensor_types
 from lazyckpt._tree.walk import find_all
@@ -221,62 +214,7 @@ def _plan(
 ) -> SavePlan:
     if destination:
         return plan_save(obj, destination, options)
-    return _StreamPlan(obj, dest, _stream_format(dest, format), options)
-
-
-class _StreamPlan(SavePlan):
-    def __init__(
-        self, obj: Any, dest: str | os.PathLike[str] | BinaryIO, output_format: registry.OutputFormat, options: Options
-    ) -> None:
-        if options.shard_size or options.manifest or options.executor or output_format.is_folder:
-            raise ValueError(
-                "an open file takes one file alone: shards, a manifest, a folder or an executor need a path"
-            )
-        super().__init__(obj, output_format, options)
-        self._dest, self._writer = dest, output_format.writer(self._whole)
-
-    def sizes(self) -> dict[str, int]:
-        return {str(self._dest): self._writer.expected_size()}
-
-    def run(self) -> tuple[list[str], list[str]]:
-        spoiled = _save_stream(self._writer, self._dest, self._options.progress, self._options.check)
-        return [], list(spoiled_warnings(spoiled))
-
-
-def is_device(path: str | os.PathLike[str]) -> bool:
-    """A pipe or a device, such as /dev/stdout, is written into and must never be replaced."""
-    with suppress(OSError, ValueError):
-        mode = os.stat(path).st_mode
-        return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
-    return False
-
-
-def _stream_format(dest: object, format: str | None) -> registry.OutputFormat:
-    if isinstance(dest, str | os.PathLike):
-        return registry.choose_output_format(format, os.fsdecode(dest))
-    if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
-        raise TypeError(f"expected a path, a URL or a file that is open with mode 'wb', not {type(dest).__name__}")
-    name = getattr(dest, "name", None) or getattr(dest, "path", None)
-    return registry.choose_output_format(format, name if isinstance(name, str) else f"<{type(dest).__name__}>")
-
-
-def _save_stream(
-    writer: Writer, dest: str | os.PathLike[str] | BinaryIO, progress: bool, check: bool
-) -> dict[str, str]:
-    assert isinstance(writer, FileWriter)
-    if isinstance(dest, str | os.PathLike):
-        with open(dest, "wb") as file:
-            return _save_stream(writer, file, progress, check)
-    checker = Checker() if check else None
-    with (
-        progress_bar(progress, "Writing", writer.contents.nbytes) as advance,
-        closing(TensorStream(advance, checker=checker)) as stream,
-    ):
-        writer.write(StreamOutput(dest), stream)
-        stream.finish_checks()
-    if hasattr(dest, "flush"):
-        dest.flush()
-    return stream.spoiled
+    return OpenFilePlan(obj, dest, format, options)
 
 
 def _warn(messages: Iterable[str]) -> None:

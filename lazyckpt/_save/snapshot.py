@@ -7,9 +7,9 @@ import numpy as np
 
 from lazyckpt._checkpoint.checkpoint import Checkpoint, with_tensors
 from lazyckpt._engine.memory import empty
-from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.registry import torch_module
 from lazyckpt._save.deferred import Freezer
+from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._storage.state import OpenState
 from lazyckpt._tensor.tensor import LazyTensor, record_of
 from lazyckpt._tree.copying import Rebuilder
@@ -36,7 +36,7 @@ class _Copier:
         self._names: dict[int, str] = {}
         # The originals are kept, so that no id or address is used twice.
         self._tensors: dict[int, tuple[Any, Any]] = {}
-        self._values: dict[Any, tuple[TensorToWrite, Any]] = {}
+        self._values: dict[Any, tuple[GivenTensor, Any]] = {}
 
     def structure(self, obj: Any, freeze: Freezer) -> Any:
         obj = Rebuilder(lambda leaf: leaf)(obj)
@@ -61,8 +61,8 @@ class _Copier:
 
             if is_distributed(leaf):
                 part = HeldPart.of_distributed(name, leaf)
-                return HeldPart(part.whole, part.box, self._values_of(TensorToWrite(name, part.values)))
-        tensor = TensorToWrite(name, leaf)
+                return HeldPart(part.whole, part.box, self._values_of(GivenTensor(name, part.values)))
+        tensor = GivenTensor(name, leaf)
         if not is_torch_tensor(leaf):
             return self._values_of(tensor)
         new = self._values_of(tensor).detach()
@@ -71,13 +71,13 @@ class _Copier:
         vars(new).update(Rebuilder(self._leaf)(vars(leaf)))
         return new.requires_grad_(True) if tensor.requires_grad else new
 
-    def _values_of(self, tensor: TensorToWrite) -> Any:
+    def _values_of(self, tensor: GivenTensor) -> Any:
         if (identity := tensor.identity) not in self._values:
             self._values[identity] = tensor, _copy_values(tensor)
         return self._values[identity][1]
 
 
-def _copy_values(tensor: TensorToWrite) -> Any:
+def _copy_values(tensor: GivenTensor) -> Any:
     value = tensor.value
     if not is_torch_tensor(value):
         array = np.asarray(value)  # of a JAX array too, whose memory a later step may be given to reuse

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lazyckpt._base.progress import progress_bar
 from lazyckpt._engine.checksums import Checker
 from lazyckpt._formats.writing import FileWriter, FolderWriter, Writer
-from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._save.stream import ReadAheadStream
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.locks import SaveLock
 
@@ -39,7 +39,7 @@ class Task:
     def run(self, checker: Checker | None, advance: Callable[[int], None] | None = None, last: bool = True) -> Outcome:
         """Tasks that run in turn share a `checker`, since one checksum may cover tensors of several shards."""
         writer, digests = self.writer, {}
-        with closing(TensorStream(advance, self._hashing, checker)) as stream:
+        with closing(ReadAheadStream(advance, self._hashing, checker)) as stream:
             if isinstance(writer, FolderWriter):
                 writer.write(self._location, stream)
                 stream.finish_checks()
@@ -53,7 +53,7 @@ class Task:
                         self._lock.check()
         return Outcome(digests, stream.spoiled)
 
-    def _digests(self, stream: TensorStream) -> dict[str, str]:
+    def _digests(self, stream: ReadAheadStream) -> dict[str, str]:
         if not self._hashing:
             return {}
         tensors = self.writer.contents.tensors

@@ -12,7 +12,7 @@ import pytest
 
 import lazyckpt
 from lazyckpt._base.tuning import tuning
-from lazyckpt._save.commit import Replacement
+from lazyckpt._save.commit.files import Replacement
 from lazyckpt._storage.local import locks
 from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.remote import lease

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import lazyckpt
-from lazyckpt._formats.writing import stream
+from lazyckpt._base.tuning import tuning
 from tests.reference import NUMERIC, as_numpy, assert_all_same, assert_same, random_tensor
 
 
@@ -89,8 +89,8 @@ def test_tied_tensors_are_copied_or_dropped(tmp_path, saved, kind):
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_large_tensors_go_through_in_pieces(tmp_path, saved, monkeypatch, lazy, dtype):
-    for name, size in [("_BATCH", 1024), ("_ACROSS", 3000), ("_AHEAD", 4096)]:
-        monkeypatch.setattr(stream, name, size)
+    for name, size in [("save_batch", 1024), ("max_transposed_in_memory", 3000), ("save_read_ahead", 4096)]:
+        monkeypatch.setattr(tuning, name, size)
     cube = torch.randn(7, 45, 33)
     tensors = {"a": cube, "b": cube.permute(2, 0, 1), "c": cube[1::2, :, ::3], "d": cube[0, 0].expand(50, 33)}
     tensors |= {"e": cube.reshape(-1), "f": cube[0, 0, 0]}

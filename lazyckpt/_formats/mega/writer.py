@@ -11,9 +11,7 @@ from lazyckpt._base.limits import Limits
 from lazyckpt._formats.mega import header
 from lazyckpt._formats.mega.tensorplay import MARKS
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile

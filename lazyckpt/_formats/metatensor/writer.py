@@ -12,9 +12,7 @@ from lazyckpt._formats.containers.zip.writer import ZipWriter
 from lazyckpt._formats.metatensor import are_labels, assemble
 from lazyckpt._formats.npy import writer as npy
 from lazyckpt._formats.npz import writer as npz
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile

@@ -5,9 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from lazyckpt._formats.npy import MAGIC
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._storage.output import OutputFile
 

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 
 from lazyckpt._formats.containers.zip.writer import ZipWriter, check_member_name
 from lazyckpt._formats.npy import writer as npy
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
 from lazyckpt._storage.output import OutputFile
 
 #: By name without its extension, each member's header and tensor.

@@ -2,42 +2,46 @@
 
 import re
 import time
-from collections.abc import Collection, Mapping
-from contextlib import closing
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._formats.containers.yaml.writer import Yaml
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import Contents
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import Contents, TensorToWrite
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.records import Blob, Shape, byte_record, c_strides
+from lazyckpt._index.records import Shape, c_strides
 from lazyckpt._storage.source import Source
 from lazyckpt._storage.streams.range import underlying
-from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.nodes import children, is_tensor
 from lazyckpt._tree.unfolding import Unfolding
 from lazyckpt._tree.values import Opaque
 
 _MAX_DEPTH = 50  # a level may take two in YAML, and pt-loader's parser stops at 128
-#: What every state dict names, and pt-loader does not list.
+#: The globals that every state dict names, which pt-loader does not list.
 _ROUTINE = re.compile(r"torch\._utils\._rebuild_(tensor|parameter)(_v\d)?|torch\.\w+Storage|collections\.OrderedDict")
 
 
 class Manifest:
     """Made before any byte is written, so the constructor checks, and reads what it needs of the sources.
 
-    `tree` is the structure that was passed. `globals` are the checkpoint's, or `None` if it was no checkpoint.
+    `tree` is the structure that was passed, and `describe` describes a tensor in it. `globals` are the checkpoint's,
+    or `None` if it was no checkpoint. `hash_files` gives the SHA-256 of each file.
     """
 
-    def __init__(self, contents: Contents, tree: Any, globals: tuple[str, ...] | None) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        tree: Any,
+        globals: tuple[str, ...] | None,
+        describe: Callable[[Any], TensorToWrite],
+        hash_files: Callable[[list[Source]], list[str]],
+    ) -> None:
         self._nbytes = contents.nbytes
         self._yaml = Yaml()
         self._entries = {name: _entry(name, tensor) for name, tensor in sorted(contents.tensors.items())}
-        picture = _Picture()
+        picture = _Picture(describe)
         self._picture = picture.of(tree)
         self._objects = list(picture.classes)
         others = (name for name in globals or () if name not in picture.classes and not _ROUTINE.fullmatch(name))
@@ -45,7 +49,8 @@ class Manifest:
         records = [tensor.record for tensor in contents.tensors.values() if tensor.record]
         files = dict.fromkeys(underlying(source) for record in records for source in record.sources())
         # A structure in memory has sources too, for its sparse tensors, and those are no files.
-        self._files = _digests([file for file in files if file.location or globals is not None])
+        hashed = [file for file in files if file.location or globals is not None]
+        self._files = [{"file": _encodable(file.name), "sha256": sha} for file, sha in zip(hashed, hash_files(hashed))]
         self._source = self._files[0] if len(self._files) == 1 else {"file": "", "sha256": ""}
 
     def metadata(self) -> dict[str, str]:
@@ -88,20 +93,11 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _digests(files: list[Source]) -> list[dict[str, str]]:
-    wholes = [TensorToWrite("", LazyTensor(byte_record(Blob(file, 0, file.size), 0, file.size), "")) for file in files]
-    with closing(TensorStream(hashing=True)) as stream:
-        for _ in stream(wholes):
-            pass
-    return [
-        {"file": _encodable(file.name), "sha256": stream.digests[whole.identity]} for file, whole in zip(files, wholes)
-    ]
-
-
 class _Picture:
     """A structure as plain values, in pt-loader's notation."""
 
-    def __init__(self) -> None:
+    def __init__(self, describe: Callable[[Any], TensorToWrite]) -> None:
+        self._describe = describe
         self.classes: dict[str, None] = {}
         self._storages: dict[Any, str] = {}
         self._walk = Unfolding(_MAX_DEPTH)
@@ -145,7 +141,7 @@ class _Picture:
         return picture if node.state is None else picture | {"$state": self.of(node.state)}
 
     def _tensor(self, value: Any) -> dict[str, Any]:
-        tensor = TensorToWrite("", value)
+        tensor = self._describe(value)
         storage, offset, strides = tensor.identity, 0, c_strides(tensor.shape, 1)
         if tensor.view and tensor.view.is_whole:
             record, size = tensor.view.record, tensor.dtype.itemsize

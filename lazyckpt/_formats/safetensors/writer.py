@@ -5,8 +5,7 @@ from typing import Any
 import msgspec
 
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream
 from lazyckpt._index.dtypes import DType
 from lazyckpt._storage.output import OutputFile
 

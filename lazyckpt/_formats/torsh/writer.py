@@ -11,8 +11,7 @@ from lazyckpt._base.warnings import warn
 from lazyckpt._formats.safetensors.writer import Safetensors
 from lazyckpt._formats.torsh import unpack_metadata
 from lazyckpt._formats.torsh.binary import F32, TEXT_FIELDS, WIDTHS
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile

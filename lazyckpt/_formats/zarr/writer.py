@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._base.errors import require
+from lazyckpt._base.prefetch import Window
 from lazyckpt._base.sizes import MIB
-from lazyckpt._base.threads import Background
-from lazyckpt._formats.writing import Contents, FolderWriter
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import Contents, FolderWriter, TensorStream, TensorToWrite
 from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, MEMBERS, without_notes
 from lazyckpt._formats.zarr.ownership import own_files
 from lazyckpt._index.dtypes import DType
@@ -27,7 +24,7 @@ from lazyckpt._tree.walk import walk
 _CHUNK = MIB  # what the smallest slice costs
 _CHUNK_ELEMENTS = 1 << 19
 _CHUNKS_IN_FILE = 8
-_IN_FLIGHT = 4
+_MAX_TASKS = 4
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 
@@ -105,19 +102,16 @@ class Zarr(FolderWriter):
 
 
 def _run(tasks: Iterator[Callable[[], None]]) -> None:
-    """A few at a time. Each is made only when there is room, since it holds its data."""
-    running: deque[Background[None]] = deque()
+    """Run a few tasks at a time. Each is made only when there is room, since it holds its data."""
+    running: Window[None] = Window(_MAX_TASKS)
     try:
         for task in tasks:
-            running.append(Background(task))
-            if len(running) >= _IN_FLIGHT:
-                running[0].result()
-                running.popleft()
-        for each in running:
-            each.result()
+            running.start(task, 1)
+            if not running.has_room(1):
+                running.take()
+        running.drain()
     finally:
-        for each in running:
-            each.cancel()
+        running.cancel()
 
 
 def _groups(tree: Any) -> set[str]:

@@ -9,11 +9,11 @@ import numpy as np
 
 from lazyckpt._distributed.group import Group
 from lazyckpt._distributed.identity import Identities
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.torch.dtensors import is_distributed
 from lazyckpt._save.deferred import arrays_behind
 from lazyckpt._save.distributed.parts import HeldPart
+from lazyckpt._save.stream import ReadAheadStream
+from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._tensor.tensor import LazyTensor, view_of
 from lazyckpt._tree.nodes import SCALARS, holds_only_scalars
 from lazyckpt._tree.walk import walk
@@ -32,7 +32,7 @@ def check_agreement(obj: Any, tensors: Mapping[str, Any], group: Group) -> None:
     identities = Identities()
     first, *others = group.gather("comparing", {name: _origin(each, identities) for name, each in whole.items()})
     alike = {name for name, origin in first.items() if origin and all(each.get(name) == origin for each in others)}
-    checksums = _checksums([TensorToWrite(name, each) for name, each in whole.items() if name not in alike])
+    checksums = _checksums([GivenTensor(name, each) for name, each in whole.items() if name not in alike])
     first, *others = group.gather("comparing values", _plain_values(obj) | checksums)
     for rank, theirs in enumerate(others, 1):
         if theirs != first:
@@ -52,9 +52,9 @@ def _origin(tensor: Any, identities: Identities) -> Any:
     return (files, identities.of(view.record), view.name, view.part()) if files else None
 
 
-def _checksums(tensors: list[TensorToWrite]) -> dict[str, Any]:
+def _checksums(tensors: list[GivenTensor]) -> dict[str, Any]:
     checksums = {}
-    with closing(TensorStream()) as stream:
+    with closing(ReadAheadStream()) as stream:
         for tensor, chunks in stream(each for each in tensors if not each.record or each.record.has_values):
             checksum = 0
             for chunk in chunks:

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from lazyckpt._base.threads import wait_for
 from lazyckpt._distributed.boxes import Overlap, Places, as_index, by_takers, overlap
 from lazyckpt._distributed.group import Group, Part
-from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._frameworks.torch.dtensors import is_distributed
 from lazyckpt._index.records import Box, Encoding, Fetch, Record
 from lazyckpt._index.view import View
 from lazyckpt._save.distributed.agreement import check_agreement
 from lazyckpt._save.distributed.parts import HeldPart
+from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import name_leaves
@@ -135,7 +135,7 @@ def _part_of(name: str, tensor: Any, plain: bool, rank: int) -> HeldPart | None:
         return tensor
     if is_distributed(tensor):
         return HeldPart.of_distributed(name, tensor)
-    if plain and not isinstance(tensor, TensorLeaf) and (whole := TensorToWrite(name, tensor)).view is None:
+    if plain and not isinstance(tensor, TensorLeaf) and (whole := GivenTensor(name, tensor)).view is None:
         return HeldPart.of_plain(whole, is_held=rank == 0)
     return None
 
@@ -145,7 +145,7 @@ def _described(tensor: Any, part: HeldPart | None) -> str:
 
 
 def _memory_of(name: str, part: HeldPart) -> Any:
-    return TensorToWrite(name, part.values).identity
+    return GivenTensor(name, part.values).identity
 
 
 def _holders(name: str, whole: Record, boxes: list[Box | None]) -> list[tuple[Box, list[int]]]:

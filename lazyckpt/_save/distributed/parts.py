@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from lazyckpt._formats.writing.tensor import TensorToWrite
 from lazyckpt._frameworks.torch.dtensors import local_part
 from lazyckpt._index.records import Box, Record
 from lazyckpt._index.view import View
+from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._tree.nodes import TensorLeaf
 
 
@@ -22,7 +22,7 @@ class HeldPart(TensorLeaf):
     @classmethod
     def of_distributed(cls, name: str, tensor: Any) -> "HeldPart":
         local, key = local_part(tensor, name)
-        held = TensorToWrite(name, local)
+        held = GivenTensor(name, local)
         if held.view is not None:
             raise TypeError(
                 f"{name!r} is a DTensor that is sparse, quantized or on the meta device; it cannot be saved"
@@ -35,7 +35,7 @@ class HeldPart(TensorLeaf):
         return cls(whole, None if key is None else view.box, local.detach())
 
     @classmethod
-    def of_plain(cls, tensor: TensorToWrite, is_held: bool) -> "HeldPart":
+    def of_plain(cls, tensor: GivenTensor, is_held: bool) -> "HeldPart":
         whole = Record(tensor.dtype, tensor.shape, requires_grad=tensor.requires_grad)
         whole.kind = "parameter" if tensor.is_parameter else "tensor"
         whole.attributes = vars(tensor.value) if isinstance(tensor.value, torch.Tensor) else None

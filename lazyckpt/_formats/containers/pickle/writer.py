@@ -5,7 +5,6 @@
 
 import pickle
 import struct
-import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyckpt._tree.nodes import children, keyed_items
+from lazyckpt._tree.torch_values import stand_in_for
 from lazyckpt._tree.values import Opaque, TorchDevice, TorchSize, TorchValue
 from lazyckpt._tree.walk import path_below
 
@@ -150,7 +150,7 @@ class Pickler:
 
 
 class Trial(Pickler):
-    """Finds out which values can be pickled. What they share is looked at once."""
+    """Finds out which values can be pickled. A part that several share is checked once."""
 
     def __init__(self) -> None:
         super().__init__(lambda value, name: None)
@@ -185,7 +185,7 @@ def _below(name: str, label: object, item: Any) -> str:
 
 def _plain(value: Any, name: str) -> Any:
     """A leaf in the terms that the pickler writes."""
-    value = _from_torch(value)
+    value = stand_in_for(value)
     if isinstance(value, TorchDevice):
         kind, _, number = str.__str__(value).partition(":")
         return Call("torch.device", (kind, int(number)) if number else (kind,))
@@ -213,14 +213,3 @@ def _plain(value: Any, name: str) -> Any:
             return base(value)  # type: ignore[arg-type]
     what = repr(value) if isinstance(value, Opaque) else f"of type {type(value).__name__}"
     raise TypeError(f"{name!r} is {what}, which torch.load(weights_only=True) cannot load; convert it or leave it out")
-
-
-def _from_torch(value: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return value
-    if isinstance(value, torch.dtype | torch.layout | torch.qscheme):
-        return TorchValue(str(value).removeprefix("torch."))
-    if isinstance(value, torch.device):
-        return TorchDevice(value)
-    return TorchSize(value) if isinstance(value, torch.Size) else value

@@ -14,19 +14,14 @@ from lazyckpt._formats.containers.pickle.objects import ObjectPickler
 from lazyckpt._formats.containers.pickle.tensors import STORAGE_TYPES
 from lazyckpt._formats.containers.pickle.writer import Call, Global, Persistent, Pickler, Trial
 from lazyckpt._formats.containers.zip.writer import ZipWriter
-from lazyckpt._formats.writing import Contents, FileWriter
-from lazyckpt._formats.writing.stream import TensorStream
-from lazyckpt._formats.writing.tensor import TensorToWrite
-from lazyckpt._frameworks.registry import get_framework
+from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.encodings.basic import Quantized
 from lazyckpt._index.encodings.sparse import Sparse
-from lazyckpt._index.records import Record, c_strides
+from lazyckpt._index.records import c_strides
 from lazyckpt._index.view import View
 from lazyckpt._storage.output import OutputFile
-from lazyckpt._tensor import materialize
-from lazyckpt._tensor.tensor import LazyTensor, record_of
-from lazyckpt._tree.nodes import is_tensor, is_torch_tensor
+from lazyckpt._tree.nodes import is_tensor
 from lazyckpt._tree.printing import brief
 from lazyckpt._tree.values import TorchSize, TorchValue
 
@@ -77,7 +72,7 @@ def _warn_of_subclasses(tensors: Iterable[TensorToWrite]) -> None:
 
 
 def _check_indices(tensor: TensorToWrite) -> None:
-    """They are copied as they are, and one that is out of range would have torch write out of bounds."""
+    """Refuse a sparse index that is out of range: it would be copied as it is, and torch would write out of bounds."""
     if tensor.record and (encoding := tensor.record.sparse) and tensor.can_stay_encoded:
         with blame(tensor.record.file, tensor.name):
             encoding.coordinates(fetch([(part, part.box) for part in encoding.parts[:-1]], tensor.name))
@@ -96,9 +91,7 @@ class _Tensors:
         if not isinstance(leaf, TensorToWrite) or not leaf.record or leaf.record.kind != "numpy":
             return None
         self.arrays.append(leaf)
-        target = None if leaf.dtype.name == leaf.record.dtype.name else leaf.dtype.name
-        wanted = materialize.wanted([(leaf.name, leaf.value)], get_framework("numpy"), lambda name, tensor: target)
-        return np.asarray(materialize.read(wanted)[0])
+        return leaf.read()
 
     def reduce(self, value: Any, name: str) -> Call | None:
         if not isinstance(value, TensorToWrite):
@@ -143,7 +136,7 @@ class _Tensors:
         return Persistent(("storage", Global(kind), key, "cpu", count))
 
     def _sparse(self, tensor: TensorToWrite, encoding: Sparse) -> Call:
-        parts = [_part(tensor, record) for record in encoding.parts]
+        parts = [tensor.part(View.whole(record, tensor.name)) for record in encoding.parts]
         parts[-1].cast_to(tensor.dtype)
         coalesced = [encoding.coalesced] if encoding.layout == "sparse_coo" else []
         data = *map(self._tensor, parts), TorchSize(tensor.shape), *coalesced
@@ -157,31 +150,26 @@ class _Tensors:
             scheme = Global("torch.per_tensor_affine"), float(scale), int(zero)
         else:
             channels = (view.box[encoding.axis],)
-            parts = (_part(tensor, record, View.of_box(record, tensor.name, channels)) for record in numbers)
+            parts = (tensor.part(View.of_box(record, tensor.name, channels)) for record in numbers)
             scheme = Global("torch.per_channel_affine"), *map(self._tensor, parts), view.axes.index(encoding.axis)
         if encoding.packed_bits:
-            stored = _part(tensor, encoding.stored()[0])
+            stored = tensor.part(View.whole(encoding.stored()[0], tensor.name))
         else:
-            stored = _part(tensor, codes, replace(view, record=codes))
+            stored = tensor.part(replace(view, record=codes))
         layout = 0, tensor.shape, c_strides(tensor.shape, 1)
         args = self._storage(stored, encoding.stored_as), *layout, scheme, False, _NO_HOOKS
         return Call("torch._utils._rebuild_qtensor", args)
 
 
-def _part(whole: TensorToWrite, record: Record, view: View | None = None) -> TensorToWrite:
-    return TensorToWrite(whole.name, LazyTensor(record, whole.name, view))
-
-
 class _Attributes:
-    """Tensors' Python attributes that are plain data. They are notes, so the rest do not stop a save."""
+    """Tensors' Python attributes that are plain data. Any other is left out with a warning."""
 
     def __init__(self) -> None:
         self._trial = Trial()
         self._kept: dict[int, dict[str, Any]] = {}  # a file can give one large state to every tensor
 
     def of(self, tensor: TensorToWrite) -> dict[str, Any]:
-        value = tensor.value
-        found = record_of(value).attributes if isinstance(value, LazyTensor) else is_torch_tensor(value) and vars(value)
+        found = tensor.attributes
         if not found:
             return {}
         if id(found) not in self._kept:

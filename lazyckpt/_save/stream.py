@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyckpt._base.errors import blame
-from lazyckpt._base.prefetch import batched
+from lazyckpt._base.prefetch import Window, batched
 from lazyckpt._base.threads import Background, check_cancelled
 from lazyckpt._base.tuning import tuning
 from lazyckpt._engine.checksums import Checker
@@ -21,23 +21,23 @@ from lazyckpt._engine.expansion import find_tiles
 from lazyckpt._engine.fill import fill
 from lazyckpt._engine.memory import as_bytes, empty
 from lazyckpt._engine.reordering import Spill, runs_across
-from lazyckpt._formats.writing.tensor import TensorToWrite
+from lazyckpt._formats.writing import TensorStream, TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
 from lazyckpt._index.view import View, blocks
-from lazyckpt._storage.output import OutputFile
+from lazyckpt._save.tensor import GivenTensor
 
-_MOST_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
+_MAX_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
 _CAST_ELEMENTS = 1 << 18
 _ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 
 
-class _Chunk(NamedTuple):
+class _TensorChunk(NamedTuple):
     tensor: TensorToWrite
     block: tuple[slice, ...]
     shape: tuple[int, ...]
-    in_turn: bool  # whether it must wait until the chunks before it have been read
+    sequential: bool  # whether it must wait until the chunks before it have been read
     spill: Spill | None = None  # where it is read from, if not from the tensor
 
     @property
@@ -58,22 +58,22 @@ class _Chunk(NamedTuple):
         return 0 if is_direct else math.prod(self.shape) * tensor.source_dtype.itemsize
 
 
-class _Chunks:
+class _ChunkBatch:
     """Chunks that are read in one plan, into one buffer."""
 
-    def __init__(self, chunks: list[_Chunk]) -> None:
+    def __init__(self, chunks: list[_TensorChunk]) -> None:
         self.chunks = chunks
         *self._starts, self.size = accumulate((chunk.size for chunk in chunks), initial=0)
         self.scratch = sum(chunk.scratch for chunk in chunks)
-        self.in_turn = any(chunk.in_turn for chunk in chunks)
+        self.sequential = any(chunk.sequential for chunk in chunks)
 
-    def within(self, buffer: np.ndarray) -> Iterator[tuple[_Chunk, np.ndarray]]:
+    def within(self, buffer: np.ndarray) -> Iterator[tuple[_TensorChunk, np.ndarray]]:
         for chunk, start in zip(self.chunks, self._starts):
             yield chunk, np.ndarray(chunk.shape, _written_type(chunk.tensor), buffer, start)
 
 
-class TensorStream:
-    """`stream(tensors)` gives each tensor with an iterator of its bytes. One stream serves one file.
+class ReadAheadStream(TensorStream):
+    """Reads and casts later chunks in threads while the writer is busy with earlier ones.
 
     A `checker` sees all that is read from the tensors' sources.
     """
@@ -93,11 +93,6 @@ class TensorStream:
     def __call__(
         self, tensors: Iterable[TensorToWrite], rehearsal: bool = False
     ) -> Iterator[tuple[TensorToWrite, Iterator[memoryview]]]:
-        """Pass all of a file's tensors in one call, in the order of writing: that is what lets it read ahead.
-
-        A chunk holds whole elements, little-endian and in C order, and **is valid only until the next is taken**.
-        An empty tensor has no chunks. A rehearsal does not count as progress.
-        """
         tensors = list(tensors)
         chunk_source = self._all_chunks(tensors)
         self._running.append(chunk_source)
@@ -106,15 +101,8 @@ class TensorStream:
             yield tensor, chunks
             deque(chunks, maxlen=0)
 
-    def write(self, output: OutputFile, header: bytes, tensors: Iterable[TensorToWrite]) -> None:
-        """For a file that is a header and then its tensors, with nothing between them."""
-        output.write(header)
-        for _, chunks in self(tensors):
-            for chunk in chunks:
-                output.write(chunk)
-
     def finish_checks(self) -> None:
-        """Once a save has read its last tensor, and before its file takes the place of another."""
+        """Compare the remaining checksums. Call it after the last tensor, before the new file replaces another."""
         if self._checker:
             self._checker.finish(fill)
 
@@ -142,29 +130,27 @@ class TensorStream:
     def _all_chunks(self, tensors: list[TensorToWrite]) -> Generator[memoryview, None, None]:
         spills: list[Spill] = []
         groups = batched(
-            self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), tuning.save_batch, _MOST_CHUNKS
+            self._cut(tensors, spills), lambda chunk: max(chunk.size, chunk.scratch), tuning.save_batch, _MAX_CHUNKS
         )
-        batches = map(_Chunks, groups)
+        batches = map(_ChunkBatch, groups)
         following = next(batches, None)
-        reading: deque[tuple[_Chunks, np.ndarray, Background[None]]] = deque()
+        reading: Window[tuple[_ChunkBatch, np.ndarray]] = Window(tuning.save_read_ahead)
         spare: list[np.ndarray] = []
 
         def read_ahead(held: int) -> None:
             nonlocal following
             while following is not None:
-                ahead = held + sum(len(buffer) + batch.scratch for batch, buffer, _ in reading)
-                if reading and (
-                    following.in_turn or ahead + following.size + following.scratch > tuning.save_read_ahead
-                ):
+                fits = reading.has_room(held + following.size + following.scratch)
+                if not fits or (reading and following.sequential):
                     return
                 if following.size > tuning.save_batch:
                     spare.clear()
                 with blame(None, following.chunks[0].tensor.name):
                     buffer = spare.pop() if spare else empty((max(following.size, tuning.save_batch),), _BYTE)
-                reading.append((following, buffer, Background(partial(self._read, following, buffer))))
+                reading.start(partial(self._read, following, buffer), len(buffer) + following.scratch)
                 following = next(batches, None)
 
-        # This only saves the reads a wait. They find any tile that it has not, and so meet its errors themselves.
+        # Finding tiles early only saves the reads a wait. A read finds any that are missing, and raises the errors.
         views = [tensor.view for tensor in tensors if tensor.view is not None and tensor.view.record.encoding]
         finding = Background(lambda: find_tiles(chain.from_iterable(map(_transparent_parts, tensors))))
         try:
@@ -173,8 +159,7 @@ class TensorStream:
             read_ahead(0)
             while reading:
                 check_cancelled()
-                reading[0][2].result()
-                batch, buffer, _ = reading.popleft()
+                batch, buffer = reading.take()
                 read_ahead(len(buffer))
                 for chunk, values in batch.within(buffer):
                     data = as_bytes(values).data
@@ -184,34 +169,33 @@ class TensorStream:
                     spare.append(buffer)
         finally:
             finding.cancel()
-            for _, _, task in reading:
-                task.cancel()
+            reading.cancel()
             for spill in spills:
                 spill.close()
 
-    def _cut(self, tensors: list[TensorToWrite], spills: list[Spill]) -> Iterator[_Chunk]:
+    def _cut(self, tensors: list[TensorToWrite], spills: list[Spill]) -> Iterator[_TensorChunk]:
         for tensor in tensors:
             if not tensor.nbytes:
                 continue
-            width, (most, in_turn) = _width(tensor), _pace(tensor)
+            width, (max_elements, sequential) = _width(tensor), _chunking(tensor)
             view, spill = tensor.view, None
-            if view is not None and runs_across(view, most):
-                most, in_turn = view.size, True
+            if view is not None and runs_across(view, max_elements):
+                max_elements, sequential = view.size, True
                 if view.size * width > tuning.max_transposed_in_memory:
                     spill = Spill(view, _written_type(tensor), self._converter(tensor))
                     spills.append(spill)
-                    most = max(
-                        1, tuning.max_transposed_in_memory // 2 // width
-                    )  # one chunk is written while the next is read
-            for block in blocks(tensor.shape, most):
+                    # Half, since one chunk is written while the next is read.
+                    max_elements = max(1, tuning.max_transposed_in_memory // 2 // width)
+            for block in blocks(tensor.shape, max_elements):
                 shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
-                yield _Chunk(tensor, block, shape, in_turn, spill)
+                yield _TensorChunk(tensor, block, shape, sequential, spill)
 
-    def _read(self, batch: _Chunks, buffer: np.ndarray) -> None:
+    def _read(self, batch: _ChunkBatch, buffer: np.ndarray) -> tuple[_ChunkBatch, np.ndarray]:
         with self._checker.watching() if self._checker else nullcontext():
             self._fill(batch, buffer)
+        return batch, buffer
 
-    def _fill(self, batch: _Chunks, buffer: np.ndarray) -> None:
+    def _fill(self, batch: _ChunkBatch, buffer: np.ndarray) -> None:
         copies = []
         for chunk, out in batch.within(buffer):
             tensor = chunk.tensor
@@ -223,6 +207,7 @@ class TensorStream:
                 view = tensor.view if chunk.shape == tensor.shape else tensor.view.index(chunk.block)
                 copies.append(Copy(view, out, convert))
                 continue
+            assert isinstance(tensor, GivenTensor)
             values = as_bits(tensor.value[chunk.block] if chunk.block else tensor.value)
             if convert is None:
                 np.copyto(out, values)
@@ -256,10 +241,10 @@ def _transparent_parts(tensor: TensorToWrite) -> Iterable[View]:
     view = tensor.view
     if view is None or not view.size or not view.record.encoding or not view.record.encoding.is_transparent:
         return ()
-    return map(view.index, blocks(view.shape, _pace(tensor)[0]))
+    return map(view.index, blocks(view.shape, _chunking(tensor)[0]))
 
 
-def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
+def _chunking(tensor: TensorToWrite) -> tuple[int, bool]:
     """The most elements in a chunk of a tensor, and whether its chunks must be read one after another."""
     view, usual = tensor.view, max(1, tuning.save_batch // _width(tensor))
     if view is None:
@@ -268,5 +253,5 @@ def _pace(tensor: TensorToWrite) -> tuple[int, bool]:
     if encoding and not encoding.divisible:
         # Cutting it up repeats the work. That is worth it only where little is stored.
         return (usual if view.record.sparse else view.size), True
-    in_turn = any(source.costs.sequential for source in view.record.sources())
-    return (max(1, encoding.batch_size(usual)) if encoding else usual), in_turn
+    sequential = any(source.costs.sequential for source in view.record.sources())
+    return (max(1, encoding.batch_size(usual)) if encoding else usual), sequential

@@ -1,8 +1,6 @@
-"""Replacing a checkpoint so that, at every moment, the destination opens as the old one or the new one."""
+"""Replacing a checkpoint that is one file or shards, with their index and manifest."""
 
-import os
 import posixpath
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
@@ -12,22 +10,12 @@ from lazyckpt._base.threads import run_parallel
 from lazyckpt._base.tuning import tuning
 from lazyckpt._formats.filenames import indexed_file
 from lazyckpt._formats.pt_loader import weight_files
-from lazyckpt._formats.writing import FolderWriter
+from lazyckpt._save.commit import check_not_open, check_replaceable
 from lazyckpt._save.destination import Destination
 from lazyckpt._save.leftovers import LARGEST_INDEX, remove_leftovers, shards_of
-from lazyckpt._storage.local import writing as local
-from lazyckpt._storage.local.access import access_of, grant
-from lazyckpt._storage.local.files import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.locks import SaveLock, busy
 from lazyckpt._storage.output import TEMPORARY_PREFIX
-
-
-class DestinationExists(FileExistsError):
-    """Overwriting would have got past it. Its one argument is the path."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]} exists; pass overwrite=True to replace it"
 
 
 class Replacement:
@@ -80,7 +68,7 @@ class Replacement:
             raise FileExistsError(f"{url} is not this checkpoint's manifest; move it away")
         self._stale = self._stale_shards()
         for file in self._stale:
-            _check_not_open(self._folder.child(file))
+            check_not_open(self._folder.child(file))
 
     def begin(self, may_lock: bool, holds_back: bool = False) -> SaveLock | None:
         """Choose the names to write under. With `holds_back`, nothing that a reader sees changes before `commit`.
@@ -271,107 +259,3 @@ class Replacement:
             self._remove(ours.difference(temporary))  # without the lock, these may be another save's by now
         finally:
             self._release()
-
-
-class FolderReplacement:
-    """The same for a checkpoint that is a folder, which is written at `staged`.
-
-    On a disk that can rename, a complete new folder swaps names with the old one. Elsewhere it is written in
-    place, and so cannot replace anything.
-    """
-
-    def __init__(self, parent: Location, name: str, writer: FolderWriter, overwrite: bool) -> None:
-        self._target = target = parent.child(name)
-        self._parent, self._claim = parent, parent.claim()
-        self.staged = parent.child(self._claim.name()) if parent.moves_freely else target
-        self._old_files: list[str] = []
-        self._foreign_files: list[str] = []  # in the old folder, but no part of its checkpoint
-        self._existing = existing = parent.scan()
-        is_empty_folder = isinstance(target, LocalLocation) and existing.get(name) and not target.scan()
-        self._swaps = name in existing and not is_empty_folder  # a rename replaces an empty folder
-        if not self._swaps:
-            return
-        if not overwrite:
-            raise DestinationExists(target.name)
-        if self.staged is target or not isinstance(parent, LocalLocation) or not local.can_exchange(parent.path):
-            raise _cannot_replace(target.name)
-        files = local.files_within(parent.child(name).path)
-        owned = writer.own_files(files, lambda file: target.child(file).read_start(LARGEST_INDEX))
-        if not owned:
-            raise FileExistsError(f"{target.name} exists and is not a checkpoint of this format; choose another name")
-        self._old_files = sorted(owned)
-        self._foreign_files = [file for file in files if file not in owned]
-
-    def begin(self) -> None:
-        remove_leftovers(self._parent, self._existing)
-        if self.staged is not self._target and isinstance(self.staged, LocalLocation):
-            self._claim.acquire()
-            # A folder that replaces another is private until it gets that one's modes.
-            os.mkdir(self.staged.path, 0o700 if self._target.basename in self._existing else 0o777)
-
-    def commit(self) -> None:
-        staged, target = self.staged, self._target
-        if staged is target or not isinstance(staged, LocalLocation) or not isinstance(target, LocalLocation):
-            return
-        if access := access_of(target.child(file).path for file in self._old_files):
-            for file in local.files_within(staged.path):
-                grant(staged.child(file).path, access)
-        for file in self._foreign_files:
-            _carry_over(target.child(file).path, staged.child(file).path)
-        if target.basename in self._existing:
-            _keep_folder_modes(target.path, staged.path, self._old_files)
-        local.sync_folders(staged.path)
-        if self._swaps:
-            local.exchange(staged.path, target.path)
-            staged.remove_folder()
-        else:
-            staged.move_to(target)
-        self._claim.release()
-
-    def abandon(self) -> None:
-        try:
-            self.staged.remove_folder()
-        finally:
-            self._claim.release()
-
-
-def _keep_folder_modes(old: str, new: str, old_files: list[str]) -> None:
-    """Give each folder the mode of the old one of its name, or else the strictest of the old checkpoint's folders."""
-    strictest = access_of(os.path.join(old, folder) for folder in sorted({"", *map(posixpath.dirname, old_files)}))
-    for folder, _, _ in os.walk(new, topdown=False):
-        same = os.path.join(old, os.path.relpath(folder, new))
-        if access := access_of([same]) if os.path.isdir(same) else strictest:
-            grant(folder, access)
-
-
-def _carry_over(source: str, target: str) -> None:
-    if os.path.lexists(target):
-        raise FileExistsError(f"{source} is not part of the old checkpoint, and the new one needs its name")
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)
-
-
-def check_replaceable(file: Location, overwrite: bool, is_folder: bool = False) -> None:
-    """Raise unless a new file may take the name of what is there."""
-    if not overwrite:
-        raise DestinationExists(file.name)
-    if is_folder:
-        raise IsADirectoryError(f"{file.name} is a folder, and a file was to take its name")
-    if not file.replaces_atomically:
-        raise _cannot_replace(file.name)
-    _check_not_open(file)
-
-
-def _check_not_open(file: Location) -> None:
-    if isinstance(file, LocalLocation):
-        local.check_not_open(file.path)
-
-
-def _cannot_replace(url: str) -> OSError:
-    return FileExistsError(
-        f"{url} exists, and this store cannot replace it in one step, so a failure would lose both; "
-        "save under another name, or remove it first"
-    )

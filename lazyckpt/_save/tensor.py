@@ -1,35 +1,33 @@
-"""Arrays, torch tensors and lazy tensors, as one kind of thing to write."""
+"""Describing arrays, torch tensors and lazy tensors to a format's writer."""
 
-import math
 import sys
 from typing import Any
 
 import numpy as np
 
+from lazyckpt._formats.writing import TensorToWrite
 from lazyckpt._frameworks.bits import dtype_of, record_in_memory
-from lazyckpt._index.casts import check_castable
-from lazyckpt._index.dtypes import BYTE, FLOAT32, DType
+from lazyckpt._index.dtypes import BYTE, FLOAT32
 from lazyckpt._index.encodings.basic import Meta, PackedBits, Quantized
 from lazyckpt._index.encodings.sparse import Sparse
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
-from lazyckpt._tensor.tensor import LazyTensor, view_of
-from lazyckpt._tree.nodes import TensorLeaf, is_torch_tensor
+from lazyckpt._tensor.materialize import materialize
+from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
+from lazyckpt._tree.nodes import is_torch_tensor
 
 #: The bits of a code, for the quantized types that pack several into a byte.
 _PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 
 
-class TensorToWrite(TensorLeaf):
-    """`shape`, `dtype` and `nbytes` are as it will be written. A `TensorStream` gives its bytes."""
+class GivenTensor(TensorToWrite):
+    """The description of an array or tensor that the caller passed as `value`."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
-        #: What the caller passed.
         self.value = value
-        self.shape: tuple[int, ...] = tuple(value.shape)
-        #: Where the engine finds the values, unless they are dense and in memory.
-        self.view: View | None = None
+        self.shape = tuple(value.shape)
+        self.view = None
         self.is_parameter = False
         self.requires_grad = bool(getattr(value, "requires_grad", False))
         if isinstance(value, LazyTensor):
@@ -43,39 +41,21 @@ class TensorToWrite(TensorLeaf):
         self.source_dtype = dtype_of(value) if self.view is None else self.view.record.dtype.native
         self.dtype = self.source_dtype
 
-    def cast_to(self, dtype: DType) -> None:
-        if dtype.name != self.source_dtype.name:
-            try:
-                check_castable(self.source_dtype, dtype)
-            except TypeError as error:
-                raise TypeError(f"tensor {self.name!r}: {error}") from None
-        self.dtype = dtype
-
     @property
-    def is_cast(self) -> bool:
-        return self.dtype.name != self.source_dtype.name
+    def attributes(self) -> Any:
+        if isinstance(self.value, LazyTensor):
+            return record_of(self.value).attributes
+        return vars(self.value) if is_torch_tensor(self.value) else None
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def part(self, view: View) -> "GivenTensor":
+        return GivenTensor(self.name, LazyTensor(view.record, self.name, view))
 
-    @property
-    def record(self) -> Record | None:
-        return None if self.view is None else self.view.record
-
-    @property
-    def can_stay_encoded(self) -> bool:
-        """Whether a writer that keeps encodings can write it as the sparse or quantized tensor that it is."""
-        if self.view is None:
-            return False
-        if quantized := self.view.record.quantized:
-            has_its_axis = quantized.axis is None or quantized.axis in self.view.axes
-            return not self.is_cast and has_its_axis and (self.view.is_whole or not quantized.packed_bits)
-        return bool(self.view.record.sparse) and self.view.is_whole
+    def read(self) -> np.ndarray:
+        target = self.dtype.name if self.is_cast else None
+        return np.asarray(materialize(self.value, dtype=lambda name, tensor: target))
 
     @property
     def identity(self) -> Any:
-        """Equal for tied tensors: the same elements in the same arrangement, written as the same type."""
         return self._place(), self.dtype.name
 
     def _place(self) -> Any:
@@ -92,10 +72,7 @@ class TensorToWrite(TensorLeaf):
         return id(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorToWrite, (self.name, self.value), {"dtype": self.dtype}
-
-    def __repr__(self) -> str:
-        return f"TensorToWrite({self.name!r}, shape={self.shape}, dtype={self.dtype.name})"
+        return GivenTensor, (self.name, self.value), {"dtype": self.dtype}
 
 
 def _encoded_view(name: str, tensor: Any) -> View | None:
