@@ -1,4 +1,4 @@
-"""What `verify` and `diff` accept in place of a checkpoint."""
+"""Turning the arguments of `verify` and `diff` into checkpoints."""
 
 import os
 from collections.abc import Mapping

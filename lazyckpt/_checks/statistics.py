@@ -46,7 +46,7 @@ class Statistics:
 
 
 def statistics_of_each(tensors: Sequence[LazyTensor], progress: bool = False) -> list[Statistics]:
-    """Without histograms. A tensor that was saved without values has no figures."""
+    """The statistics of each tensor, without histograms. A tensor that was saved without values has no figures."""
 
     def measure(tensor: LazyTensor) -> Statistics:
         found = statistics(tensor, histogram=False) if record_of(tensor).has_values else Statistics()
@@ -58,7 +58,7 @@ def statistics_of_each(tensors: Sequence[LazyTensor], progress: bool = False) ->
 
 
 def statistics(tensor: LazyTensor, histogram: bool = True) -> Statistics:
-    """With the histogram it reads the tensor twice, since that needs its range."""
+    """A tensor's statistics. A histogram takes a second pass, since its bins depend on the range."""
     dtype = record_of(tensor).dtype
     if dtype.is_packed or dtype.storage_dtype.kind not in "biufc":
         return Statistics()
@@ -125,7 +125,7 @@ def _parts(tensor: LazyTensor) -> Iterator[np.ndarray]:
 
 
 def _norm(values: np.ndarray) -> float:
-    """Scaled first, since the square of a float64 can overflow or vanish."""
+    """The L2 norm. The values are scaled first, since the square of a float64 can overflow or vanish."""
     sizes = np.abs(values)
     largest = float(sizes.max())
     if not 0 < largest < math.inf:

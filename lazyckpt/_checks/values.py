@@ -28,7 +28,7 @@ class ValueChange:
 
 
 def changed_values(first: dict[str, Any], second: dict[str, Any]) -> dict[str, ValueChange]:
-    """Between two results of `values_by_path`."""
+    """The differences between two results of `values_by_path`."""
     changed = {}
     for path in first | second:
         if path not in first or path not in second:
@@ -39,14 +39,14 @@ def changed_values(first: dict[str, Any], second: dict[str, Any]) -> dict[str, V
 
 
 def _is_whole(node: Any) -> bool:
-    """Whether it is compared as one value, though it has items."""
+    """Whether a node is compared as one value, though it has items."""
     if isinstance(node, Opaque) and isinstance(node._collection(), list):
         node = list(node)
     return holds_only_scalars(node) or (isinstance(node, frozenset) and SCALARS.issuperset(map(type, node)))
 
 
 def values_by_path(source: Any) -> dict[str, Any]:
-    """Those of a checkpoint or a structure."""
+    """The plain values of a checkpoint or a structure."""
     tree = index_of(source).tree if isinstance(source, Checkpoint) else source
     if tree is msgspec.UNSET:
         return {}
@@ -68,7 +68,7 @@ def values_by_path(source: Any) -> dict[str, Any]:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """As `==`, but NaN equals NaN, a list equals its tuple, and objects are equal if their classes are."""
+    """Compare as `==` does, but NaN equals NaN, a list equals its tuple, and objects are equal if their classes are."""
     if isinstance(a, Opaque) or isinstance(b, Opaque):
         return isinstance(a, Opaque) and isinstance(b, Opaque) and a.name == b.name
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):

@@ -20,7 +20,7 @@ from lazyckpt._engine.memory import as_bytes
 from lazyckpt._engine.scan import DAMAGE, Job, numbers, scan
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._index.dtypes import FLOAT32
-from lazyckpt._index.encodings.basic import Cast
+from lazyckpt._index.encodings.cast import Cast
 from lazyckpt._index.encodings.grid import Grid, Touched
 from lazyckpt._index.records import Blob, Checksum, Record, byte_record
 from lazyckpt._index.view import View
@@ -33,7 +33,7 @@ from lazyckpt._storage.urls import share_options
 from lazyckpt._tensor.tensor import view_of
 from lazyckpt._tree.walk import find_all
 
-_GROUPS_AT_ONCE = 1024  # of chunks
+_GROUPS_PER_BATCH = 1024  # of chunks
 
 
 @dataclass
@@ -102,8 +102,8 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
     listed = [] if manifest is None else list(_against_manifest(views, manifest, provenance_of(checkpoint), result))
     jobs += [Job((each.view,), each.take_little_endian, each.errors.append, in_c_order=True) for each in listed]
     checksummed = {name for each in (*digests.values(), *listed) for name in each.names}
-    of_hub = _of_hub(views) if is_whole(checkpoint) else []
-    jobs += [Job((each.view,), each.take, each.errors.append) for each in of_hub]
+    hub_digests = _hub_digests(views) if is_whole(checkpoint) else []
+    jobs += [Job((each.view,), each.take, each.errors.append) for each in hub_digests]
     jobs += [
         job for name, view in views.items() for job in _value_jobs(name, view, finite, name in checksummed, result)
     ]
@@ -114,9 +114,9 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
             result.damaged.update(dict.fromkeys(each.names, fault))
             if each in whole_files and not each.names:
                 result.problems.append(f"{each.view.record.file}: data that has no tensor's name: {fault}")
-    result.problems += [f"{each.view.record.file}: {fault}" for each in of_hub if (fault := each.fault())]
+    result.problems += [f"{each.view.record.file}: {fault}" for each in hub_digests if (fault := each.fault())]
     result.absent_chunks = sum(_absent_chunks(view) for name, view in views.items() if name not in result.damaged)
-    checksummed.update(name for each in of_hub for name in each.names)
+    checksummed.update(name for each in hub_digests for name in each.names)
     if whole_files:
         checksummed.update(name for name, view in views.items() if _is_in_checked_member(view.record))
     result.checked = len(checksummed)
@@ -143,7 +143,7 @@ def _views(checkpoint: Checkpoint, result: Verification) -> dict[str, View]:
 
 
 def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator[Checksum]:
-    """Those of the files as a whole, and of tensors that are only in the tree."""
+    """The checksums of whole files, and of tensors that are only in the tree."""
     indexes = [index_of(checkpoint)]
     for shard in shards_of(checkpoint) if is_whole(checkpoint) else ():
         with suppress(*DAMAGE):
@@ -160,7 +160,7 @@ def _is_in_checked_member(record: Record) -> bool:
     return any(isinstance(file, WatchedFile) and file.digests for file in files)
 
 
-def _of_hub(views: dict[str, View]) -> list[_Digest]:
+def _hub_digests(views: dict[str, View]) -> list[_Digest]:
     """The SHA-256 of each file that is on the Hub, or in its cache."""
     from lazyckpt._storage.remote.hub import sha256_of
 
@@ -186,7 +186,7 @@ def _absent_chunks(view: View) -> int:
     touched, count = Touched(grid, [view.box]), 0
     groups = (list(touched.chunks(*group)) for group in touched.groups())
     workers = CONCURRENT_FILES if any(source.costs.remote for source in view.record.sources()) else 1
-    while some := list(islice(groups, _GROUPS_AT_ONCE)):
+    while some := list(islice(groups, _GROUPS_PER_BATCH)):
         count += sum(run_parallel(lambda cells: sum(chunk is None for chunk in grid.find(cells)), some, workers))
     return count
 
@@ -246,7 +246,7 @@ def _value_jobs(name: str, view: View, finite: bool, checksummed: bool, result: 
         view = View.whole(record.sparse.parts[-1], name)
     elif record.encoding is None:  # an axis that only repeats need not be walked
         strides = record.byte_strides + (0,) * len(view.box)
-        view = replace(view, box=tuple(pick if stride else pick[:1] for pick, stride in zip(view.box, strides)))
+        view = replace(view, box=tuple(index if stride else index[:1] for index, stride in zip(view.box, strides)))
     dtype, blob = view.record.dtype, view.record.blob
     if finite and (dtype.is_float or dtype.name.startswith("complex")):
         yield Job((view,), partial(_count_not_finite, name, view, [0, 0], result), failed)

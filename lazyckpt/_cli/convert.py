@@ -19,8 +19,8 @@ from lazyckpt._cli.options import SOURCE_HELP, add_repeated, key_and_value, nest
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._tree.printing import plural, printable
 
-_MOST_SHOWN = 10  # lines of each kind on stderr
-_MOST_UNGROUPED = 3
+_MAX_SHOWN = 10  # lines of each kind on stderr
+_MAX_UNGROUPED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise FileExistsError(f"{error.args[0]} exists; pass --force to replace it") from None
     _report("warning", result.warnings)
     left_out = _grouped(result.left_out)
-    _report("left out", left_out, most=len(left_out) if arguments.dry_run else _MOST_SHOWN)
+    _report("left out", left_out, max_lines=len(left_out) if arguments.dry_run else _MAX_SHOWN)
     if arguments.json:
         print_json(dataclasses.asdict(result))
     elif isinstance(result, DryRun):
@@ -119,13 +119,13 @@ def _grouped(left_out: dict[str, str]) -> list[str]:
     return [
         line
         for (key, _), lines in groups.items()
-        for line in (lines if len(lines) <= _MOST_UNGROUPED else [f"{len(lines):,} values under {key}"])
+        for line in (lines if len(lines) <= _MAX_UNGROUPED else [f"{len(lines):,} values under {key}"])
     ]
 
 
-def _report(label: str, lines: list[str], most: int = _MOST_SHOWN) -> None:
-    shown = lines[:most]
-    if len(lines) > most:
-        shown.append(f"{len(lines) - most:,} more; --json lists them all")
+def _report(label: str, lines: list[str], max_lines: int = _MAX_SHOWN) -> None:
+    shown = lines[:max_lines]
+    if len(lines) > max_lines:
+        shown.append(f"{len(lines) - max_lines:,} more; --json lists them all")
     for line in shown:
         print(f"lazyckpt: {label}: {printable(line)}", file=sys.stderr)

@@ -52,7 +52,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 
 def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """As the keyword arguments that `open` and `convert` take."""
+    """The options for the source, as the keyword arguments that `open` and `convert` take."""
     pairs = arguments.storage_option
     if arguments.anon:
         pairs = [("anon", True), *pairs]

@@ -22,7 +22,7 @@ _MAX_AXES = 64  # numpy's limit
 
 
 def column_width(cells: Iterable[str]) -> int:
-    """Enough for all but those far longer than most, so that one long name does not push every row aside."""
+    """A width that fits all cells but outliers, so that one long name does not push every row aside."""
     lengths = sorted(map(len, cells)) or [0]
     most = min(max(_USUAL_COLUMN, 2 * lengths[len(lengths) // 2]), 2 * _USUAL_COLUMN)
     return max((length for length in lengths if length <= most), default=0)

@@ -114,7 +114,7 @@ def _fields(name: str, tensor: LazyTensor, found: Statistics) -> dict[str, Any]:
 
 
 def _figures(found: Statistics, digits: int) -> dict[str, str]:
-    """As text, which is empty for a figure that has no meaning."""
+    """Each statistic as text, which is empty where it has no meaning."""
     figures = {"min": found.min, "max": found.max, "mean": found.mean, "std": found.std, "norm": found.norm}
     return {
         label: "" if value is None else str(value) if isinstance(value, int) else f"{value:.{digits}g}"
@@ -137,7 +137,7 @@ def _drawn(bins: list[Bin]) -> list[str]:
 
 
 def _cells(tensor: LazyTensor) -> int:
-    """How long its nested list is, which an empty axis does not shorten."""
+    """The size of the tensor's nested list, which an empty axis does not reduce."""
     return math.prod(max(1, length) for length in tensor.shape)
 
 

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_several(arguments: argparse.Namespace) -> int:
-    """A source that cannot be checked does not stop the others."""
+    """Verify each source. One that cannot be checked does not stop the others."""
     if arguments.manifest:
         raise ValueError("a manifest describes one checkpoint; give --manifest a single source")
     reports: list[dict[str, Any]] = []

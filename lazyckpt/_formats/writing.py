@@ -4,7 +4,7 @@ A writer is a class that `registry.py` names. It lays out bytes and nothing else
 
 1. calls `prepare` with the caller's own object, which may be a `Checkpoint` or anything else;
 2. makes a `TensorToWrite` of each tensor, settles casts and ties, and refuses those for whose type `holds` is false;
-3. makes one instance for each file from its `Contents`. **The constructor makes every other check**, since no
+3. makes one instance for each file from its `OutputContents`. **The constructor makes every other check**, since no
    byte has been written yet. It raises `TypeError` or `ValueError`. An instance must pickle, for `executor=`;
 4. calls `write` of each instance, perhaps in another process. `safetensors/writer.py` is a short example;
 5. for shards, calls `index` and writes what it gives as `<name>.index.json`.
@@ -114,7 +114,7 @@ class TensorStream(ABC):
                 output.write(chunk)
 
 
-class Contents(msgspec.Struct):
+class OutputContents(msgspec.Struct):
     """The tensors and metadata of one file or folder."""
 
     tensors: dict[str, TensorToWrite]  # in the caller's order
@@ -132,7 +132,7 @@ class Contents(msgspec.Struct):
 
 
 class Writer(ABC):
-    #: Whether it takes `Contents.tree`, and itself refuses the leaves that it cannot hold. Tied tensors are then
+    #: Whether it takes `OutputContents.tree`, and itself refuses the leaves that it cannot hold. Tied tensors are then
     #: all there, with equal `identity`. Other writers get tensors alone, and `save` refuses any other leaf.
     nested: ClassVar[bool] = False
     #: Whether `max_shard_size` applies. A shard is always flat.
@@ -143,7 +143,7 @@ class Writer(ABC):
     #: are expanded, and refuses the last.
     keeps_encodings: ClassVar[bool] = False
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         self.contents = contents
 
     @classmethod
@@ -157,7 +157,7 @@ class Writer(ABC):
         """Whether the format has this element type."""
 
     @classmethod
-    def index(cls, whole: Contents, weight_map: dict[str, str], stem: str, max_shard_size: int) -> dict[str, Any]:
+    def index(cls, whole: OutputContents, weight_map: dict[str, str], stem: str, max_shard_size: int) -> dict[str, Any]:
         """The JSON of the shard index. Files must be named from `weight_map` alone: their names can be temporary."""
         return {"metadata": {**whole.metadata, "total_size": whole.nbytes}, "weight_map": weight_map}
 

@@ -17,7 +17,7 @@ from lazyckpt._base.threads import Lock
 T = TypeVar("T")
 
 _lock = Lock()
-#: For each thing that a save has to itself, such as its destination, the event of its end.
+#: For each resource that a save has to itself, such as its destination, the event of its end.
 _in_use: dict[Hashable, threading.Event] = {}
 #: The errors that nobody has asked for, oldest first.
 _unseen: "dict[Future[Any], BaseException]" = {}
@@ -28,29 +28,29 @@ if hasattr(os, "register_at_fork"):
 
 
 class DestinationLock:
-    """The right to use some things. Making one waits until no other save is using any of them."""
+    """A lock within this process on a save's destination or group. Creating it waits until all of them are free."""
 
-    def __init__(self, things: Collection[Hashable]) -> None:
-        self._things = things
+    def __init__(self, resources: Collection[Hashable]) -> None:
+        self._things = resources
         self._over = threading.Event()
         while True:
             with _lock:
-                earlier = next((_in_use[thing] for thing in things if thing in _in_use), None)
+                earlier = next((_in_use[resource] for resource in resources if resource in _in_use), None)
                 if earlier is None:
-                    _in_use.update(dict.fromkeys(things, self._over))
+                    _in_use.update(dict.fromkeys(resources, self._over))
                     return
             earlier.wait()
 
-    def end(self, *_: object) -> None:
+    def release(self, *_: object) -> None:
         with _lock:
-            for thing in self._things:
-                if _in_use.get(thing) is self._over:
-                    del _in_use[thing]
+            for resource in self._things:
+                if _in_use.get(resource) is self._over:
+                    del _in_use[resource]
         self._over.set()
 
 
-def wait_for_saves(things: Collection[Hashable]) -> None:
-    DestinationLock(things).end()
+def wait_for_saves(resources: Collection[Hashable]) -> None:
+    DestinationLock(resources).release()
 
 
 class _Saving(Future[T]):
@@ -74,8 +74,8 @@ def raise_unseen_error() -> None:
             raise error
 
 
-def start(function: Callable[[], T], turns: Collection[DestinationLock], name: str) -> Future[T]:
-    """Call the function in a thread, and end the turns after it. Where no thread is to be had, it is called now."""
+def start(function: Callable[[], T], locks: Collection[DestinationLock], name: str) -> Future[T]:
+    """Call the function in a thread, and release the locks after it. Where no thread is to be had, it is called now."""
     future: Future[T] = _Saving()
     future.set_running_or_notify_cancel()
     pending = [function]  # so that the thread does not keep the snapshot after the call
@@ -94,8 +94,8 @@ def start(function: Callable[[], T], turns: Collection[DestinationLock], name: s
             future.set_result(result)
 
     # These callbacks are the first, since one of the caller's may start another save to the same place.
-    for turn in turns:
-        future.add_done_callback(turn.end)
+    for lock in locks:
+        future.add_done_callback(lock.release)
     try:
         _finish_at_exit()
         if not threading.main_thread().is_alive():

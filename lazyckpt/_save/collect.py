@@ -8,7 +8,7 @@ import numpy as np
 
 from lazyckpt._base.prefetch import batched
 from lazyckpt._checkpoint.checkpoint import Checkpoint
-from lazyckpt._formats.writing import Contents, Writer
+from lazyckpt._formats.writing import OutputContents, Writer
 from lazyckpt._index.casts import CastRule
 from lazyckpt._index.dtypes import DTYPES, DType
 from lazyckpt._save.tensor import GivenTensor
@@ -19,10 +19,10 @@ from lazyckpt._tree.values import Opaque
 from lazyckpt._tree.walk import other_leaves
 
 
-def gather(
+def collect(
     obj: Any, writer: type[Writer], format: str, nested: bool, rule: CastRule, tied: str, keep_objects: bool = False
-) -> Contents:
-    """All that is to be written, checked against what the format holds."""
+) -> OutputContents:
+    """Describe the tensors of `obj`, and check them against what the format holds."""
     # A numpy scalar is plain data in a structure, and a tensor where there are only tensors.
     kinds = tensor_types() if nested else (*tensor_types(), np.generic)
     obj = OrderedDict(obj.items()) if isinstance(obj, Checkpoint) else Rebuilder(lambda leaf: leaf)(obj)
@@ -57,11 +57,11 @@ def gather(
         )
 
     if nested:
-        return Contents(dict(tensors), {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
+        return OutputContents(dict(tensors), {}, Rebuilder(replaced, keys=True)(obj), keep_objects=keep_objects)
     if tied == "drop":
         firsts: dict[Any, str] = {}
         tensors = {name: each for name, each in tensors.items() if firsts.setdefault(each.identity, name) == name}
-    return Contents(dict(tensors), {}, tensors)
+    return OutputContents(dict(tensors), {}, tensors)
 
 
 def _type_to_cast(tensor: GivenTensor, writer: type[Writer]) -> DType | None:
@@ -70,7 +70,7 @@ def _type_to_cast(tensor: GivenTensor, writer: type[Writer]) -> DType | None:
 
 
 def _settle(tensor: GivenTensor, writer: type[Writer], format: str, rule: CastRule, keep_objects: bool) -> GivenTensor:
-    """Choose its type, and check that it can be written."""
+    """Choose the tensor's type, and check that it can be written."""
     name, record = tensor.name, tensor.record
     if target := rule.target(name, tensor.value, _type_to_cast(tensor, writer)):
         tensor.cast_to(target)
@@ -81,7 +81,7 @@ def _settle(tensor: GivenTensor, writer: type[Writer], format: str, rule: CastRu
     return tensor
 
 
-def expansions(contents: Contents, writer: type[Writer]) -> Iterator[str]:
+def expansions(contents: OutputContents, writer: type[Writer]) -> Iterator[str]:
     """A warning for each sparse or quantized tensor that is written as a plain one."""
     for name, tensor in contents.tensors.items():
         record = tensor.record
@@ -93,9 +93,9 @@ def expansions(contents: Contents, writer: type[Writer]) -> Iterator[str]:
             yield f"tensor {name!r} is quantized as {record.stored_as}, and is written as {tensor.dtype.name}"
 
 
-def split(whole: Contents, max_shard_size: int) -> list[Contents]:
+def split(whole: OutputContents, max_shard_size: int) -> list[OutputContents]:
     """Shards in the tensors' order. A tensor that exceeds the size has one to itself."""
     groups = list(map(dict, batched(whole.tensors.items(), lambda item: item[1].nbytes, max_shard_size)))
     if len(groups) < 2:
         return [whole]
-    return [Contents(group, whole.metadata, group, (n, len(groups))) for n, group in enumerate(groups)]
+    return [OutputContents(group, whole.metadata, group, (n, len(groups))) for n, group in enumerate(groups)]

@@ -99,7 +99,7 @@ class Freezer:
         return record if done.encoding is encoding else replace(record, blob=done.blob, encoding=done.encoding)
 
     def _outer(self, record: Record, encoding: Encoding) -> Record:
-        """For a record that is made of others, such as a concatenation."""
+        """Freeze the parts of a record that is made of others, such as a concatenation."""
         parts = {id(part): self._record(part) for part in encoding.parts}
         if all(id(new) == old for old, new in parts.items()):
             return record
@@ -161,7 +161,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _is_library_code(value: Any) -> bool:
-    """Whether it is one of the libraries' modules, or a function or class that such a module has by name."""
+    """Whether the value is one of the libraries' modules, or a function or class that such a module has by name."""
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in _LIBRARIES
     if is_tensor(value) or not callable(value):

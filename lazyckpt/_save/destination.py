@@ -88,5 +88,5 @@ def locate(
 
 
 def _is_folder(location: Location) -> bool:
-    """In remote storage only a root counts, since a file and a folder can have the same name there."""
+    """Whether it names a folder. Remotely only a root does, since a file and a folder can share a name there."""
     return os.path.isdir(location.path) if isinstance(location, LocalLocation) else not location.basename

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._formats.pt_loader.writer import Manifest
-from lazyckpt._formats.writing import Contents
+from lazyckpt._formats.writing import OutputContents
 from lazyckpt._index.records import Blob, byte_record
 from lazyckpt._save.stream import ReadAheadStream
 from lazyckpt._save.tensor import GivenTensor
@@ -14,7 +14,7 @@ from lazyckpt._storage.source import Source
 from lazyckpt._tensor.tensor import LazyTensor
 
 
-def manifest_of(obj: Any, contents: Contents) -> Manifest:
+def manifest_of(obj: Any, contents: OutputContents) -> Manifest:
     tree, globals = (obj.tree, obj.globals) if isinstance(obj, Checkpoint) else (obj, None)
     return Manifest(contents, tree, globals, partial(GivenTensor, ""), _hash_files)
 

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's metadata a saved copy of it gets. Metadata means the same only within one format."""
+"""The metadata that a saved copy of a checkpoint keeps. Metadata means the same only within one format."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ _MANIFEST_KEYS = frozenset({"converter", "format_version", "source_sha256"})
 #: Metadata that describes the files and not the model, so that its loss is not worth a report.
 _BOOKKEEPING_KEYS = _MANIFEST_KEYS | {"format", "total_size", "total_parameters", "basename", "max_shard_size"}
 _PER_SHARD = ("mega.", "tensorplay.")  # the prefixes of a shard's number, checksums and layout
-_MOST_KEYS_NAMED = 5
+_MAX_KEYS_NAMED = 5
 
 
 def carried_metadata(checkpoint: Checkpoint, output_format: OutputFormat) -> dict[str, Any]:
-    """That of its file, or what all its shards agree on."""
+    """The metadata of the checkpoint's file, or the pairs that all its shards agree on."""
     if not output_format.writer.takes_metadata:
         return {}
     first, *others = files = _files(checkpoint)
@@ -35,8 +35,8 @@ def lost_metadata(checkpoint: Checkpoint, kept: dict[str, Any]) -> dict[str, str
     """The entry for a conversion's `left_out`, if there is anything to report."""
     in_shards = {key for file in _files(checkpoint) for key in file.metadata if not key.startswith(_PER_SHARD)}
     lost = sorted((in_shards | checkpoint.metadata.keys()) - kept.keys() - _BOOKKEEPING_KEYS)
-    if len(lost) > _MOST_KEYS_NAMED:
-        lost[_MOST_KEYS_NAMED:] = ["..."]
+    if len(lost) > _MAX_KEYS_NAMED:
+        lost[_MAX_KEYS_NAMED:] = ["..."]
     return {"the metadata": ", ".join(lost)} if lost else {}
 
 

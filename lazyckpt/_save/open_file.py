@@ -34,7 +34,7 @@ class OpenFilePlan(SavePlan):
 
 
 def is_device(path: str | os.PathLike[str]) -> bool:
-    """A pipe or a device, such as /dev/stdout, is written into and must never be replaced."""
+    """Whether the path is a pipe or a device, such as /dev/stdout, which is written into and never replaced."""
     with suppress(OSError, ValueError):
         mode = os.stat(path).st_mode
         return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)

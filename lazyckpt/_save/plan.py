@@ -13,9 +13,9 @@ import msgspec
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
 from lazyckpt._formats.registry import OutputFormat
-from lazyckpt._formats.writing import Contents, FolderWriter
+from lazyckpt._formats.writing import FolderWriter, OutputContents
 from lazyckpt._index.casts import CastRule
-from lazyckpt._save.collect import expansions, gather, split
+from lazyckpt._save.collect import collect, expansions, split
 from lazyckpt._save.commit.files import Replacement
 from lazyckpt._save.commit.folders import FolderReplacement
 from lazyckpt._save.destination import Destination
@@ -34,7 +34,7 @@ class TreeOf(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `save` that are not about the destination."""
+    """The options of `save` that are not about the destination."""
 
     metadata: Mapping[str, Any] | None
     dtype: Any
@@ -56,8 +56,8 @@ class Options:
         return 0 if self.max_shard_size is None else parse_size(self.max_shard_size)
 
 
-def _contents_of(obj: Any, output_format: OutputFormat, options: Options) -> Contents:
-    """All that is to be written, checked against the format."""
+def _contents_of(obj: Any, output_format: OutputFormat, options: Options) -> OutputContents:
+    """Check the options against the format, and collect what is to be written."""
     writer, shard_size = output_format.writer, options.shard_size
     if shard_size and not writer.shardable:
         raise ValueError(f"{output_format.name} cannot be sharded")
@@ -76,13 +76,13 @@ def _contents_of(obj: Any, output_format: OutputFormat, options: Options) -> Con
             given = carried_metadata(obj, output_format)
     prepared, given = writer.prepare(obj, given, index)
     nested, rule = writer.nested and not shard_size, CastRule(options.dtype)
-    whole = gather(prepared, writer, output_format.name, nested, rule, options.tied, options.keep_objects)
+    whole = collect(prepared, writer, output_format.name, nested, rule, options.tied, options.keep_objects)
     whole.metadata = given
     return whole
 
 
 def plan_save(obj: Any, destination: Destination, options: Options) -> "SavePlan":
-    """Raises whatever the save would raise before its first byte, and writes nothing."""
+    """Make every check that needs no writing, and return the plan."""
     kind = _FolderPlan if issubclass(destination.output_format.writer, FolderWriter) else FilesPlan
     return kind(obj, destination, options)
 
@@ -91,7 +91,7 @@ class SavePlan(ABC):
     def __init__(self, obj: Any, output_format: OutputFormat, options: Options) -> None:
         self._options = options
         self._whole = _contents_of(obj, output_format, options)
-        #: Those that are known before the tensors are read.
+        #: The warnings that are known before the tensors are read.
         self.warnings = list(expansions(self._whole, output_format.writer))
 
     @abstractmethod
@@ -100,7 +100,7 @@ class SavePlan(ABC):
 
     @abstractmethod
     def run(self) -> tuple[list[str], list[str]]:
-        """Gives the paths written, and further warnings."""
+        """Write, and return the paths written and any further warnings."""
 
 
 class _ReplacingPlan(SavePlan):

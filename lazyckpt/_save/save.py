@@ -99,13 +99,13 @@ def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any
         from lazyckpt._distributed.group import check_spare
 
         check_spare(group, obj)
-    turns = [background.DestinationLock([] if group is None else [group])]
+    locks = [background.DestinationLock([] if group is None else [group])]
     held = ExitStack()
     try:
         with joining(group) as ranks:
             options["metadata"] = copy.deepcopy(options["metadata"] and dict(options["metadata"]))
             call = _Save(dest, options.pop("format"), options.pop("storage_options"), Options(**options))
-            turns.append(background.DestinationLock([call.place]))
+            locks.append(background.DestinationLock([call.place]))
             background.raise_unseen_error()
             _wait_for_devices(obj)
             copied, open_states = snapshot(obj, has_group=group is not None)
@@ -114,15 +114,15 @@ def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any
             write = call.plan(copied, ranks)
     except BaseException:
         held.close()
-        for turn in turns:
-            turn.end()
+        for lock in locks:
+            lock.release()
         raise
 
     def run() -> list[str]:
         with held, ranks or nullcontext():  # the same `Group`, which knows the caller's device
             return write()
 
-    return background.start(run, turns, call.name)
+    return background.start(run, locks, call.name)
 
 
 def _wait_for_devices(obj: Any) -> None:
@@ -199,7 +199,7 @@ def plan_save_to(
 
 
 def _destination(dest: object, format: str | None, storage_options: Mapping[str, Any] | None) -> Destination | None:
-    """`None` for an open file, a pipe or a device."""
+    """Locate the destination. An open file, a pipe or a device has none."""
     if isinstance(dest, str | os.PathLike) and not is_device(dest):
         return locate(dest, format, storage_options)
     return None

@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 
 class Task:
-    """One file or folder. It holds references to its lazy tensors, and reads them where it runs."""
+    """The writing of one file or folder. Lazy tensors are read in the process where the task runs."""
 
     def __init__(self, writer: Writer, location: Location, hashing: bool, lock: SaveLock | None = None) -> None:
         """`lock` must still be held when the file takes its name. A task that has one runs in this process."""
@@ -32,12 +32,12 @@ class Task:
 
     @property
     def nbytes(self) -> int:
-        """Those of its tensors, counting once what the format stores once."""
+        """The bytes of its tensors, counting once what the format stores once."""
         whole = self.writer.contents.nbytes
         return min(whole, self.writer.expected_size()) if isinstance(self.writer, FileWriter) else whole
 
     def run(self, checker: Checker | None, advance: Callable[[int], None] | None = None, last: bool = True) -> Outcome:
-        """Tasks that run in turn share a `checker`, since one checksum may cover tensors of several shards."""
+        """Write it. Consecutive tasks share a `checker`, since one checksum may cover tensors of several shards."""
         writer, digests = self.writer, {}
         with closing(ReadAheadStream(advance, self._hashing, checker)) as stream:
             if isinstance(writer, FolderWriter):
@@ -63,7 +63,7 @@ class Task:
 
 
 def run_all(tasks: Sequence[Task], executor: futures.Executor | None, progress: bool, check: bool) -> list[Outcome]:
-    """When this returns or raises an error, no task is still writing."""
+    """Run the tasks. On return, or after an error, none is still writing."""
     started: dict[futures.Future[Outcome], Task] = {}
     try:
         with progress_bar(progress, "Writing", sum(task.nbytes for task in tasks)) as advance:

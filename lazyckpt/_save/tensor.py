@@ -8,8 +8,9 @@ import numpy as np
 from lazyckpt._formats.writing import TensorToWrite
 from lazyckpt._frameworks.bits import dtype_of, record_in_memory
 from lazyckpt._index.dtypes import BYTE, FLOAT32
-from lazyckpt._index.encodings.basic import Meta, PackedBits, Quantized
+from lazyckpt._index.encodings.quantized import PackedBits, Quantized
 from lazyckpt._index.encodings.sparse import Sparse
+from lazyckpt._index.encodings.unreadable import Meta
 from lazyckpt._index.records import Record
 from lazyckpt._index.view import View
 from lazyckpt._tensor.materialize import materialize

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import lazyckpt
 from lazyckpt._base.tuning import tuning
 from lazyckpt._checks import statistics
-from lazyckpt._index.encodings.basic import Cast
+from lazyckpt._index.encodings.cast import Cast
 from lazyckpt._index.records import Record
 from lazyckpt._tensor.tensor import LazyTensor, record_of
 from tests.reference import assert_same

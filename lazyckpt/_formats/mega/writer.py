@@ -11,7 +11,7 @@ from lazyckpt._base.limits import Limits
 from lazyckpt._formats.mega import header
 from lazyckpt._formats.mega.tensorplay import MARKS
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile
@@ -50,12 +50,12 @@ class Mega(FileWriter):
         return obj, {key: _plain(value) for key, value in metadata.items() if not key.startswith(_STALE)}
 
     @classmethod
-    def index(cls, whole: Contents, weight_map: dict[str, str], stem: str, max_shard_size: int) -> dict[str, Any]:
+    def index(cls, whole: OutputContents, weight_map: dict[str, str], stem: str, max_shard_size: int) -> dict[str, Any]:
         index = super().index(whole, weight_map, stem, max_shard_size)
         index["metadata"] |= {"format": "mega-sharded-index-v1", "basename": stem, "max_shard_size": max_shard_size}
         return index | {"shards": {file: file for file in weight_map.values()}}
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         metadata = {"general.alignment": _PAYLOAD_ALIGNMENT, **contents.metadata}
         alignment = metadata["general.alignment"]
@@ -72,7 +72,7 @@ class Mega(FileWriter):
         if not isinstance(tree, Mapping) or not all(
             isinstance(key, str) and isinstance(value, TensorToWrite) for key, value in tree.items()
         ):
-            layout = _Layout(contents)
+            layout = _TreeLayout(contents)
             self._tensors = layout.tensors
             metadata |= {"tensorplay.container": "tree", "tensorplay.layout": layout.text}
         self._header = bytearray(header.START.pack(header.MAGIC, 1, len(self._tensors), len(metadata)))
@@ -109,7 +109,7 @@ class Mega(FileWriter):
             raise ValueError("a tensor changed between being checksummed and being written; save to a local file")
 
     def _pass(self, output: OutputFile | None, stream: TensorStream, tensors: list[TensorToWrite]) -> list[bytes]:
-        """The tensors' checksums. With a sink, they are written too."""
+        """The tensors' checksums. With an `output`, the tensors are written too."""
         digests, offset = [], 0
         for tensor, chunks in stream(tensors, rehearsal=output is None):
             hasher, gap = new_hash(self._algorithm), -offset % _TENSOR_ALIGNMENT
@@ -131,10 +131,10 @@ class Mega(FileWriter):
         return signed
 
 
-class _Layout:
-    """A structure as tensorplay's JSON, and the tensors that it refers to. Those that are tied are there once."""
+class _TreeLayout:
+    """A structure as tensorplay's JSON, and the tensors that it refers to. Tied tensors appear once."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         self._names: dict[Any, str] = {}
         self.tensors: dict[str, TensorToWrite] = {}
         for name, tensor in contents.tensors.items():
@@ -190,7 +190,7 @@ def _typed(key: str, value: Any) -> bytes:
 
 
 def _values(values: Any) -> tuple[int, bytes] | None:
-    """The type code that these all share, and their bytes."""
+    """The type code that all the items share, and their bytes."""
     kinds = set(map(type, values))
     if all(issubclass(kind, str) for kind in kinds):
         return header.TEXT, b"".join(_text(value, 8) for value in values)

@@ -12,7 +12,7 @@ from lazyckpt._formats.containers.zip.writer import ZipWriter
 from lazyckpt._formats.metatensor import are_labels, assemble
 from lazyckpt._formats.npy import writer as npy
 from lazyckpt._formats.npz import writer as npz
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile
@@ -38,7 +38,7 @@ class Metatensor(FileWriter):
             return {key: tree[key] for key in tree if key != "info"}, {**tree["info"], **metadata}
         return tree, metadata
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         members = dict(_members(contents.tree))
         self._is_zip = list(members) != [""]
@@ -138,7 +138,7 @@ def _check_alike(blocks: list[dict[str, Any]]) -> None:
 
 
 def _signature(block: dict[str, Any], dtype: DType) -> Any:
-    """What all the blocks of a map must have in common."""
+    """The properties that all the blocks of a map must share."""
     values, gradients = block["values"], block["gradients"]
     if values.dtype != dtype or not dtype.in_torch:
         raise TypeError(

@@ -5,13 +5,13 @@ from contextlib import suppress
 import numpy as np
 
 from lazyckpt._formats.npy import MAGIC
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._storage.output import OutputFile
 
 
 def numpy_holds(dtype: DType) -> bool:
-    """numpy would write the types of ml_dtypes as bytes of no type, and read them back so."""
+    """Whether npy holds the type. numpy would write those of ml_dtypes as bytes of no type, and read them back so."""
     return not dtype.in_ml_dtypes and not dtype.is_packed and dtype.storage_dtype.isbuiltin != 2
 
 
@@ -25,7 +25,7 @@ def descr(tensor: TensorToWrite) -> object:
 
 
 def header(described: object, shape: tuple[int, ...]) -> bytes:
-    """Padded so that the elements start at a multiple of 64."""
+    """The header, padded so that the elements start at a multiple of 64."""
     text = f"{{'descr': {described!r}, 'fortran_order': False, 'shape': {tuple(map(int, shape))!r}, }}"
     data = text.encode()
     version = 3 if not text.isascii() else 1 if len(data) < 0xFFFF - 64 else 2
@@ -37,7 +37,7 @@ def header(described: object, shape: tuple[int, ...]) -> bytes:
 class Npy(FileWriter):
     holds = staticmethod(numpy_holds)
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         if len(contents.tensors) != 1:
             raise ValueError(f"npy holds one tensor, and there are {len(contents.tensors):,}; select one, or use npz")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from lazyckpt._formats.containers.zip.writer import ZipWriter, check_member_name
 from lazyckpt._formats.npy import writer as npy
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._storage.output import OutputFile
 
 #: By name without its extension, each member's header and tensor.
@@ -28,7 +28,7 @@ class Npz(FileWriter):
     shardable = True
     holds = staticmethod(npy.numpy_holds)
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         self._members = {
             name: (npy.header(npy.descr(tensor), tensor.shape), tensor) for name, tensor in contents.tensors.items()

@@ -9,7 +9,7 @@ import numpy as np
 
 from lazyckpt._formats.containers.yaml.writer import Yaml
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import Contents, TensorToWrite
+from lazyckpt._formats.writing import OutputContents, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Shape, c_strides
 from lazyckpt._storage.source import Source
@@ -32,7 +32,7 @@ class Manifest:
 
     def __init__(
         self,
-        contents: Contents,
+        contents: OutputContents,
         tree: Any,
         globals: tuple[str, ...] | None,
         describe: Callable[[Any], TensorToWrite],

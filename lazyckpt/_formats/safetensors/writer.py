@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream
 from lazyckpt._index.dtypes import DType
 from lazyckpt._storage.output import OutputFile
 
@@ -20,7 +20,7 @@ class Safetensors(FileWriter):
     def holds(cls, dtype: DType) -> bool:
         return dtype_code(dtype, (1,)) is not None
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         tensors, metadata = contents.tensors, {"format": "pt", **contents.metadata}
         for key, value in metadata.items():

@@ -11,7 +11,7 @@ from lazyckpt._base.warnings import warn
 from lazyckpt._formats.safetensors.writer import Safetensors
 from lazyckpt._formats.torsh import unpack_metadata
 from lazyckpt._formats.torsh.binary import F32, TEXT_FIELDS, WIDTHS
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream
 from lazyckpt._index.dtypes import DType
 from lazyckpt._index.records import Index
 from lazyckpt._storage.output import OutputFile
@@ -92,7 +92,7 @@ class TorshBinary(_Torsh):
         _leave_out(["config", *others] if config else others, "binary")
         return obj, record
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         self._before = [
             b"".join([_text(name), *map(_count, [len(t.shape), *t.shape]), F32, _count(math.prod(t.shape))])
@@ -131,7 +131,7 @@ class TorshJson(_Torsh):
         _leave_out(others, "JSON")
         return obj, {"config": config, "metadata": record}
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         self._names = [json.dumps(name, ensure_ascii=False).encode() for name in contents.tensors]
         self._end = json.dumps(contents.metadata, ensure_ascii=False, indent=2).removeprefix("{").encode()
@@ -156,7 +156,7 @@ class TorshJson(_Torsh):
 
 
 def _decimals(values: np.ndarray, name: str) -> bytes:
-    """The shortest that give the same float32 back, also to a reader that goes by way of a double."""
+    """The shortest decimals that give the same float32 back, also to a reader that goes by way of a double."""
     if not np.isfinite(values).all():
         raise ValueError(f"tensor {name!r} has NaN or infinite values, which JSON cannot hold; use ToRSh's binary form")
     with np.printoptions(legacy=False):

@@ -1,4 +1,4 @@
-"""Which files of a folder belong to the zarr hierarchy at its root, and so may be removed when that is replaced."""
+"""Finding the files that belong to the zarr hierarchy in a folder, and may be removed when it is replaced."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def _parsed(data: bytes) -> dict[str, Any]:
 
 
 def _chunk_keys(array: dict[str, Any]) -> re.Pattern[str] | None:
-    """What the keys of an array's chunks look like, or `None` if its document does not say."""
+    """The pattern of an array's chunk keys, or `None` if its document does not say."""
     try:
         positions = [r"\d+"] * len(array["shape"])
         if array["zarr_format"] == 2:

@@ -12,7 +12,7 @@ import numpy as np
 from lazyckpt._base.errors import require
 from lazyckpt._base.prefetch import Window
 from lazyckpt._base.sizes import MIB
-from lazyckpt._formats.writing import Contents, FolderWriter, TensorStream, TensorToWrite
+from lazyckpt._formats.writing import FolderWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, MEMBERS, without_notes
 from lazyckpt._formats.zarr.ownership import own_files
 from lazyckpt._index.dtypes import DType
@@ -38,13 +38,13 @@ class Zarr(FolderWriter):
 
     @classmethod
     def prepare(cls, obj: Any, metadata: dict[str, Any], opened: Index | None) -> tuple[Any, dict[str, Any]]:
-        """Names alone do not tell which of their dots part groups, so that is noted here."""
+        """Record which dots in the names separate groups, since the names alone do not tell."""
         require("zarr", "zarr")
         # Of a checkpoint in another format, the names are kept whole.
         groups = _groups(obj if opened is None else opened.tree if opened.format == "zarr" else None)
         return obj, {"attributes": metadata, "groups": groups}
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         #: Each array's path, which is empty or ends with a slash.
         self._paths = {name: _path(name, contents.metadata["groups"]) for name in contents.tensors}
@@ -155,12 +155,12 @@ def _register(dtype: DType) -> None:
 def _grid(tensor: TensorToWrite) -> tuple[Shape, Shape]:
     """The shapes of a chunk and of a file of chunks. Each is one run of the tensor in C order."""
     shape = tuple(max(1, length) for length in tensor.shape)
-    most = max(1, min(_CHUNK_ELEMENTS, _CHUNK // max(1, tensor.dtype.itemsize)))
-    if math.prod(shape) <= most:
+    max_elements = max(1, min(_CHUNK_ELEMENTS, _CHUNK // max(1, tensor.dtype.itemsize)))
+    if math.prod(shape) <= max_elements:
         return shape, shape
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= max_elements)
     before, length, after = (1,) * axis, shape[axis], shape[axis + 1 :]
-    count = -(-length // (most // math.prod(after)))
+    count = -(-length // (max_elements // math.prod(after)))
     step = -(-length // count)  # even, since the last chunk is padded
     return (*before, step, *after), (*before, step * min(count, _CHUNKS_IN_FILE), *after)
 

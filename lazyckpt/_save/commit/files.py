@@ -105,7 +105,7 @@ class Replacement:
             self._ours.add(self._name)
 
     def _take_lock(self, written: Collection[str] = ()) -> None:
-        """Another save may have changed the destination until now, so it is looked at again."""
+        """Take the lock and scan the destination again, since another save may have changed it."""
         if self._lock and not self._is_locked:
             self._lock.acquire()
             self._is_locked = True
@@ -127,7 +127,7 @@ class Replacement:
         return shards_of(self._folder.child(index))
 
     def _is_own_manifest(self) -> bool:
-        """A file of that name may as well be a training configuration."""
+        """Whether the YAML file beside the weights is their manifest, and not, say, a training configuration."""
         if self._existing.get(self._manifest, True):
             return False
         try:
@@ -179,7 +179,7 @@ class Replacement:
             self._write(name, name, content)
 
     def commit(self, index: Callable[[dict[str, str]], bytes], manifest: bytes | None) -> list[str]:
-        """`index` gives the shard index, from the name that each file has for now. Returns the names written."""
+        """Publish the files, and return the names written. `index` makes the shard index from their present names."""
         self._take_lock(written=self.staged.values())
         self._check_staged()
         waiting = {file: staged for file, staged in self.staged.items() if staged != file}
@@ -251,7 +251,7 @@ class Replacement:
         run_parallel(remove, list(names), tuning.commit_workers)
 
     def abandon(self) -> None:
-        """Also after a `commit` that failed, which leaves the lock held."""
+        """Remove what this save wrote, and release the lock. Call it after a failed `commit` too."""
         ours, self._ours = self._ours, set()
         temporary = [name for name in (*ours, *self._drafts.values()) if name.startswith(TEMPORARY_PREFIX)]
         try:

@@ -64,7 +64,7 @@ def _checksums(tensors: list[GivenTensor]) -> dict[str, Any]:
 
 
 def _plain_values(obj: Any) -> dict[str, Any]:
-    """As text, in which NaN equals itself. The order of a set differs between processes."""
+    """The plain values as text, in which NaN equals itself. Sets are sorted, since their order varies by process."""
     values: dict[str, Any] = {}
     for path, node in walk({"": obj}, lambda _, node: not isinstance(node, _SETS) and not holds_only_scalars(node)):
         if isinstance(node, _SETS):

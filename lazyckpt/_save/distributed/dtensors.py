@@ -12,11 +12,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._base.threads import wait_for
-from lazyckpt._distributed.boxes import Overlap, Places, as_index, by_takers, overlap
+from lazyckpt._distributed.boxes import Overlap, Places, by_takers, overlap
 from lazyckpt._distributed.group import Group, Part
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._frameworks.torch.dtensors import is_distributed
-from lazyckpt._index.records import Box, Encoding, Fetch, Record
+from lazyckpt._index.records import Box, Encoding, Fetch, Record, as_numpy_index
 from lazyckpt._index.view import View
 from lazyckpt._save.distributed.agreement import check_agreement
 from lazyckpt._save.distributed.parts import HeldPart
@@ -27,17 +27,17 @@ from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.nodes import TensorLeaf, tensor_types
 
 
-class Request(NamedTuple):
+class BoxRequest(NamedTuple):
     name: str
     box: Box
 
 
 class Gathered(Encoding):
-    """Its values are asked of the ranks that hold them."""
+    """A tensor whose values are requested from the ranks that hold them."""
 
     parts = ()
 
-    def __init__(self, name: str, ask: Callable[[Request], np.ndarray]) -> None:
+    def __init__(self, name: str, ask: Callable[[BoxRequest], np.ndarray]) -> None:
         self.name = name
         self._ask = ask
 
@@ -45,10 +45,10 @@ class Gathered(Encoding):
         return max(usual, 1 << 21)  # each one waits for a round of messages
 
     def decode(self, box: Box, fetch: Fetch) -> np.ndarray:
-        return self._ask(Request(self.name, box))
+        return self._ask(BoxRequest(self.name, box))
 
 
-class SpreadTensors:
+class DistributedTensors:
     """The tensors of one save, on one rank. Writers ask for values in their threads, and one thread answers.
 
     With `plain`, dense tensors that are not distributed count too, as held by rank 0.
@@ -57,10 +57,10 @@ class SpreadTensors:
     def __init__(self, obj: Any, group: Group, plain: bool, on_request: Callable[[], None]) -> None:
         self._group = group
         self._on_request = on_request
-        #: The one that answers.
+        #: The thread that answers.
         self.thread = threading.current_thread()
-        self._asked: deque[tuple[Request, Future[np.ndarray]]] = deque()
-        self._taken: list[tuple[Request, Future[np.ndarray]]] = []
+        self._asked: deque[tuple[BoxRequest, Future[np.ndarray]]] = deque()
+        self._taken: list[tuple[BoxRequest, Future[np.ndarray]]] = []
         obj = Rebuilder(lambda leaf: leaf)(obj)
         tensors = name_leaves(obj, leaf=tensor_types())
         found = {name: _part_of(name, tensor, plain, group.rank) for name, tensor in tensors.items()}
@@ -74,23 +74,23 @@ class SpreadTensors:
             name: None if part.box is None else (part.box, firsts.setdefault(_memory_of(name, part), name))
             for name, part in self._parts.items()
         }
-        everyones = group.gather("describing shards", mine)
+        by_rank = group.gather("describing shards", mine)
         #: The distinct boxes of each tensor, each with the ranks that hold it.
         self._holders: dict[str, list[tuple[Box, list[int]]]] = {}
         self.encodings: dict[str, Gathered] = {}
         by_tie: dict[Any, Gathered] = {}
         lazy = {}
         for name, part in self._parts.items():
-            whole, held = part.whole, [each[name] for each in everyones]
+            whole, held = part.whole, [each[name] for each in by_rank]
             self._holders[name] = _holders(name, whole, [each and each[0] for each in held])
             tie = whole.shape, *(each and (each[1], View.of_box(whole, name, each[0]).part()) for each in held)
             self.encodings[name] = Gathered(name, self._ask)
             encoding = by_tie.setdefault(tie if any(held) else name, self.encodings[name])
             lazy[id(tensors[name])] = LazyTensor(replace(whole, encoding=encoding), name)
-        #: The structure, with a lazy tensor for each of these.
+        #: The structure, with a lazy tensor in place of each distributed one.
         self.tree = Rebuilder(lambda leaf: lazy.get(id(leaf), leaf), keys=True)(obj)
 
-    def _ask(self, request: Request) -> np.ndarray:
+    def _ask(self, request: BoxRequest) -> np.ndarray:
         if threading.current_thread() is self.thread:
             raise RuntimeError("a save with group= needs threads, and the system gives none")
         future: Future[np.ndarray] = Future()
@@ -98,31 +98,33 @@ class SpreadTensors:
         self._on_request()
         return wait_for(future)
 
-    def take_requests(self) -> list[Request]:
-        """Those that this rank's writer has made since the last call."""
+    def take_requests(self) -> list[BoxRequest]:
+        """The requests that this rank's writer has made since the last call."""
         self._taken = [self._asked.popleft() for _ in range(len(self._asked))]
         return [request for request, _ in self._taken]
 
-    def answer(self, requests: Sequence[Sequence[Request]]) -> None:
+    def answer(self, requests: Sequence[Sequence[BoxRequest]]) -> None:
         """All ranks call this together, with what `take_requests` gave on each."""
         group = self._group
         sends: list[list[Part]] = [[] for _ in range(group.size)]
         receives: list[list[Part]] = [[] for _ in range(group.size)]
         results = []
-        for asker, theirs in enumerate(requests):
+        for receiver, theirs in enumerate(requests):
             for name, box in theirs:
                 part = self._parts[name]
                 storage_dtype = part.whole.dtype.storage_dtype
-                if asker == group.rank:
+                if receiver == group.rank:
                     results.append(np.empty(tuple(map(len, box)), storage_dtype))
                 for held, ranks in self._holders[name]:
-                    giver = asker if asker in ranks else ranks[asker % len(ranks)]
-                    if group.rank in (asker, giver) and (common := overlap(box, held)):
-                        if giver == group.rank:
-                            sends[asker].append(Part(common.shape, storage_dtype, partial(_take, part.values, common)))
-                        if asker == group.rank:
+                    sender = receiver if receiver in ranks else ranks[receiver % len(ranks)]
+                    if group.rank in (receiver, sender) and (common := overlap(box, held)):
+                        if sender == group.rank:
+                            sends[receiver].append(
+                                Part(common.shape, storage_dtype, partial(_take, part.values, common))
+                            )
+                        if receiver == group.rank:
                             put = partial(_put, results[-1], common.in_wanted)
-                            receives[giver].append(Part(common.shape, storage_dtype, put))
+                            receives[sender].append(Part(common.shape, storage_dtype, put))
         group.exchange(sends, receives)
         for (_, future), result in zip(self._taken, results):
             if future.set_running_or_notify_cancel():
@@ -163,17 +165,17 @@ def _holders(name: str, whole: Record, boxes: list[Box | None]) -> list[tuple[Bo
 
 
 def _any_overlap(boxes: list[Box]) -> bool:
-    """Boxes are apart if, along each axis, any two picks are the same or have nothing in common."""
-    for picks in zip(*boxes):
-        distinct = {pick if isinstance(pick, range) else pick.tobytes(): pick for pick in picks}
+    """Boxes are apart if, along each axis, any two indices are the same or have nothing in common."""
+    for indices in zip(*boxes):
+        distinct = {index if isinstance(index, range) else index.tobytes(): index for index in indices}
         if any(len(takers) > 1 for _, takers in by_takers(list(distinct.values()))):
             return True
     return False
 
 
 def _take(values: Any, common: Overlap, out: np.ndarray) -> None:
-    np.copyto(out, as_bits(values[as_index(common.in_held)]))
+    np.copyto(out, as_bits(values[as_numpy_index(common.in_held)]))
 
 
 def _put(result: np.ndarray, places: Places, values: np.ndarray) -> None:
-    result[as_index(places)] = values
+    result[as_numpy_index(places)] = values

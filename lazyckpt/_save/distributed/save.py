@@ -1,7 +1,7 @@
 """A save by all the ranks of a group.
 
 Rank 0 plans it and commits it, as it would alone, with the group for its executor. The planning and the writing run in
-threads. Each rank's own thread meanwhile goes through rounds, in which the ranks share news and send one another the
+threads. Each rank's own thread meanwhile goes through rounds, in which the ranks share updates and send one another the
 values that their writers have asked for.
 """
 
@@ -20,15 +20,15 @@ from lazyckpt._base.threads import Background, Cancelled, Lock
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._distributed.group import Group
 from lazyckpt._save.distributed.agreement import check_agreement
-from lazyckpt._save.distributed.dtensors import Gathered, Request, SpreadTensors
+from lazyckpt._save.distributed.dtensors import BoxRequest, DistributedTensors, Gathered
 
 Texts = list[str]  # what a step gives: warnings, or the paths written
 
-_PATIENCE = 0.01  # seconds for which a rank that is busy waits for news of its own, while others may be waiting for it
+_UPDATE_WAIT = 0.01  # seconds for which a busy rank waits for an update of its own, while others may be waiting for it
 
 
-class _News(NamedTuple):
-    requests: list[Request]
+class _RankUpdate(NamedTuple):
+    requests: list[BoxRequest]
     outcomes: dict[int, Any]  # of the tasks that this rank has finished, by number
     tasks: list[tuple[int, int, bytes]]  # from rank 0: a rank, a task's number, and its pickle
     result: Texts | None  # from rank 0, at the end of a step
@@ -39,10 +39,10 @@ class Rounds(Executor):
 
     def __init__(self, obj: Any, group: Group, is_sharded: bool) -> None:
         self._group = group
-        self._has_news = threading.Event()
+        self._has_update = threading.Event()
         # Rank 0 writes a single file, so only for shards must its plain tensors travel.
         is_lazy = isinstance(obj, Checkpoint)
-        self._tensors = SpreadTensors({} if is_lazy else obj, group, is_sharded, self._has_news.set)
+        self._tensors = DistributedTensors({} if is_lazy else obj, group, is_sharded, self._has_update.set)
         if is_lazy:
             check_agreement({}, dict(obj.items()), group)
         #: The structure to save, which has no DTensors.
@@ -58,7 +58,7 @@ class Rounds(Executor):
         self._is_stopped = False
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """The first argument is a `Task`."""
+        """Queue a call for the least loaded rank. The first argument is a `Task`."""
         if threading.current_thread() is self._tensors.thread:
             raise RuntimeError("a save with group= needs threads, and the system gives none")
         with self._lock:
@@ -66,7 +66,7 @@ class Rounds(Executor):
                 raise CheckpointError("the save has failed on another rank")
             self._futures.append(future := Future[Any]())
             self._submitted.append((len(self._futures) - 1, partial(fn, *args, **kwargs), args[0].nbytes))
-        self._has_news.set()
+        self._has_update.set()
         return future
 
     def run(self, step: Callable[[], Texts]) -> Texts:
@@ -94,24 +94,24 @@ class Rounds(Executor):
 
     def _round(self) -> Texts | None:
         if self._running or (self._planner and all(future.done() for future in self._futures)):
-            self._has_news.wait(_PATIENCE)
-        self._has_news.clear()
-        everyones = self._group.gather("writing", self._news())
-        for rank, number, data in everyones[0].tasks:
+            self._has_update.wait(_UPDATE_WAIT)
+        self._has_update.clear()
+        by_rank = self._group.gather("writing", self._update())
+        for rank, number, data in by_rank[0].tasks:
             if rank == self._group.rank:
-                self._waiting.append((number, _Unpickler(data, self._tensors).load()))
+                self._waiting.append((number, _TaskUnpickler(data, self._tensors).load()))
         if not self._running and self._waiting:
             number, task = self._waiting.popleft()
             self._running = number, Background(task, awaited=True)
         if self._group.rank == 0:
-            for news in everyones:
-                for number, outcome in news.outcomes.items():
+            for update in by_rank:
+                for number, outcome in update.outcomes.items():
                     self._futures[number].set_result(outcome)
-        if any(news.requests for news in everyones):
-            self._tensors.answer([news.requests for news in everyones])
-        return everyones[0].result
+        if any(update.requests for update in by_rank):
+            self._tensors.answer([update.requests for update in by_rank])
+        return by_rank[0].result
 
-    def _news(self) -> _News:
+    def _update(self) -> _RankUpdate:
         outcomes, tasks, result = {}, [], None
         if self._running and self._running[1].done.is_set():
             (number, call), self._running = self._running, None
@@ -123,12 +123,12 @@ class Rounds(Executor):
             if rank == 0:
                 self._waiting.append((number, task))
             else:
-                _Pickler(file := io.BytesIO()).dump(task)
+                _TaskPickler(file := io.BytesIO()).dump(task)
                 tasks.append((rank, number, file.getvalue()))
         if self._planner and self._planner.done.is_set():
             planner, self._planner = self._planner, None
             result = planner.result()
-        return _News(self._tensors.take_requests(), outcomes, tasks, result)
+        return _RankUpdate(self._tensors.take_requests(), outcomes, tasks, result)
 
     def _abandon(self) -> None:
         """Fail the tasks that are left, upon which the planner cleans up."""
@@ -142,15 +142,15 @@ class Rounds(Executor):
                 self._planner.result()
 
 
-class _Pickler(pickle.Pickler):
+class _TaskPickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> str | None:
         return obj.name if isinstance(obj, Gathered) else None
 
 
-class _Unpickler(pickle.Unpickler):
+class _TaskUnpickler(pickle.Unpickler):
     """Of a task that rank 0 has made. Its tensors become this rank's."""
 
-    def __init__(self, data: bytes, tensors: SpreadTensors) -> None:
+    def __init__(self, data: bytes, tensors: DistributedTensors) -> None:
         super().__init__(io.BytesIO(data))
         self._tensors = tensors
 

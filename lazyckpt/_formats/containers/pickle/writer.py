@@ -149,7 +149,7 @@ class Pickler:
         self._out += opcode
 
 
-class Trial(Pickler):
+class TrialPickler(Pickler):
     """Finds out which values can be pickled. A part that several share is checked once."""
 
     def __init__(self) -> None:

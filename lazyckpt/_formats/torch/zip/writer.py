@@ -12,11 +12,11 @@ from lazyckpt._base.warnings import warn
 from lazyckpt._engine.fill import fetch
 from lazyckpt._formats.containers.pickle.objects import ObjectPickler
 from lazyckpt._formats.containers.pickle.tensors import STORAGE_TYPES
-from lazyckpt._formats.containers.pickle.writer import Call, Global, Persistent, Pickler, Trial
+from lazyckpt._formats.containers.pickle.writer import Call, Global, Persistent, Pickler, TrialPickler
 from lazyckpt._formats.containers.zip.writer import ZipWriter
-from lazyckpt._formats.writing import Contents, FileWriter, TensorStream, TensorToWrite
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
-from lazyckpt._index.encodings.basic import Quantized
+from lazyckpt._index.encodings.quantized import Quantized
 from lazyckpt._index.encodings.sparse import Sparse
 from lazyckpt._index.records import c_strides
 from lazyckpt._index.view import View
@@ -38,7 +38,7 @@ class TorchZip(FileWriter):
     def holds(cls, dtype: DType) -> bool:
         return dtype.in_torch
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: OutputContents) -> None:
         super().__init__(contents)
         tensors = _Tensors()
         pickler = ObjectPickler(tensors.reduce, tensors.as_array) if contents.keep_objects else Pickler(tensors.reduce)
@@ -87,7 +87,7 @@ class _Tensors:
         self._attributes = _Attributes()
 
     def as_array(self, leaf: Any) -> np.ndarray | None:
-        """An object that was saved with a numpy array expects one back. Its bytes go into the pickle itself."""
+        """Read a leaf that was saved as a numpy array, since its owner expects one. Its bytes go into the pickle."""
         if not isinstance(leaf, TensorToWrite) or not leaf.record or leaf.record.kind != "numpy":
             return None
         self.arrays.append(leaf)
@@ -165,7 +165,7 @@ class _Attributes:
     """Tensors' Python attributes that are plain data. Any other is left out with a warning."""
 
     def __init__(self) -> None:
-        self._trial = Trial()
+        self._trial = TrialPickler()
         self._kept: dict[int, dict[str, Any]] = {}  # a file can give one large state to every tensor
 
     def of(self, tensor: TensorToWrite) -> dict[str, Any]:
