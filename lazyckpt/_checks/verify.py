@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from lazyckpt._base.errors import CheckpointError, blame
+from lazyckpt._base.errors import CheckpointError, FormatError, IntegrityError, blame
 from lazyckpt._base.limits import enforce
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._checkpoint.checkpoint import Checkpoint, Provenance, index_of, is_whole, provenance_of, shards_of
+from lazyckpt._checkpoint.open import open
 from lazyckpt._checks.inputs import as_checkpoint
 from lazyckpt._engine.checksums import WatchedFile, mismatch
 from lazyckpt._engine.memory import as_bytes
@@ -124,6 +125,16 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
     order = {name: n for n, name in enumerate(checkpoint)}
     result.damaged = dict(sorted(result.damaged.items(), key=lambda item: order.get(item[0], len(order))))
     return result
+
+
+def verify_source(source: str, options: dict[str, Any], manifest: Any, finite: bool, progress: bool) -> Verification:
+    """Open a source with the options of `open`, and verify it. Damage that stops it from opening is a finding too."""
+    try:
+        checkpoint = open(source, **options)
+    except (FormatError, IntegrityError) as error:
+        return Verification(problems=[str(error)])
+    with checkpoint:
+        return verify(checkpoint, manifest=manifest, finite=finite, progress=progress)
 
 
 def _cause(error: Exception) -> str:

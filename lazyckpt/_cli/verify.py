@@ -11,9 +11,8 @@ import dataclasses
 import sys
 from typing import Any
 
-from lazyckpt._base.errors import FormatError, IntegrityError
-from lazyckpt._checks.verify import Verification, verify
-from lazyckpt._cli.options import SOURCE_HELP, open_source
+from lazyckpt._checks.verify import Verification, verify_source
+from lazyckpt._cli.options import SOURCE_HELP, source_options
 from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, message_of, print_error, print_json, print_lines
 from lazyckpt._storage.retry import scrubbed
 from lazyckpt._tree.printing import plural, printable
@@ -66,12 +65,8 @@ def _run_several(arguments: argparse.Namespace) -> int:
 
 
 def _verified(source: str, arguments: argparse.Namespace) -> Verification:
-    try:
-        checkpoint = open_source(source, arguments)
-    except (FormatError, IntegrityError) as error:  # to find that out is what was asked
-        return Verification(problems=[str(error)])
-    with checkpoint:
-        return verify(checkpoint, manifest=arguments.manifest, finite=arguments.finite, progress=sys.stderr.isatty())
+    options = source_options(arguments)
+    return verify_source(source, options, arguments.manifest, arguments.finite, progress=sys.stderr.isatty())
 
 
 def _fields(result: Verification) -> dict[str, Any]:
