@@ -29,7 +29,7 @@ from lazyckpt._storage.location import Location
 from lazyckpt._storage.resolve import resolve
 from lazyckpt._storage.source import Source
 from lazyckpt._storage.state import OpenState
-from lazyckpt._storage.streams.range import Derived, layers, new_hash, underlying
+from lazyckpt._storage.streams.range import layers, new_hash, underlying
 from lazyckpt._storage.urls import share_options
 from lazyckpt._tensor.tensor import view_of
 from lazyckpt._tree.walk import find_all
@@ -261,7 +261,7 @@ def _value_jobs(name: str, view: View, finite: bool, checksummed: bool, result: 
     dtype, blob = view.record.dtype, view.record.blob
     if finite and (dtype.is_float or dtype.name.startswith("complex")):
         yield Job((view,), partial(_count_not_finite, name, view, [0, 0], result), failed)
-    elif not checksummed and (blob is None or isinstance(blob.source, Derived)):
+    elif not checksummed and (blob is None or blob.source.origin is not None):
         yield Job((view,), lambda part: None, failed)
     elif not checksummed and blob and blob.guess():
         yield Job((view.index((slice(1),) * len(view.axes)),), lambda part: None, failed)

@@ -75,7 +75,7 @@ def raise_unseen_error() -> None:
 
 
 def start(function: Callable[[], T], locks: Collection[DestinationLock], name: str) -> Future[T]:
-    """Call the function in a thread, and release the locks after it. Where no thread is to be had, it is called now."""
+    """Call the function in a thread, and release the locks after it. While Python exits, call it now."""
     future: Future[T] = _Saving()
     future.set_running_or_notify_cancel()
     pending = [function]  # so that the thread does not keep the snapshot after the call

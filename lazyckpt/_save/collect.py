@@ -9,7 +9,7 @@ import numpy as np
 from lazyckpt._base.prefetch import batched
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._formats.writing import OutputContents, Writer
-from lazyckpt._index.casts import CastRule
+from lazyckpt._index.cast_rule import CastRule
 from lazyckpt._index.dtypes import DTYPES, DType
 from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._tree.copying import Rebuilder

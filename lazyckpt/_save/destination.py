@@ -8,7 +8,7 @@ from typing import Any
 
 from lazyckpt._formats import filenames, folders, registry
 from lazyckpt._formats.filenames import WeightsName, indexed_file
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of

@@ -11,7 +11,7 @@ from lazyckpt._base.sizes import MIB
 from lazyckpt._formats import text
 from lazyckpt._formats.filenames import indexed_file
 from lazyckpt._storage.claims import marker_name
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.locks import is_lock_name
 from lazyckpt._storage.output import owner_of

@@ -14,7 +14,7 @@ from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
 from lazyckpt._formats.registry import OutputFormat
 from lazyckpt._formats.writing import FolderWriter, OutputContents
-from lazyckpt._index.casts import CastRule
+from lazyckpt._index.cast_rule import CastRule
 from lazyckpt._save.collect import collect, expansions, split
 from lazyckpt._save.commit.files import Replacement
 from lazyckpt._save.commit.folders import FolderReplacement

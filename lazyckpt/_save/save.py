@@ -19,7 +19,7 @@ from lazyckpt._save.destination import Destination, locate
 from lazyckpt._save.open_file import OpenFilePlan, is_device
 from lazyckpt._save.plan import Options, SavePlan, plan_save
 from lazyckpt._save.snapshot import snapshot
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.nodes import is_torch_tensor, tensor_types
 from lazyckpt._tree.walk import find_all

@@ -14,7 +14,7 @@ import lazyckpt
 from lazyckpt._base.tuning import tuning
 from lazyckpt._save.commit.files import Replacement
 from lazyckpt._storage.local import locks
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.remote import lease
 from lazyckpt._storage.remote.files import RemoteLocation
 from lazyckpt._storage.state import OpenState
@@ -103,7 +103,7 @@ def test_a_whole_save_at_any_point_of_a_local_listing(tmp_path, monkeypatch, ope
         index = place.save(0)[-1]
         with monkeypatch.context() as patch:
             patch.setattr(
-                "lazyckpt._storage.local.files.sorted", lambda x: sorted(x, reverse=name != NAME), raising=False
+                "lazyckpt._storage.local.location.sorted", lambda x: sorted(x, reverse=name != NAME), raising=False
             )
             done = before(patch, LocalLocation, "as_shard", lambda: place.save(100), lambda _: next(calls) == at)  # noqa: B023
             with suppress(lazyckpt.SourceChangedError):

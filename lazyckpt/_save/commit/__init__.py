@@ -1,7 +1,7 @@
 """Replacing a checkpoint so that, at every moment, the destination opens as the old one or the new one."""
 
 from lazyckpt._storage.local import writing as local
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 
 

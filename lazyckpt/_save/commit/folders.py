@@ -9,7 +9,7 @@ from lazyckpt._save.commit import DestinationExists, cannot_replace
 from lazyckpt._save.leftovers import LARGEST_INDEX, remove_leftovers
 from lazyckpt._storage.local import writing as local
 from lazyckpt._storage.local.access import access_of, grant
-from lazyckpt._storage.local.files import LocalLocation
+from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
 
 

@@ -1,7 +1,6 @@
 """Tensors whose values are spread over the ranks, as records that a writer reads like any others."""
 
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -57,8 +56,6 @@ class DistributedTensors:
     def __init__(self, obj: Any, group: Group, plain: bool, on_request: Callable[[], None]) -> None:
         self._group = group
         self._on_request = on_request
-        #: The thread that answers.
-        self.thread = threading.current_thread()
         self._asked: deque[tuple[BoxRequest, Future[np.ndarray]]] = deque()
         self._taken: list[tuple[BoxRequest, Future[np.ndarray]]] = []
         obj = Rebuilder(lambda leaf: leaf)(obj)
@@ -91,8 +88,6 @@ class DistributedTensors:
         self.tree = Rebuilder(lambda leaf: lazy.get(id(leaf), leaf), keys=True)(obj)
 
     def _ask(self, request: BoxRequest) -> np.ndarray:
-        if threading.current_thread() is self.thread:
-            raise RuntimeError("a save with group= needs threads, and the system gives none")
         future: Future[np.ndarray] = Future()
         self._asked.append((request, future))
         self._on_request()

@@ -59,8 +59,6 @@ class Rounds(Executor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue a call for the least loaded rank. The first argument is a `Task`."""
-        if threading.current_thread() is self._tensors.thread:
-            raise RuntimeError("a save with group= needs threads, and the system gives none")
         with self._lock:
             if self._is_stopped:
                 raise CheckpointError("the save has failed on another rank")
@@ -72,7 +70,6 @@ class Rounds(Executor):
     def run(self, step: Callable[[], Texts]) -> Texts:
         """Call `step` on rank 0, and give its result on all."""
         group = self._group
-        self._tensors.thread = threading.current_thread()
         try:
             if group.rank == 0:
                 self._planner = Background(step, awaited=True)
