@@ -8,7 +8,7 @@ import numpy as _np
 from lazyckpt._base.errors import FormatError as _FormatError
 from lazyckpt._base.errors import blame as _blame
 from lazyckpt._base.errors import require as _require
-from lazyckpt._checkpoint.checkpoint import provenance_of as _provenance_of
+from lazyckpt._checkpoint.checkpoint import table_of as _table_of
 from lazyckpt._checkpoint.open import open as _open
 from lazyckpt._tensor.materialize import materialize as _materialize
 
@@ -22,14 +22,16 @@ def load(source: _Any, *, keys: _Mapping[str, _Any] | None = None, **options: _A
     every dimension named are read. `source` and the other options are those of `lazyckpt.open`.
     """
     package = _require("metatensor", "metatensor")
-    with _open(source, format="metatensor", **options) as checkpoint, _blame(_provenance_of(checkpoint).name):
+    with _open(source, format="metatensor", **options) as checkpoint, _blame(_table_of(checkpoint).provenance.name):
         tree = checkpoint.tree
         if isinstance(tree, dict) and "keys" in tree:
             labels = tree["keys"].numpy()
             rows = _matching(labels, keys or {})
             tree = {**tree, "keys": labels[rows], "blocks": [tree["blocks"][row] for row in rows]}
         elif keys:
-            raise ValueError(f"{_provenance_of(checkpoint).name} is not a TensorMap, so it has no keys to select by")
+            raise ValueError(
+                f"{_table_of(checkpoint).provenance.name} is not a TensorMap, so it has no keys to select by"
+            )
         arrays = _materialize(tree)
         try:
             return _build(package, arrays)

@@ -4,7 +4,7 @@ import warnings as _warnings
 from typing import Any as _Any
 
 from lazyckpt._base.errors import blame as _blame
-from lazyckpt._checkpoint.checkpoint import provenance_of as _provenance_of
+from lazyckpt._checkpoint.checkpoint import table_of as _table_of
 from lazyckpt._checkpoint.open import open as _open
 from lazyckpt._frameworks.registry import torch_module as _torch_module
 from lazyckpt._integrations.standins.safe_open import safe_open as _safe_open
@@ -37,11 +37,11 @@ def load(
     _torch_module()
     from lazyckpt._integrations.standins.torch_load import Restorer
 
-    with _open(f, **options) as checkpoint, _blame(_provenance_of(checkpoint).name):
+    with _open(f, **options) as checkpoint, _blame(_table_of(checkpoint).provenance.name):
         result = Restorer(checkpoint, map_location, bool(mmap)).restore()
     if names := sorted({node.name for node in _find_all(result, _Opaque)}):
         shown = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
-        name = _provenance_of(checkpoint).name
+        name = _table_of(checkpoint).provenance.name
         _warnings.warn(f"{name}: no code is run, so lazyckpt.Opaque stands for {shown}", stacklevel=2)
     return result
 

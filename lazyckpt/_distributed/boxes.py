@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyckpt._index.records import AxisIndex, Box, Shape, as_numpy_index, positions
+from lazyckpt._index.records import AxisIndex, Box, Shape, positions
 
 #: For each axis, some places along it.
 Places = tuple[slice | np.ndarray, ...]
@@ -39,9 +39,6 @@ def _overlap_on_axis(wanted: AxisIndex, held: AxisIndex) -> tuple[int, slice | n
 
 def are_slices(places: Places) -> bool:
     return all(isinstance(place, slice) for place in places)
-
-
-as_index = as_numpy_index
 
 
 def hull(indices: Sequence[AxisIndex]) -> range:
