@@ -46,7 +46,7 @@ def location_of(name: str, open_state: OpenState) -> Location:
 def share_options(first: str, second: str) -> bool:
     """Whether storage options that were given for one path or URL may be used for another.
 
-    They may hold credentials, so they stay within a scheme, and on the web within a server.
+    Options may hold credentials, so they stay within a scheme, and on the web within a server.
     """
     if not _URL.match(first):
         return True

@@ -21,7 +21,7 @@ from lazyckpt._storage.state import OpenState
 
 R = TypeVar("R")
 
-#: What filesystems call the things that change with a file's content, the most telling first.
+#: The fields of `info` that change with a file's content, the most telling first.
 _MARKS = ("generation", "ETag", "etag", "xet_hash", "md5", "CRC", "sha", "hex")
 _TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "modificationTime", "updated", "created")
 _ATOMIC = ("memory",)  # the protocols where a copy is known to replace a file in one step

@@ -16,7 +16,7 @@ _ADVICE = (
 _CHECKSUM_ADVICE = "if the store is not Amazon's, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required"
 _DAMAGED_ON_THE_WAY = ("BadDigest", "XAmzContentSHA256Mismatch")
 _RACED = "ConditionalRequestConflict"  # two conditional writes met, and this one is to be made again
-# What stores answer when they do not know the checksum that botocore adds to an upload.
+# The codes that stores give when they do not know the checksum that botocore adds to an upload.
 _CHECKSUM_REFUSALS = (
     *_DAMAGED_ON_THE_WAY,
     *("InvalidArgument", "InvalidRequest", "MissingContentLength", "NotImplemented", "SignatureDoesNotMatch"),
