@@ -9,7 +9,6 @@ import numpy as np
 
 from lazyckpt._base.errors import CheckpointError, FormatError, blame
 from lazyckpt._storage.location import Location
-from lazyckpt._storage.pages import memory_at
 from lazyckpt._storage.state import OpenState
 
 if TYPE_CHECKING:
@@ -64,18 +63,6 @@ class Source(ABC):
             with blame(self.name):
                 self._fill(offset, length, buffers)
 
-    def read_to_addresses(self, offset: int, spans: np.ndarray) -> None:
-        """`read_into` for buffers that are given as rows of an address and a length."""
-        self.read_into(offset, [memory_at(start, length) for start, length in spans.tolist()])
-
-    def read_small(self, offset: int, buffer: memoryview) -> None:
-        """`read_into` for one short buffer, where the time goes to Python and not to the bytes."""
-        self.read_into(offset, [buffer])
-
-    def take_rows(self, offset: int, length: int, rows: np.ndarray, target: np.ndarray) -> bool:
-        """Copy some rows of a range to those of a matrix of bytes, if that takes no wait. Else return False."""
-        return False
-
     def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
         """The range as bytes that are paged in on use, or `None` where it has to be read.
 
@@ -83,13 +70,6 @@ class Source(ABC):
         maps, unless `private` is set.
         """
         return None
-
-    def page_in(self, offset: int, length: int, alignment: int) -> np.ndarray | None:
-        """As a private `map`, but it is read now, and stops counting as this process's memory once it is dropped."""
-        return None
-
-    def check_maps(self) -> None:  # noqa: B027
-        """Raise `SourceChangedError` if the file was rewritten under its maps."""
 
     @property
     def local_file(self) -> "LocalFile | None":

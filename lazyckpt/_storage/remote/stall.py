@@ -8,8 +8,8 @@ from lazyckpt._base.tuning import tuning
 class Pace:
     """The least rate that is asked of the connections to a server.
 
-    It drops below that of a connection which was given up, so a replacement that is no faster is kept. It rises again
-    when any connection proves fast.
+    The rate drops below that of a connection which was given up, so a replacement that is no faster is kept, and
+    rises again when any connection proves fast.
     """
 
     def __init__(self, timeout: float) -> None:
