@@ -19,7 +19,7 @@ def recognise(probe: Probe) -> str | None:
 
 
 def read_index(source: Source, limits: Limits, format: str | None = None) -> Index:
-    """`format` must be that of the file, or else of the files to which it refers for its tensors."""
+    """Index a file. `format`, if given, must be that of the file or of the files that hold its tensors."""
     admit_file(source, limits)
     with blame(source.name):
         probe = Probe(source, limits, format)

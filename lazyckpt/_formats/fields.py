@@ -12,7 +12,7 @@ from lazyckpt._storage.source import cut_short
 from lazyckpt._storage.streams.cursor import Cursor
 
 # The smallest sizes of a key with its value and of an array. A count is checked against them before anything is made.
-_LEAST_PAIR, _LEAST_ARRAY = 13, 12
+_MIN_PAIR, _MIN_ARRAY = 13, 12
 LONGEST_VARINT = 10  # bytes, for 64 bits
 
 
@@ -125,10 +125,10 @@ def read_metadata(
             return list(map(decode, fields.strings(count)))
         if types[number] != "array":
             return list(fields.numbers(types[number], count))
-        fields.expect(_LEAST_ARRAY * count)
+        fields.expect(_MIN_ARRAY * count)
         return [values(fields.numbers("I")[0], fields.numbers("Q")[0], depth + 1) for _ in range(count)]
 
-    fields.expect(_LEAST_PAIR * count)
+    fields.expect(_MIN_PAIR * count)
     metadata: dict[str, Any] = {}
     for _ in range(count):
         try:

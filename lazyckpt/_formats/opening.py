@@ -26,7 +26,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*)/(?![^/]*\.[a-z][a-z0-9]*$)\w[\w.-]*")
 def open_source(
     source: Any, open_state: OpenState, limits: Limits, format: str | None = None
 ) -> tuple[Location | Source, Index]:
-    """Whatever `lazyckpt.open` takes: where it is, or where its first shard is, and its index."""
+    """Open any source that `lazyckpt.open` takes. Returns its location, or its first shard's, and its index."""
     if not isinstance(source, list | tuple):
         target = resolve(source, open_state)
         return target, open_index(target, limits, format)

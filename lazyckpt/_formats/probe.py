@@ -22,7 +22,7 @@ class Probe:
         self._archive: Archive | None = None
 
     def read(self, offset: int, length: int) -> bytes:
-        """Bytes of the index. Only those that are not at hand are fetched."""
+        """Read bytes of the index, and fetch only those that are not buffered."""
         enforce(self.limits, "max_index_bytes", length, "the size of the index")
         end, tail_start = offset + length, self.source.size - len(self._tail)
         if offset < 0 or end > self.source.size:
@@ -52,7 +52,7 @@ class Probe:
     @property
     def archive(self) -> Archive | None:
         """The zip directory, if this is a zip file."""
-        # Not `cached_property`: in Python 3.11 that has one lock for all instances, so files would wait their turn.
+        # Not `cached_property`: in Python 3.11 that has one lock for all instances, so files would open one at a time.
         if self._archive is None and self.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             self._archive = Archive(self.source, self.read, self.tail, self.limits)
         return self._archive

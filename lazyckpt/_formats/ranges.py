@@ -23,9 +23,9 @@ def read_ranges(
     longest: float = math.inf,
     workers: int = 1,
 ) -> dict[Key, Result]:
-    """What `use` makes of the bytes of each range, which is a start and a stop. Ranges must not overlap.
+    """Call `use` on the bytes of each (start, stop) range, and return the results. Ranges must not overlap.
 
-    Those up to `gap` bytes apart share a request, as long as that stays within `longest`.
+    Ranges up to `gap` bytes apart share a request, as long as that stays within `longest`.
     """
     runs: list[list[Key]] = []
     run_start = run_stop = 0

@@ -35,7 +35,7 @@ def shards_in(entries: Mapping[str, object]) -> list[Deferred]:
 
 
 def join(indexes: Sequence[Index]) -> Index:
-    """Shards with no index file to say where a name belongs: a name in two is kept from both."""
+    """Join shards that have no index file. A name that occurs in two shards is kept from both."""
     records: dict[str, Record | Pending] = {}
     clashes: dict[str, int] = {}
     for index in indexes:

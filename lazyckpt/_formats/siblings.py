@@ -17,7 +17,7 @@ from lazyckpt._storage.source import Source
 
 
 class Sibling:
-    """Opened once, and only on demand, so that a file which is missing blocks nothing but its own tensors."""
+    """A file that an index names. Opened once and on demand, so a missing file blocks only its own tensors."""
 
     def __init__(self, location: Location, limits: Limits, format: str | None, missing_from: str | None) -> None:
         self.location = location
@@ -43,7 +43,7 @@ class Sibling:
             return self._source
 
     def pin(self, index: str) -> Location | None:
-        """Open it now, and give its pinned location. A file that is not there stays missing, whatever comes later."""
+        """Open the file now, and return its pinned location. An absent file stays missing, whatever comes later."""
         try:
             return self.open().location
         except (FileNotFoundError, IsADirectoryError):
@@ -53,7 +53,7 @@ class Sibling:
         return None
 
     def prepare(self) -> Index:
-        """Its index, for a file that is a checkpoint itself, as a shard is."""
+        """Read the index of a file that is a checkpoint itself, as a shard is."""
         source = self.open()
         with self._lock:
             if self._index is None:
@@ -69,9 +69,9 @@ class Sibling:
 
 
 class Siblings:
-    """One listing of a folder pins all its files, and `pin` does where there is none.
+    """The files beside an index. A folder's listing pins them all; without a listing, `pin` does.
 
-    Those that are indexed must be of `format`, if there is one.
+    Files that are indexed must be of `format`, if there is one.
     """
 
     def __init__(self, index: Source, limits: Limits, format: str | None = None) -> None:
@@ -111,7 +111,7 @@ class Siblings:
         return self._unlisted[-1]
 
     def pin(self) -> None:
-        """Once all are found: pin those that no listing has, or raise `SourceChangedError` if a save is replacing them.
+        """Pin the found files that no listing has, or raise `SourceChangedError` if a save is replacing them.
 
         The index alone proves nothing, since a save may end by writing the same bytes there, with the same ETag. If
         each file is unchanged after the index was seen again, they were all there together with it at that moment.

@@ -1,4 +1,4 @@
-"""What to say of a file that no format claims."""
+"""The error messages for files that no format claims."""
 
 import re
 
@@ -35,7 +35,7 @@ _BY_HEAD = {
 
 
 def identify(probe: Probe) -> str | None:
-    """Why it cannot be opened, if it is of a kind that is known."""
+    """The reason why a file cannot be opened, if it is of a known kind."""
     for head, cause in _BY_HEAD.items():
         if re.match(head, probe.head):
             return cause

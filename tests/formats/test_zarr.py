@@ -17,7 +17,8 @@ from zarr import codecs
 import lazyckpt
 from lazyckpt._base.sizes import MIB
 from lazyckpt._formats.zarr.chunks import ZarrGrid
-from lazyckpt._storage.local.files import LocalFile, LocalLocation
+from lazyckpt._storage.local.file import LocalFile
+from lazyckpt._storage.local.location import LocalLocation
 from tests.reference import PLAIN, assert_all_same, assert_same
 from tests.samples.array_formats import zipped_folder
 

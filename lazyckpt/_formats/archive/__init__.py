@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lazyckpt._base.limits import Limits
 from lazyckpt._formats import downloads, filenames, folders, numbered, opening, sharded, unsupported
-from lazyckpt._formats.archive.members import Contents, MemberFile, MemberLocation, Nesting, inner_path
+from lazyckpt._formats.archive.members import ArchiveContents, MemberFile, MemberLocation, Nesting, inner_path
 from lazyckpt._formats.containers import tar
 from lazyckpt._formats.containers.pickle import indexing
 from lazyckpt._formats.detection import recognise
@@ -20,7 +20,7 @@ from lazyckpt._storage.streams.decompress import codec_of, decompressed
 from lazyckpt._tree.names import unique
 
 _CODECS = ("gzip", "bzip2", "xz")
-_MOST_LINKS = 8  # that lead to each other
+_MAX_LINKS = 8  # in a chain of links
 
 
 def matches(probe: Probe) -> bool:
@@ -60,9 +60,9 @@ def _unpacked(probe: Probe) -> Source | MemberLocation:
         if recognise(probe) != "archive" or not tar.is_tar(probe.head):
             return probe.source
     if probe.archive is None:
-        contents = Contents(source, nesting, _tar_files(probe), None)
+        contents = ArchiveContents(source, nesting, _tar_files(probe), None)
     else:
-        contents = Contents(
+        contents = ArchiveContents(
             source, nesting, {each.text: each for each in probe.archive.members.values()}, probe.archive
         )
     folder = MemberLocation(contents)
@@ -76,11 +76,11 @@ def _visible(folder: MemberLocation) -> dict[str, bool]:
 
 
 def _tar_files(probe: Probe) -> dict[str, Blob]:
-    """Of two with one name the later counts. A link counts as the file in the tar that it leads to."""
+    """A tar's files by path, with links resolved. Of two entries with one name, the later counts."""
     entries = {inner_path(entry.name) or "": entry for entry in tar.entries(indexing.begin(probe)[0])}
     files = {}
     for path, entry in entries.items():
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MAX_LINKS):
             entry = entry if entry.link is None else entries.get(inner_path(entry.link) or "/", entry)
         if entry.link is None:
             files[path] = Blob(probe.source, entry.start, entry.size)
@@ -90,7 +90,7 @@ def _tar_files(probe: Probe) -> dict[str, Blob]:
 def _checkpoints(
     folder: MemberLocation, limits: Limits, format: str | None
 ) -> Iterator[tuple[str, Location | ShardSet]]:
-    """Each with its path from here. A model's folder is one, and nothing in it is another."""
+    """The checkpoints under a folder, each with its path. A model's folder counts as one, and is not searched."""
     listing = folder.listing()
     if filenames.standard_names(listing) or numbered.standard_sets(listing) or folders.folder_format(folder):
         yield "", folder
@@ -103,7 +103,7 @@ def _checkpoints(
 
 
 def _joined(indexes: dict[str, Index]) -> Index:
-    """Several checkpoints, each under its path."""
+    """One index of several checkpoints, each under its path."""
     joined = sharded.join(list(indexes.values()))
     records: dict[str, Record] = {}
     tree, clashes = {}, dict[str, int]()

@@ -14,6 +14,7 @@ from lazyckpt._base.limits import Limits
 from lazyckpt._engine.checksums import WatchedFile
 from lazyckpt._formats.containers.zip import Archive, Member
 from lazyckpt._index.records import Blob
+from lazyckpt._storage.local.file import LocalFile
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.source import Source
@@ -24,7 +25,7 @@ _LONGEST_PATH = 64  # in parts, each of which costs a folder
 
 
 class Unpacking:
-    """All that one file has been unpacked to so far, through any archives within it."""
+    """Counts the bytes that one file has been unpacked to, including those of archives within it."""
 
     def __init__(self, outermost: Source, limits: Limits) -> None:
         self._packed, self._limits = outermost.size, limits
@@ -57,12 +58,19 @@ class MemberFile(WatchedFile):
     def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
         return self._outer.map(self._within_outer(offset), length, alignment, private)
 
+    @property
+    def local_file(self) -> LocalFile | None:
+        return self._outer.local_file
+
+    def local_offset(self, offset: int, length: int) -> int | None:
+        return self._outer.local_offset(self._within_outer(offset), length)
+
     def stream_position(self) -> tuple[Source, int]:
         stream, start = self._outer.stream_position()
         return stream, start + self._within_outer(0)
 
 
-class Contents:
+class ArchiveContents:
     """The files of one archive by path. In a zip, each is a member that may be compressed."""
 
     def __init__(self, source: Source, nesting: Nesting, files: Mapping[str, Blob], zipped: Archive | None) -> None:
@@ -95,7 +103,7 @@ def inner_path(name: str) -> str | None:
 
 
 class MemberLocation(Location):
-    def __init__(self, contents: Contents, path: str = "") -> None:
+    def __init__(self, contents: ArchiveContents, path: str = "") -> None:
         self.name = f"{contents.source.name}/{path}".removesuffix("/")
         self.open_state = contents.source.open_state
         self.contents, self.path = contents, path

@@ -1,56 +1,53 @@
-"""The codecs that chunked formats share. None makes more than it is allowed to, and damage is a `FormatError`.
+"""The codecs that chunked formats share. Their output is bounded, and damage is a `FormatError`.
 
 zlib, gzip, bz2, lzma, shuffle and fletcher32 need no other package. zstd, lz4 and blosc need numcodecs.
 """
 
-import bz2
 import lzma
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._base.errors import FormatError, require
 from lazyckpt._base.sizes import KIB
+from lazyckpt._storage.streams.codecs import CODECS, DAMAGE
 
-_STREAMS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
-    "zlib": lambda config: zlib.decompressobj(),  # which HDF5 calls gzip
-    "gzip": lambda config: zlib.decompressobj(16 + zlib.MAX_WBITS),
-    "bz2": lambda config: bz2.BZ2Decompressor(),
-    "lzma": lambda config: lzma.LZMADecompressor(
-        config.get("format", lzma.FORMAT_XZ),
-        filters=config.get("filters") if config.get("format") == lzma.FORMAT_RAW else None,
-    ),
-}
-#: By the names that numcodecs has for them.
+#: From numcodecs' names to those in `CODECS`. HDF5 calls zlib gzip. numcodecs' lz4 is a block and not a stream.
+_STREAMS = {"zlib": "zlib", "gzip": "gzip", "bz2": "bzip2", "lzma": "xz"}
+#: The compressors, by numcodecs' names.
 COMPRESSORS = {*_STREAMS, "blosc", "lz4", "zstd"}
 _SUMMED_WORDS = 1 << 16  # at a time, so that the sum of their running sums cannot overflow
 
 
 def with_slack(nbytes: int) -> int:
-    """What to allow a chunk of that size: more, for checksums, an inner compressor, and zstd's last block."""
+    """The most bytes to allow a chunk, with room for checksums, an inner compressor, and zstd's last block."""
     return nbytes * 65 // 64 + 256 * KIB
 
 
-def decompress(name: str, stored: np.ndarray, most: int, config: Mapping[str, Any] | None = None) -> np.ndarray:
-    """From bytes to at most `most` bytes."""
+def decompress(name: str, stored: np.ndarray, max_bytes: int, config: Mapping[str, Any] | None = None) -> np.ndarray:
+    """Decompress a chunk, and raise if it has more than `max_bytes`."""
     data = stored.data
     try:
         if name in _STREAMS:
-            decoder = _STREAMS[name](config or {})
-            decoded = decoder.decompress(data, most + 1)
-            _check_size(len(decoded), most)
+            decoder = CODECS[_STREAMS[name]].decompressor(**_lzma_options(config or {}) if name == "lzma" else {})
+            decoded = decoder.decompress(data, max_bytes + 1)
+            _check_size(len(decoded), max_bytes)
             if not decoder.eof:
                 raise FormatError(f"a {name} chunk is cut short")
         else:
-            _check_size(_claimed_size(name, data), most)
+            _check_size(_claimed_size(name, data), max_bytes)
             decoded = require("numcodecs", "zarr").get_codec({"id": name}).decode(data)
     except FormatError:
         raise
-    except (zlib.error, lzma.LZMAError, OSError, RuntimeError, ValueError) as error:
+    except (*DAMAGE, ValueError) as error:
         raise damaged(error) from None
     return np.frombuffer(decoded, np.uint8)
+
+
+def _lzma_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    format = config.get("format", lzma.FORMAT_XZ)
+    return {"format": format, "memlimit": None, "filters": config.get("filters") if format == lzma.FORMAT_RAW else None}
 
 
 def damaged(cause: object) -> FormatError:
@@ -58,7 +55,7 @@ def damaged(cause: object) -> FormatError:
 
 
 def unshuffle(data: np.ndarray, itemsize: int) -> np.ndarray:
-    """From the first bytes of all elements, then the second, and so on. What is left over at the end stays there."""
+    """Undo the shuffle, which stores all elements' first bytes, then their second. Spare bytes stay at the end."""
     if itemsize <= 1 or len(data) < itemsize:
         return data
     whole = len(data) - len(data) % itemsize
@@ -97,8 +94,8 @@ def _claimed_size(name: str, data: memoryview) -> int:
     return _number(data, 4, 4)
 
 
-def _check_size(size: int, most: int) -> None:
-    if size > most:
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
         raise FormatError("a chunk unpacks to more than its shape can hold")
 
 

@@ -22,12 +22,12 @@ def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def entries(cursor: Cursor, most_headers: int | None = None) -> Iterator[Entry]:
-    """Its regular files and links, in order."""
+def entries(cursor: Cursor, max_headers: int | None = None) -> Iterator[Entry]:
+    """The regular files and links of a tar, in order."""
     import tarfile
 
     extended: dict[str, str] = {}  # what the headers before say of the next entry
-    for _ in itertools.islice(itertools.count(), most_headers):
+    for _ in itertools.islice(itertools.count(), max_headers):
         block = cursor.take(BLOCK)
         if not any(block):
             return
@@ -57,7 +57,7 @@ def entries(cursor: Cursor, most_headers: int | None = None) -> Iterator[Entry]:
 
 
 def _pax_fields(data: bytes) -> dict[str, str]:
-    """Each is its own length in decimal, a space, and `key=value` with a newline."""
+    """Parse an extended header. A field is its own length in decimal, a space, and `key=value` with a newline."""
     fields, at = {}, 0
     while at < len(data):
         length = data[at : at + 20].partition(b" ")[0]

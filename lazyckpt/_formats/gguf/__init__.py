@@ -18,7 +18,7 @@ from lazyckpt._index.records import MAX_RANK, Blob, Index, Record, checked_shape
 from lazyckpt._storage.source import Source, cut_short
 
 _VALUE_TYPES = dict(enumerate(["B", "b", "H", "h", "I", "i", "f", "?", "text", "array", "Q", "q", "d"]))
-_LEAST_ENTRY = 24  # bytes that a tensor takes in the directory
+_MIN_ENTRY = 24  # bytes that a tensor takes in the directory
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
 _PART = re.compile(r"([^/\\]*)-(\d{5})-of-(\d{5})(\.gguf)\Z", re.IGNORECASE)
 
@@ -34,7 +34,7 @@ def read_index(probe: Probe) -> Index:
     if version not in (2, 3):
         raise FormatError(f"it is version {version} of GGUF, and only 2 and 3 are read")
     tensors, pairs = header.numbers("Q", 2)
-    header.expect(_LEAST_ENTRY * tensors)
+    header.expect(_MIN_ENTRY * tensors)
     enforce(probe.limits, "max_tensors", tensors, "the number of tensors")
     metadata = read_metadata(header, pairs, _VALUE_TYPES, text_or_bytes)  # a token need not be UTF-8
     directory = {}
@@ -57,7 +57,7 @@ def read_index(probe: Probe) -> Index:
 
 
 def _in_true_shapes(records: dict[str, Any], metadata: dict[str, Any], source: Source) -> Index:
-    """ComfyUI's converter cuts a tensor into rows that are whole blocks, and notes the shape that it had."""
+    """Restore the shapes that ComfyUI's converter notes when it cuts tensors into rows of whole blocks."""
     remarks = []
     for name, stored in records.items():
         if (noted := metadata.get(_TRUE_SHAPE + name)) is None:
@@ -93,7 +93,7 @@ def _records(directory: dict[str, Any], source: Source, start: int, big_endian: 
 
 
 def is_later_part(source: Source) -> bool:
-    """Whether its name marks it as the continuation of another file."""
+    """Whether a file's name marks it as the continuation of another."""
     return bool((found := _PART.search(source.name)) and int(found[2]) > 1)
 
 

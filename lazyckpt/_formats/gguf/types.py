@@ -9,9 +9,9 @@ import numpy as np
 
 from lazyckpt._base.errors import CheckpointError, FormatError, require
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32
-from lazyckpt._index.encodings.basic import Unreadable
 from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.encodings.reshape import Reshaped, reshaped
+from lazyckpt._index.encodings.unreadable import Unreadable
 from lazyckpt._index.records import AxisIndex, Blob, Box, Record, Shape, byte_record, positions, strided
 
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
@@ -55,7 +55,7 @@ _UNSIZED = {9: "Q8_1"}  # ggml and the gguf package disagree on the size of its 
 
 
 def stored_size(code: int, shape: Shape) -> int | None:
-    """`None` for a type that is not known."""
+    """The bytes that a tensor takes in the file, or `None` for an unknown type."""
     if code in _PLAIN:
         return math.prod(shape) * DTYPES[_PLAIN[code]].itemsize
     if code not in _QUANTIZED:
@@ -105,17 +105,17 @@ class Blocks(Formula):
     def check_readable(self) -> None:
         _arithmetic(self._code)
 
-    def _cut(self, pick: AxisIndex) -> tuple[AxisIndex, slice | np.ndarray]:
+    def _cut(self, index: AxisIndex) -> tuple[AxisIndex, slice | np.ndarray]:
         """The blocks of a row that hold some columns, and where those are among the blocks' values."""
         kind = _QUANTIZED[self._code]
         blocks: range | np.ndarray
         columns: slice | np.ndarray
-        if isinstance(pick, range) and pick.step == 1:
-            blocks = range(pick[0] // kind.elements, pick[-1] // kind.elements + 1)
-            columns = slice(pick[0] % kind.elements, pick[0] % kind.elements + len(pick))
+        if isinstance(index, range) and index.step == 1:
+            blocks = range(index[0] // kind.elements, index[-1] // kind.elements + 1)
+            columns = slice(index[0] % kind.elements, index[0] % kind.elements + len(index))
         else:
-            blocks, which = np.unique(positions(pick) // kind.elements, return_inverse=True)
-            columns = which * kind.elements + positions(pick) % kind.elements
+            blocks, which = np.unique(positions(index) // kind.elements, return_inverse=True)
+            columns = which * kind.elements + positions(index) % kind.elements
         return blocks, columns
 
     def needs(self, box: Box) -> list[tuple[Record, Box]]:

@@ -73,7 +73,7 @@ def _read_zip(probe: Probe) -> Index:
 
 
 def _read_shards(probe: Probe) -> Index:
-    """Only the shards know the names of their tensors, so all of them are opened."""
+    """Index a sharded Keras model. Every shard is opened, since only the shards name their tensors."""
     stated = text.decode_json(probe.read(0, probe.source.size), _ShardIndex, "index of Keras shards")
     groups_in: dict[str, list[str]] = {}
     for group, files in stated.weight_map.items():
@@ -93,7 +93,7 @@ def _read_shards(probe: Probe) -> Index:
 
 
 def _index_beside(source: Source) -> tuple[Source, int] | None:
-    """For a shard of Keras: its index, and its own number."""
+    """Find the index file of a Keras shard, and the shard's number."""
     if source.location and (shard := _KERAS_SHARD.fullmatch(source.location.basename)):
         with suppress(FileNotFoundError):
             return source.location.parent().child(f"{shard['stem']}.weights.json").open(), int(shard["number"])
@@ -106,7 +106,7 @@ def is_later_part(source: Source) -> bool:
 
 
 def join_parts(source: Source, index: Index, limits: Limits) -> Index:
-    """The first shard stands for them all, so that their folder opens."""
+    """Open a whole Keras model from its first shard, so that the shards' folder opens."""
     found = _index_beside(source)
     if found is None or found[1] > 0:
         return index

@@ -27,7 +27,7 @@ _ENTRY_BYTES = 128  # what a listed chunk counts toward the size of the index
 
 
 class ChunkedDataset(Grid):
-    """`filters` are in the order in which they were applied, each with its settings."""
+    """A dataset's grid of chunks. `filters` are in the order in which they were applied, each with its settings."""
 
     def __init__(
         self,
@@ -85,8 +85,8 @@ class ChunkedDataset(Grid):
             if dataset.chunk_iter(note):
                 raise FormatError("the index of its chunks is damaged")
             whole = self._file.blob(0, max((entry.byte_offset + entry.size for entry in listed.values()), default=0))
-            most = dataset.get_space().get_simple_extent_dims(maxdims=True)
-            if most.count(h5s.UNLIMITED) == 1 and most[0] != h5s.UNLIMITED:
+            max_shape = dataset.get_space().get_simple_extent_dims(maxdims=True)
+            if max_shape.count(h5s.UNLIMITED) == 1 and max_shape[0] != h5s.UNLIMITED:
                 cells = self._ask_for_each(dataset, reader, listed)
             else:
                 cells = {self._cell(entry.chunk_offset): entry for entry in listed.values()}
@@ -109,9 +109,9 @@ class ChunkedDataset(Grid):
         return tuple(at // chunk for at, chunk in zip(start, self.chunk_shape))
 
     def _ask_for_each(self, dataset: Any, reader: Guarded, listed: dict[int, Any]) -> dict[Cell, Any]:
-        """If just one axis can grow, and it is not the first, HDF5 2.0 may list chunks at the wrong positions.
+        """Find each chunk's cell by asking the library to read it, while the file object only notes the offset.
 
-        It does read the right ones. So it is asked to read each, and the file object notes the offset instead.
+        If just one axis can grow, and not the first, HDF5 2.0 may list chunks at wrong positions, but reads right ones.
         """
         enforce(self.limits, "max_index_bytes", math.prod(self._counts) * _ENTRY_BYTES, "the size of the index")
         cells: dict[Cell, Any] = {}
@@ -128,7 +128,7 @@ class ChunkedDataset(Grid):
 
 
 def _leaves_edges_unfiltered(creation: Any) -> bool:
-    """A rare option, which h5py does not wrap. On Windows, where its library is out of reach, it goes unnoticed."""
+    """Whether edge chunks skip the filters. h5py does not wrap this rare option, so it goes unnoticed on Windows."""
     options = ctypes.c_uint()
     if get_options := getattr(ctypes.PyDLL(h5p.__file__), "H5Pget_chunk_opts", None):
         get_options(ctypes.c_int64(creation.id), ctypes.byref(options))

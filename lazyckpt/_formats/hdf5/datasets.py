@@ -9,9 +9,9 @@ from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.hdf5.chunks import FILTERS, ChunkedDataset
 from lazyckpt._formats.hdf5.library import File
 from lazyckpt._index.dtypes import DTYPES, DType, from_numpy
-from lazyckpt._index.encodings.basic import Unreadable, unreadable
+from lazyckpt._index.encodings.unreadable import Unreadable, unreadable
 from lazyckpt._index.records import Blob, Record, Shape, byte_record, checked_shape, strided
-from lazyckpt._storage.streams.files import Held
+from lazyckpt._storage.memory import BufferSource
 
 _BFLOAT16 = DTYPES["bfloat16"]
 _BFLOAT16_FIELDS = (15, 7, 8, 0, 7)  # the sign's place, and the place and width of the exponent and of the mantissa
@@ -78,7 +78,7 @@ class Datasets:
         return Record(dtype.native, shape, encoding=grid)
 
     def _held(self, values: np.ndarray) -> Blob:
-        return Blob(Held(self._file.source, values.tobytes()), 0, values.nbytes)
+        return Blob(BufferSource.derived_from(self._file.source, values.tobytes()), 0, values.nbytes)
 
     def _refused(self, reason: str, dtype: DType, shape: Shape) -> Record:
         return Record(dtype.native, shape, encoding=Unreadable(reason, byte_record(self._nothing, 0, 0)))
@@ -105,7 +105,7 @@ def _dtype(stored: Any) -> DType | None:
 
 
 def _is_complex(stored: Any) -> bool:
-    """HDF5 2 has types of its own for these. h5py writes them as pairs, which `py_create` gives."""
+    """Whether a type is complex: one of HDF5 2's own, or the pair that h5py writes and `py_create` gives."""
     names = (f"COMPLEX_IEEE_F{bits}{order}" for bits in (32, 64) for order in ("LE", "BE"))
     return any(getattr(h5t, name, None) == stored for name in names)
 

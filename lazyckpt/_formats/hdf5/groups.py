@@ -11,11 +11,11 @@ from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.hdf5.datasets import Datasets
 from lazyckpt._formats.hdf5.library import File
 from lazyckpt._formats.text import text_or_bytes
-from lazyckpt._index.encodings.basic import unreadable
+from lazyckpt._index.encodings.unreadable import unreadable
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._tree.names import name_leaves
 
-_MOST_HOPS = 16  # soft links on the way to one object, as in the library
+_MAX_HOPS = 16  # soft links on the way to one object, as in the library
 # The library can crash on a damaged sequence, and a reference means nothing outside it.
 _ATTRIBUTE_CLASSES = (h5t.INTEGER, h5t.FLOAT, h5t.ENUM, h5t.STRING)
 
@@ -23,7 +23,7 @@ Group = dict[str, Any]
 
 
 def read_groups(blob: Blob, limits: Limits) -> Index:
-    walk = _Walk(file := File(blob, limits))
+    walk = _GroupWalk(file := File(blob, limits))
     with file.opened() as (root, _):
         try:
             top = walk.visit(root, h5o.get_info(root).addr, (), 1)
@@ -33,7 +33,7 @@ def read_groups(blob: Blob, limits: Limits) -> Index:
     return Index("hdf5", name_leaves(top, limits, separator="/"), walk.metadata, remarks=remarks)
 
 
-class _Walk:
+class _GroupWalk:
     def __init__(self, file: File) -> None:
         self.metadata: dict[str, Any] = {}
         self._file = file
@@ -84,7 +84,7 @@ class _Walk:
                 group[key] = unreadable(reason, (), self._file.blob(0, 0), "external link")
 
     def resolve_soft_links(self, top: Group) -> tuple[str, ...]:
-        """Gives a remark for each that leads nowhere."""
+        """Replace soft links by their targets. Returns a remark for each link that leads nowhere."""
         targets = [_follow(top, group, group[key]) for group, key in self._soft_links]
         remarks = []
         for (group, key), target in zip(self._soft_links, targets):
@@ -97,7 +97,7 @@ class _Walk:
 def _follow(top: Group, group: Group, path: str) -> Any:
     node: Any = group
     steps: list[str] = []  # the last is the next
-    for _ in range(_MOST_HOPS):
+    for _ in range(_MAX_HOPS):
         node = top if path.startswith("/") else node
         steps += [step for step in reversed(path.split("/")) if step not in ("", ".")]
         while steps:
@@ -124,7 +124,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As Python's own numbers, text and lists."""
+    """Convert an attribute to Python's own numbers, text and lists."""
     if isinstance(value, np.ndarray | np.generic):
         value = (value.astype(float) if value.dtype.kind == "f" else value).tolist()
     if isinstance(value, list):

@@ -17,7 +17,7 @@ _NO_FREE_BLOCK = 1  # ends the free list of a local heap
 
 
 class File:
-    """One HDF5 file. The library has it open only while an index is being read, so this pickles."""
+    """An HDF5 file. The library has it open only while an index is being read, so this object can be pickled."""
 
     def __init__(self, blob: Blob, limits: Limits) -> None:
         self.source = blob.source
@@ -78,7 +78,7 @@ class Guarded(SourceFile):
         return int.from_bytes(self.source.read(offset, width), "little")
 
     def _check_global_heap(self, offset: int) -> None:
-        """It holds text. Each object has a header and is padded to 8 bytes, but for number 0, the free space."""
+        """Check a heap of text. Each object has a header and is padded to 8 bytes, but for number 0, the free space."""
         size, header = self._number(offset + 8, self._length), _padded(8 + self._length)
         enforce(self._limits, "max_index_bytes", size, "the size of the index")
         data, at = self.source.read(offset, size), header
@@ -90,7 +90,7 @@ class Guarded(SourceFile):
             at += step
 
     def _check_local_heap(self, offset: int) -> None:
-        """It holds the names in a group. Each of its free blocks starts with the offset of the next."""
+        """Check the heap of a group's names. Each free block starts with the offset of the next, and none may recur."""
         size, free = (self._number(offset + 8 + n * self._length, self._length) for n in range(2))
         data, seen = self._base + self._number(offset + 8 + 2 * self._length, self._address), set()
         enforce(self._limits, "max_index_bytes", size, "the size of the index")

@@ -10,7 +10,7 @@ from lazyckpt._formats.mega.header import KV_MAGIC, MAGIC, DirectoryEntry, Exten
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.safetensors import array_form, coded_record
 from lazyckpt._index.dtypes import BYTE
-from lazyckpt._index.encodings.basic import Unreadable
+from lazyckpt._index.encodings.unreadable import Unreadable
 from lazyckpt._index.records import Blob, Checksum, ChecksummedBlob, Index, Record, byte_record
 from lazyckpt._storage.source import Source
 from lazyckpt._storage.streams.decoded import Decoded, Zstd
@@ -57,7 +57,7 @@ def _payload_checksums(metadata: dict[str, Any], payload: Blob) -> tuple[Checksu
 
 
 def _record(entry: DirectoryEntry, payload: Blob, big_endian: bool, of_payload: tuple[Checksum, ...]) -> Record:
-    """A tensor with no checksum of its own depends on those of the whole payload."""
+    """The record of a directory entry. A tensor with no checksum of its own gets those of the whole payload."""
     extent = entry.extent
     if entry.storage == "raw_dense":
         extents = [extent]

@@ -20,7 +20,7 @@ START = struct.Struct("<4sIQQ")
 SCALARS = dict(enumerate("BbHhIiQqfd?"))
 TEXT, ARRAY = 11, 12
 _VALUE_TYPES = {**SCALARS, TEXT: "text", ARRAY: "array"}
-_LEAST_ENTRY = 24  # bytes that a tensor takes in the directory
+_MIN_ENTRY = 24  # bytes that a tensor takes in the directory
 #: The bits of a directory entry's mask.
 HAS_STORAGE, HAS_SIZE, HAS_FLAGS, HAS_CODEC, HAS_WIDTH, HAS_CHECKSUM = (1 << n for n in range(6))
 CRC32, SHA256 = 1, 2
@@ -71,7 +71,7 @@ def read_header(probe: Probe) -> tuple[dict[str, Any], list[DirectoryEntry], Blo
     if version != 1:
         raise FormatError(f"it is MEGA version {version}, and only 1 is known")
     metadata = read_metadata(fields, pairs, _VALUE_TYPES, bytes.decode)
-    fields.expect(_LEAST_ENTRY * count)
+    fields.expect(_MIN_ENTRY * count)
     enforce(probe.limits, "max_tensors", count, "the number of tensors")
     entries = []
     for _ in range(count):

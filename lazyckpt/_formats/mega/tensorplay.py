@@ -1,4 +1,4 @@
-"""What tensorplay keeps in a MEGA file's metadata: the saved structure, devices, byte order and digests."""
+"""tensorplay's part of a MEGA file's metadata: the saved structure, devices, byte order and digests."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def is_big_endian(metadata: dict[str, Any]) -> bool:
 
 
 def take_checksums(metadata: dict[str, Any], entries: list[DirectoryEntry]) -> None:
-    """Prefer these digests to the directory's, in which tensorplay sometimes writes a CRC backwards."""
+    """Prefer the metadata's digests to the directory's, in which tensorplay sometimes writes a CRC backwards."""
     digests = by_name(metadata, "tensorplay.tensor_checksums")
     for entry in entries:
         if digest := digests.get(entry.name, "").lower():

@@ -88,7 +88,7 @@ class _Assembler:
                 self._parameters.setdefault(found[1], []).append(found[2])
 
     def block(self, prefix: str, properties: Record | None, depth: int) -> dict[str, Any]:
-        """A gradient is given its parent's properties."""
+        """Assemble one block. A gradient is given its parent's properties."""
         enforce(self._limits, "max_depth", depth, "the depth of nesting")
         own = prefix + "values/" if self._is_old and properties is None else prefix
         name = own + ("data" if self._is_old else "values")

@@ -13,7 +13,7 @@ from lazyckpt._formats.onnx import wire
 from lazyckpt._formats.onnx.tensors import Repeated, Tensor, listed_numbers, read_tensor
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
-from lazyckpt._index.encodings.basic import unreadable
+from lazyckpt._index.encodings.unreadable import unreadable
 from lazyckpt._index.records import Blob, Index, Record, checked_shape
 from lazyckpt._storage.source import Source, cut_short
 from lazyckpt._tree.names import unique
@@ -113,7 +113,7 @@ class _Model:
         return domain, version
 
     def _graph(self, length: int, depth: int) -> list[Named]:
-        """Its initializers, and then the tensors of its nodes."""
+        """Read a graph's initializers, and then the tensors of its nodes."""
         enforce(self._limits, "max_depth", depth, "the depth of nesting")
         initializers: list[Named] = []
         in_nodes: list[Named] = []
@@ -130,7 +130,7 @@ class _Model:
         return initializers + in_nodes
 
     def _node(self, length: int, depth: int) -> list[Named]:
-        """A constant is named after its output, and any other tensor after that and its attribute."""
+        """Read a node's tensors. A constant is named after its output, any other after the output and the attribute."""
         output, operator, attributes = None, "", []
         for number, kind, value in wire.message(self._fields, length):
             if (number, kind) == (_NODE_OUTPUT, wire.SIZED) and output is None:
@@ -170,7 +170,7 @@ class _Model:
         return attribute
 
     def _sparse(self, length: int) -> dict[str, Tensor]:
-        """Its values, its indices and its shape, each as a tensor, by the ending of its name."""
+        """A sparse tensor's values, indices and shape, each as a tensor, by the suffix of its name."""
         parts, shape = {}, Repeated(self._fields)
         for number, kind, value in wire.message(self._fields, length):
             if number == _SPARSE_DIMS:
@@ -194,7 +194,7 @@ class _Attribute:
 
 
 def _open_files(probe: Probe, names: set[str]) -> dict[str, Source | str]:
-    """Each external file, or why it cannot be had: that blocks only its own tensors."""
+    """Open the external files. A file that fails gives the reason instead, and blocks only its own tensors."""
     if not names:
         return {}
     if probe.source.location is None:

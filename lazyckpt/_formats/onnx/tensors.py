@@ -9,9 +9,19 @@ from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.fields import Fields, checked_rank
 from lazyckpt._formats.onnx import wire
 from lazyckpt._index.dtypes import BYTE, DTYPES, E2M1, FLOAT32, DType
-from lazyckpt._index.encodings.basic import PackedBits, unreadable
 from lazyckpt._index.encodings.formula import Formula
-from lazyckpt._index.records import Blob, Box, Record, Shape, byte_record, checked_shape, positions, strided
+from lazyckpt._index.encodings.quantized import PackedBits
+from lazyckpt._index.encodings.unreadable import unreadable
+from lazyckpt._index.records import (
+    Blob,
+    Box,
+    Record,
+    Shape,
+    as_numpy_index,
+    byte_record,
+    checked_shape,
+    strided,
+)
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.state import OpenState
 
@@ -98,7 +108,7 @@ class Repeated:
 
 @dataclass
 class Tensor:
-    """What a TensorProto says."""
+    """The fields of a TensorProto."""
 
     name: str = ""
     dims: list[int] = field(default_factory=list)
@@ -109,7 +119,7 @@ class Tensor:
     is_segment: bool = False
 
     def record(self, external: Blob | None, nothing: Blob) -> Record:
-        """`external` is its range of another file, if it has one. `nothing` is an empty blob."""
+        """The tensor's record. `external` is its range of another file, if it has one. `nothing` is an empty blob."""
         name = self.type_name
         dtype = _NARROW[name][0] if name in _NARROW else DTYPES.get(name)
         shape = checked_shape(self.dims, dtype.itemsize if dtype else 1)
@@ -204,7 +214,7 @@ class _Varints(Formula):
         bits = np.empty(self._shape, f"u{self._dtype.itemsize}")
         wire.decode_varints(arrays[0], bits.reshape(-1))
         values = bits.astype(bool) if self._dtype.name == "bool" else bits.view(self._dtype.storage_dtype)
-        return np.asarray(values[np.ix_(*map(positions, box))])
+        return np.asarray(values[as_numpy_index(box)])
 
 
 class _LookedUp(Formula):

@@ -37,8 +37,8 @@ _FIELD = re.compile(
 _AS_TEXT = {"source_file", "source_sha256", "safetensors_file", "safetensors_files", "tensors", "objects", "security"}
 
 
-class Listed(msgspec.Struct, frozen=True):
-    """What a manifest says of a tensor."""
+class ManifestEntry(msgspec.Struct, frozen=True):
+    """A manifest's description of a tensor."""
 
     dtype: DType
     shape: Shape
@@ -77,7 +77,7 @@ def matches(probe: Probe) -> bool:
     return _FIELD.search(head) is not None
 
 
-def listed_tensors(data: bytes, limits: Limits) -> dict[str, Listed]:
+def listed_tensors(data: bytes, limits: Limits) -> dict[str, ManifestEntry]:
     """The tensors in a manifest's text, by merged name."""
     return {name: listed for name, (_, _, listed) in _listing(_parse(data, limits)[1], limits).items()}
 
@@ -130,7 +130,7 @@ def _parse(data: bytes, limits: Limits) -> tuple[dict[str, Any], _ManifestFields
 
 
 def _entries(manifest: _ManifestFields) -> Iterator[tuple[str, str, _TensorFields]]:
-    """The merged name and the file of each."""
+    """The merged name, the file and the fields of each tensor."""
     if isinstance(manifest.tensors, list):
         yield from ((entry.name, manifest.safetensors_file, entry) for entry in manifest.tensors)
         return
@@ -143,9 +143,9 @@ def _entries(manifest: _ManifestFields) -> Iterator[tuple[str, str, _TensorField
             yield entry.name if whole else f"{root}.{entry.name}", file, entry
 
 
-def _listing(manifest: _ManifestFields, limits: Limits) -> dict[str, tuple[str, str, Listed]]:
+def _listing(manifest: _ManifestFields, limits: Limits) -> dict[str, tuple[str, str, ManifestEntry]]:
     """By merged name: the file, the name within it, and what is said of the tensor."""
-    listing: dict[str, tuple[str, str, Listed]] = {}
+    listing: dict[str, tuple[str, str, ManifestEntry]] = {}
     total = 0
     for name, file, entry in _entries(manifest):
         with blame(None, name):
@@ -163,15 +163,15 @@ def _listing(manifest: _ManifestFields, limits: Limits) -> dict[str, tuple[str, 
     return listing
 
 
-def _listed(entry: _TensorFields) -> Listed:
+def _listed(entry: _TensorFields) -> ManifestEntry:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", entry.sha256):
         raise FormatError("its sha256 in the manifest is not 64 hex digits")
     if dtype := DTYPES.get(entry.dtype):  # a type that safetensors has no spelling for
-        return Listed(dtype, checked_shape(entry.shape, dtype.itemsize), entry.sha256.lower())
+        return ManifestEntry(dtype, checked_shape(entry.shape, dtype.itemsize), entry.sha256.lower())
     form = safetensors.array_form(entry.dtype, safetensors.measure(entry.dtype, entry.shape)[0])
     if form is None:
         raise FormatError(f"{entry.dtype} of shape {entry.shape} cannot be an array")
-    return Listed(*form, entry.sha256.lower())
+    return ManifestEntry(*form, entry.sha256.lower())
 
 
 def _weights(probe: Probe, siblings: Siblings, file: str) -> Index:
@@ -187,7 +187,7 @@ def _weights(probe: Probe, siblings: Siblings, file: str) -> Index:
     return weights.prepare()
 
 
-def _checked(record: Record, listed: Listed) -> Record:
+def _checked(record: Record, listed: ManifestEntry) -> Record:
     """The same tensor, read through a check of its digest."""
     if (record.dtype.name, record.shape) != (listed.dtype.name, listed.shape):
         raise FormatError(
@@ -214,7 +214,7 @@ class _ListedShard:
 
     def __init__(self, shard: Deferred) -> None:
         self.location = shard.location
-        self.listed: dict[str, Listed] = {}
+        self.listed: dict[str, ManifestEntry] = {}
         self._shard = shard
         self._records: dict[str, Record] = {}
 

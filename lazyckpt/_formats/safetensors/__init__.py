@@ -9,7 +9,7 @@ from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.text import within_depth
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType
-from lazyckpt._index.encodings.basic import Unreadable
+from lazyckpt._index.encodings.unreadable import Unreadable
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
 from lazyckpt._storage.source import cut_short
 

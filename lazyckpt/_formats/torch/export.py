@@ -1,4 +1,4 @@
-"""What `torch.export.save` writes as `.pt2`: a zip of storages, with JSON that describes the views of them."""
+"""The `.pt2` of `torch.export.save`: a zip of storages, with JSON that describes the views of them."""
 
 import re
 from typing import Any
@@ -13,7 +13,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.text import decode_json
 from lazyckpt._formats.torch.zip import TorchArchive
 from lazyckpt._index.dtypes import DTYPES
-from lazyckpt._index.encodings.basic import Meta, unreadable
+from lazyckpt._index.encodings.unreadable import Meta, unreadable
 from lazyckpt._index.records import Blob, Index, Record, byte_record, checked_shape, strided
 from lazyckpt._storage.streams.range import SubRange
 from lazyckpt._tree.names import unique

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote from 2017 until 1.6: a few pickles, and then the storages."""
+"""The format of `torch.save` from 2017 until 1.6: a few pickles, and then the storages."""
 
 import re
 

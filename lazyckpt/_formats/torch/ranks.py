@@ -1,4 +1,4 @@
-"""What the formats with one `torch.save` file for each rank have in common."""
+"""Shared code of the formats that have one `torch.save` file for each rank."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from lazyckpt._index.records import Checksum, Index
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
 
-_MOST_SHOWN = 8  # ranks or names in a message
+_MAX_SHOWN = 8  # ranks in a message
 
 
 class RankFile(msgspec.Struct, eq=False):
@@ -52,7 +52,7 @@ def index_of(format: str, records: dict[str, Any], files: Sequence[RankFile], **
 
 @contextmanager
 def expecting(what: str) -> Iterator[None]:
-    """For code that takes a saved structure apart, and trips over one of another form."""
+    """Turn the errors of taking apart a saved structure of the wrong form into a `FormatError`."""
     try:
         yield
     except CheckpointError:
@@ -63,11 +63,13 @@ def expecting(what: str) -> Iterator[None]:
 
 def check_present(expected: Iterable[int], present: Iterable[int], what: str = "file") -> None:
     found = set(present)
-    absent = list(itertools.islice((rank for rank in expected if rank not in found), _MOST_SHOWN + 1))
+    absent = list(itertools.islice((rank for rank in expected if rank not in found), _MAX_SHOWN + 1))
     if len(absent) == 1:
         raise FormatError(f"the {what} of rank {absent[0]} is missing; copy it into the folder")
     if absent:
-        raise FormatError(f"the {what}s of ranks {listed(absent)} are missing; copy them into the folder")
+        # Not counted, since a damaged file can claim any number of ranks.
+        shown = ", ".join(map(str, absent[:_MAX_SHOWN])) + (" and more" if len(absent) > _MAX_SHOWN else "")
+        raise FormatError(f"the {what}s of ranks {shown} are missing; copy them into the folder")
 
 
 def of_different_runs(first: str, second: str, difference: str) -> FormatError:
@@ -75,7 +77,7 @@ def of_different_runs(first: str, second: str, difference: str) -> FormatError:
 
 
 def check_agree(facts: Sequence[tuple[RankFile, dict[str, Any]]]) -> None:
-    """Each file comes with what it says of the whole run. A fact that only some state is passed over."""
+    """Raise if two files state different facts of the run. A file need not state every fact."""
     known: dict[str, tuple[RankFile, Any]] = {}
     for file, stated in facts:
         for what, value in stated.items():
@@ -83,7 +85,3 @@ def check_agree(facts: Sequence[tuple[RankFile, dict[str, Any]]]) -> None:
             if value != expected:
                 difference = f"{what} is {expected!s:.200} in one and {value!s:.200} in the other"
                 raise of_different_runs(first.name, file.name, difference)
-
-
-def listed(items: Sequence[Any]) -> str:
-    return ", ".join(map(str, items[:_MOST_SHOWN])) + (" and more" if len(items) > _MOST_SHOWN else "")

@@ -1,4 +1,4 @@
-"""What `torch.jit.save` writes: a torch zip with the module's attributes, its constants and its code."""
+"""The format of `torch.jit.save`: a torch zip with the module's attributes, its constants and its code."""
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import indexing

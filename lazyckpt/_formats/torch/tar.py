@@ -1,4 +1,4 @@
-"""What `torch.save` wrote until February 2017: a tar of a pickle, a table of tensors and the storages."""
+"""The format of `torch.save` until February 2017: a tar of a pickle, a table of tensors and the storages."""
 
 import struct
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from lazyckpt._formats.fields import checked_rank
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index, Record, strided
 
-_MOST_HEADERS = 64  # torch wrote four members, each with an extended header at most
+_MAX_HEADERS = 64  # torch wrote four members, each with an extended header at most
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
 def _members(cursor: Cursor) -> Iterator[tuple[str, Cursor]]:
-    for entry in tar.entries(cursor, _MOST_HEADERS):
+    for entry in tar.entries(cursor, _MAX_HEADERS):
         if entry.link is None:
             yield entry.name.removeprefix("./"), cursor.part(entry.start, entry.size)
 

@@ -19,13 +19,13 @@ WIDTHS = {251: 2, 252: 4, 253: 8}
 F32 = b"\x03f32"
 
 _SEARCHED = 64 * KIB  # of the file's end, for metadata that follows a config
-_MOST_READINGS = 64  # a real file has one or two, and a hostile one could have thousands
-_LEAST_CONFIG = 3  # bytes: the number of pairs, an empty key and a value
+_MAX_READINGS = 64  # a real file has one or two, and a hostile one could have thousands
+_MIN_CONFIG = 3  # bytes: the number of pairs, an empty key and a value
 _LONGEST_FIRST_NAME = 4 * KIB  # telling a foreign file must not take a large read
 
 
 def matches(probe: Probe) -> bool:
-    """There is no magic, so the first parameter must make sense. With none, the metadata must."""
+    """Whether the first parameter makes sense, or the metadata if there is none. The format has no magic number."""
     fields = Fields(probe)
     try:
         if not _count(fields):
@@ -96,12 +96,12 @@ def _metadata(fields: Fields) -> dict[str, Any]:
 
 
 def _is_plausible(metadata: dict[str, Any]) -> bool:
-    """ToRSh always notes a creation time. Text that has swallowed a count is seldom printable."""
+    """Whether metadata has ToRSh's creation time and is printable, as text that swallowed a count seldom is."""
     return bool(metadata.get("created_at")) and all(metadata.get(field, "").isprintable() for field in TEXT_FIELDS)
 
 
 def _config_and_metadata(fields: Fields) -> dict[str, Any]:
-    """What follows the parameters.
+    """Read the config and the metadata, which follow the parameters.
 
     A config's values have no type tags, so neither they nor its length can be known. The metadata after one is
     found by its layout alone, and only what is the same in every possible reading is given.
@@ -113,7 +113,7 @@ def _config_and_metadata(fields: Fields) -> dict[str, Any]:
     rest = fields.take(fields.probe.source.size - start)
     starts = _metadata_starts(rest)
     readings = {}
-    for at in starts if len(starts) <= _MOST_READINGS else ():
+    for at in starts if len(starts) <= _MAX_READINGS else ():
         fields.position = start + at
         with suppress(FormatError):
             if _is_plausible(metadata := _metadata(fields)):
@@ -131,7 +131,7 @@ def _metadata_starts(data: bytes) -> list[int]:
     texts_to_end = {len(data): 0}  # positions from which nothing but so many texts follows
     texts_to_tags: dict[int, set[int]] = {}  # those from which so many texts lead to a list of tags that ends it
     starts = []
-    for at in reversed(range(max(_LEAST_CONFIG, len(data) - _SEARCHED), len(data))):
+    for at in reversed(range(max(_MIN_CONFIG, len(data) - _SEARCHED), len(data))):
         if data[at] > max(WIDTHS):
             continue
         after = at + 1 + WIDTHS.get(data[at], 0)

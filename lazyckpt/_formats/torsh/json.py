@@ -32,7 +32,7 @@ class _JsonTensor(msgspec.Struct):
     requires_grad: bool = False
 
 
-class _ModelState(msgspec.Struct):
+class _JsonModel(msgspec.Struct):
     parameters: dict[str, _JsonTensor]
     config: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
@@ -68,7 +68,7 @@ def read_index(probe: Probe) -> Index:
     return Index("torsh", records, metadata, remarks=tuple(remarks))
 
 
-def _parse(data: bytes, schema: Any = _ModelState) -> Any:
+def _parse(data: bytes, schema: Any = _JsonModel) -> Any:
     """Parse with msgspec, which can leave the long lists of numbers as text."""
     content = text.decode_text(data)
     try:
@@ -81,7 +81,7 @@ def _parse(data: bytes, schema: Any = _ModelState) -> Any:
         raise text.invalid_json("ToRSh JSON file", cause, content, position) from None
 
 
-def _arrays(state: _ModelState) -> list[np.ndarray]:
+def _arrays(state: _JsonModel) -> list[np.ndarray]:
     arrays = []
     for name, tensor in state.parameters.items():
         with blame(None, name):
@@ -111,7 +111,7 @@ def _numbers(data: bytes) -> np.ndarray:
 
 
 def _rounded(doubles: np.ndarray, piece: bytes) -> np.ndarray:
-    """As float32. Where a decimal was rounded to a double halfway between two of those, its digits decide."""
+    """Round to float32. Where a decimal was rounded to a double halfway between two of those, its digits decide."""
     with np.errstate(over="ignore", under="ignore"):
         singles = doubles.astype(np.float32)
         others = np.nextafter(singles, np.where(doubles > singles, np.float32("inf"), np.float32("-inf")))

@@ -34,7 +34,7 @@ def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits
 
 
 def _zip_root(probe: Probe) -> bytes | None:
-    """Zipping a folder may keep its name on top."""
+    """The path of the store within a zip, since zipping a folder may keep its name on top."""
     members = probe.archive.members if probe.archive else {}
     names = [name for name in members if name.endswith((b"zarr.json", b".zarray", b".zgroup"))]
     roots = {found[1] or b"" for name in names if (found := _ZIPPED_DOCUMENT.fullmatch(name))}
@@ -74,7 +74,7 @@ class _Hierarchy:
         self._lookup = lookup
         self._limits = limits
         self._spent = 0
-        self._most = None if zipped is None else 4 * MIB + 8 * zipped.size
+        self._max_bytes = None if zipped is None else 4 * MIB + 8 * zipped.size
         self._lock = Lock()
 
     def index(self) -> Index:
@@ -168,7 +168,7 @@ class _Hierarchy:
             self._spent += blob.size
         enforce(self._limits, "max_file_bytes", blob.size, f"the size of {key}")
         enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
-        if self._most is not None and self._spent > self._most:
+        if self._max_bytes is not None and self._spent > self._max_bytes:
             raise LimitError("the zarr documents unpack to far more than the whole file holds")
         data = bytes(blob.source.read(blob.locate(), blob.size))
         try:

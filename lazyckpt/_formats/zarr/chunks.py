@@ -14,8 +14,8 @@ from lazyckpt._formats.zarr import codecs
 from lazyckpt._formats.zarr.completeness import ALL_CHUNKS, lost
 from lazyckpt._formats.zarr.lookup import ChunkLookup
 from lazyckpt._index.dtypes import BYTE, DTYPES, from_numpy
-from lazyckpt._index.encodings.basic import Unreadable
 from lazyckpt._index.encodings.grid import Cell, Chunk, Grid
+from lazyckpt._index.encodings.unreadable import Unreadable
 from lazyckpt._index.records import Blob, Encoding, Record, byte_record, checked_shape
 from lazyckpt._tree.values import Opaque
 
@@ -31,7 +31,7 @@ def array_leaf(
     limits: Limits,
     is_complete: bool = False,
 ) -> Record | Opaque:
-    """An array that cannot or must not be decoded blocks no other."""
+    """An array's leaf in the tree. An array that cannot or must not be decoded blocks no other."""
     shape = checked_shape(document.get("shape"))
     declared = document.get("data_type", document.get("dtype"))
     if declared in _OBJECT_TYPES:
@@ -128,7 +128,7 @@ class ZarrGrid(Grid):
         return np.asarray(self._decoder(data), self.dtype.numpy).view(self.dtype.storage_dtype)
 
     def confirm(self) -> None:
-        """The chunks of a store that was removed or rewritten would pass for fill values, or for this array's."""
+        """Raise if the store was removed or rewritten, or its chunks would pass for fill values or this array's."""
         name = "zarr.json" if self._metadata.zarr_format == 3 else ".zarray"
         self._lookup.confirm(self._path + name, self._blob)
 

@@ -40,7 +40,7 @@ _ALLOWED = {*COMPRESSORS, *_WIDENING, *_PLAIN.split()}
 
 
 def check_codecs(document: dict[str, Any]) -> None:
-    """Before any codec is looked up or made."""
+    """Refuse codecs that are not allowed, before any is looked up or made."""
     widening = 0
     for name, config in _codecs(document):
         if name not in _ALLOWED:
@@ -68,7 +68,7 @@ def chunk_spec(shape: Shape, dtype: Any, fill_value: Any) -> ArraySpec:
     return ArraySpec(shape, dtype, fill_value, ArrayConfig("C", False), default_buffer_prototype())
 
 
-class Decoder:
+class ChunkDecoder:
     """Undoes the steps by which a chunk was stored, the last one first."""
 
     def __init__(self, steps: Sequence[Step], plain: np.dtype | None) -> None:
@@ -87,15 +87,15 @@ class Decoder:
         return data
 
 
-def v2_decoder(metadata: Any) -> Decoder:
+def v2_decoder(metadata: Any) -> ChunkDecoder:
     dtype, filters = metadata.dtype.to_native_dtype(), metadata.filters or ()
-    most = with_slack(math.prod(metadata.chunks) * (dtype.itemsize + _WIDEST * bool(filters)))
+    max_bytes = with_slack(math.prod(metadata.chunks) * (dtype.itemsize + _WIDEST * bool(filters)))
     steps: list[Step] = [partial(_elements, dtype, metadata.chunks, metadata.order)]
-    steps += [_bytes_step(codec.get_config(), most) for codec in (*filters, metadata.compressor) if codec]
-    return Decoder(steps, dtype if len(steps) == 1 and metadata.order == "C" else None)
+    steps += [_bytes_step(codec.get_config(), max_bytes) for codec in (*filters, metadata.compressor) if codec]
+    return ChunkDecoder(steps, dtype if len(steps) == 1 and metadata.order == "C" else None)
 
 
-def v3_decoder(codecs: Sequence[Any], spec: ArraySpec) -> Decoder:
+def v3_decoder(codecs: Sequence[Any], spec: ArraySpec) -> ChunkDecoder:
     steps: list[Step] = []
     itemsize, count, dtype = spec.dtype.to_native_dtype().itemsize, math.prod(spec.shape), None
     for codec in codecs:
@@ -122,7 +122,7 @@ def v3_decoder(codecs: Sequence[Any], spec: ArraySpec) -> Decoder:
         if config["id"] in _WIDENING or isinstance(codec, ShardingCodec):
             itemsize += _WIDEST
         spec = codec.resolve_metadata(spec)
-    return Decoder(steps, dtype if len(steps) == 1 else None)
+    return ChunkDecoder(steps, dtype if len(steps) == 1 else None)
 
 
 class Shards:
@@ -161,7 +161,7 @@ class Shards:
                 yield offset, length
 
     def decode_whole(self, data: np.ndarray) -> np.ndarray:
-        """For a shard that cannot be read in parts, since it lies within another codec."""
+        """Decode a shard that cannot be read in parts, since it lies within another codec."""
         values = np.full(self._spec.shape, self._spec.fill_value, self._spec.dtype.to_native_dtype())
         cells = list(np.ndindex(self.counts))
         for cell, found in zip(cells, self.ranges(len(data), lambda at, size: data[at : at + size], cells)):
@@ -171,10 +171,10 @@ class Shards:
         return values
 
 
-def _bytes_step(config: dict[str, Any], most: int) -> Step:
+def _bytes_step(config: dict[str, Any], max_bytes: int) -> Step:
     name = config["id"]
     if name in COMPRESSORS:
-        return partial(decompress, name, most=most, config=config)
+        return partial(decompress, name, max_bytes=max_bytes, config=config)
     if name == "shuffle":
         return partial(unshuffle, itemsize=config["elementsize"])
     if name == "fletcher32":

@@ -12,7 +12,7 @@ from lazyckpt._storage.location import Location
 
 
 class ChunkLookup(Protocol):
-    """What an array needs of its store."""
+    """The interface through which an array finds its chunks in a store."""
 
     def find(self, key: str) -> Blob | None: ...
 
@@ -66,7 +66,7 @@ class ZipLookup:
         return self._files.get(key)
 
     def checksums(self) -> tuple[Checksum, ...]:
-        """Those of the uncompressed members. A compressed one is checked as it is decoded."""
+        """The checksums of the uncompressed members. A compressed one is checked as it is decoded."""
         stored = (blob for blob in self._blobs.values() if isinstance(blob, Member))
         return tuple(each for blob in stored for each in blob.checksums())
 
@@ -74,4 +74,4 @@ class ZipLookup:
         return list(self._folders.get(path, ()))
 
     def confirm(self, key: str, document: Blob) -> None:
-        """The zip is one file, which its source pins."""
+        """Do nothing: the zip is one file, which its source pins."""

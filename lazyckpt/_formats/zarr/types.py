@@ -81,7 +81,7 @@ class _WideFloat(_Float, HasEndianness):
 
 @functools.cache
 def register() -> None:
-    """For the whole process. A name that zarr or another package has registered already is left to it."""
+    """Register the types with zarr for the whole process, except names that are registered already."""
     for name, dtype in DTYPES.items():
         if dtype.in_ml_dtypes and name not in data_type_registry.contents:
             base = _Float if dtype.itemsize == 1 else _WideFloat

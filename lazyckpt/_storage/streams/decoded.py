@@ -38,7 +38,7 @@ class CompressedInput:
         return bytes(self._source.read(self._position - length, length))
 
     def rewound(self, length: int) -> "CompressedInput":
-        """Another reader, which starts so many bytes before this one's position."""
+        """A new reader, which starts so many bytes before this one's position."""
         other = CompressedInput(self._source)
         other._position = self._position - length
         return other
@@ -48,7 +48,7 @@ class Decoder(Protocol):
     compressed: CompressedInput
 
     def copy(self) -> "Decoder | None":
-        """Another that goes on from the same place, if the codec can make one."""
+        """A decoder that goes on from the same place, if the codec can make one."""
 
     def readinto(self, buffer: memoryview) -> int:
         """Decode at most a buffer's worth. 0 means the end, and damage is a `FormatError`."""
@@ -136,7 +136,7 @@ class Decoded(Derived):
                 raise FormatError("its compressed bytes hold less than the directory says")
 
     def _note_pause(self) -> None:
-        """A slice of each of thousands of tensors must not leave a decoder behind for each."""
+        """Bound the paused decoders, so that slicing thousands of tensors does not leave one behind for each."""
         key = weakref.ref(self)
         with _paused_lock:
             _paused.pop(key, None)

@@ -1,41 +1,27 @@
 """A whole file that is compressed with gzip, zlib, bzip2, xz, lzma or lz4, as the source of its content."""
 
-import bz2
 import copy
-import lzma
 import re
-import zlib
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lazyckpt._base.errors import FormatError, LimitError, require
+from lazyckpt._base.errors import FormatError, LimitError
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.sizes import GIB, KIB, MIB
 from lazyckpt._base.threads import check_cancelled
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.codecs import CODECS, DAMAGE
 from lazyckpt._storage.streams.decoded import Bookmarks, CompressedInput, Decoded
 from lazyckpt._storage.streams.inflate import Inflater
 
 _PLAUSIBLE_RATIO = 100  # weights seldom shrink to half, and a bomb shrinks a thousandfold or more
-_LZMA_MEMORY = 160 * MIB  # over twice what the highest preset needs; a header can ask for 4 GiB
-
-#: How each kind of file starts, and a decompressor with the interface of `bz2.BZ2Decompressor`.
-_CODECS: dict[str, tuple[bytes, Callable[[], Any]]] = {
-    "gzip": (rb"\x1f\x8b\x08", lambda: Inflater(16 + zlib.MAX_WBITS)),
-    "zlib": (rb"\x78[\x01\x5e\x9c\xda]", lambda: Inflater(zlib.MAX_WBITS)),
-    "bzip2": (rb"BZh[1-9]", bz2.BZ2Decompressor),
-    "xz": (rb"\xfd7zXZ\0", lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _LZMA_MEMORY)),
-    "lzma": (rb"\x5d\0\0", lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE, _LZMA_MEMORY)),
-    "lz4": (rb"\x04\x22\x4d\x18", lambda: require("lz4.frame", "lz4").LZ4FrameDecompressor()),
-}
 
 
 def codec_of(head: bytes) -> str | None:
-    """The compression that a file's first bytes show."""
-    return next((name for name, (start, _) in _CODECS.items() if re.match(start, head)), None)
+    """The name of the codec that a file's first bytes show."""
+    return next((name for name, codec in CODECS.items() if codec.magic and re.match(codec.magic, head)), None)
 
 
 def peek(source: Source, codec: str, length: int) -> bytes:
@@ -46,12 +32,12 @@ def peek(source: Source, codec: str, length: int) -> bytes:
         while filled < length and (count := decoder.readinto(buffer[filled:])):
             filled += count
     except FormatError:
-        pass  # it is for whoever reads the content to report that
+        pass  # reading the content reports the damage
     return bytes(buffer[:filled])
 
 
 def decompressed(source: Source, codec: str, limits: Limits) -> Source:
-    """None of these formats tells its content's size for certain, so it is decoded once now, which checks it too."""
+    """A file's content as a source. No codec states the size for certain, so the file is decoded and checked now."""
     decoder = _from_start(source, codec, source.costs.piece)
     buffer, held, size, bookmarks = memoryview(bytearray(MIB)), bytearray(), 0, Bookmarks()
     while count := decoder.readinto(buffer):
@@ -65,7 +51,7 @@ def decompressed(source: Source, codec: str, limits: Limits) -> Source:
     return (
         BufferSource.derived_from(source, held)
         if size <= tuning.max_decompressed_in_memory
-        else Decoded(source, size, partial(_Decoder, codec), bookmarks)
+        else Decoded(source, size, partial(_FileDecoder, codec), bookmarks)
     )
 
 
@@ -80,21 +66,23 @@ def check_unpacked(size: int, packed: int, limits: Limits) -> None:
         )
 
 
-def _from_start(source: Source, codec: str, step: int) -> "_Decoder":
+def _from_start(source: Source, codec: str, step: int) -> "_FileDecoder":
     compressed = CompressedInput(source)
     compressed.step = max(step, 4 * KIB)
-    return _Decoder(codec, compressed)
+    return _FileDecoder(codec, compressed)
 
 
-class _Decoder:
-    """Streams that follow each other are one content, as `pigz` and `pbzip2` write them. Zeros may pad each."""
+class _FileDecoder:
+    """Decodes consecutive streams as one content, as `pigz` and `pbzip2` write them. Zeros may pad each."""
 
     def __init__(self, codec: str, compressed: CompressedInput) -> None:
         self._codec, self.compressed = codec, compressed
-        self._new = _CODECS[codec][1]
         self._stream = self._new()
 
-    def copy(self) -> "_Decoder | None":
+    def _new(self) -> Any:
+        return Inflater(self._codec) if CODECS[self._codec].is_deflate else CODECS[self._codec].decompressor()
+
+    def copy(self) -> "_FileDecoder | None":
         if not isinstance(self._stream, Inflater):
             return None
         other = copy.copy(self)
@@ -116,7 +104,7 @@ class _Decoder:
                 fed = self.compressed.read()
             try:
                 data = self._stream.decompress(fed, min(len(buffer), MIB))
-            except (zlib.error, lzma.LZMAError, OSError, RuntimeError) as error:
+            except DAMAGE as error:
                 raise FormatError(f"its {self._codec} stream is damaged ({error})") from None
             if data:
                 buffer[: len(data)] = data

@@ -1,4 +1,4 @@
-"""What a library that parses a container needs: a source as a file object, and what it has parsed as a source."""
+"""A source as a file object with a cache of blocks, for a library that parses a container."""
 
 import io
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from lazyckpt._storage.source import Source
 from lazyckpt._storage.streams.range import SubRange
 
 _LOCAL_BLOCK = 4 * KIB
-_MOST_KEPT = 32 * MIB
+_MAX_KEPT = 32 * MIB
 
 
 class Buffered(SubRange):
-    """A range that is fetched in blocks, which are kept, for a reader that hops about and takes a little each time."""
+    """A range with a cache of blocks, for small reads in random order. A `Cursor` serves reads that go forward."""
 
     def __init__(self, outer: Source, start: int, size: int) -> None:
         super().__init__(outer, start, size)
@@ -28,7 +28,7 @@ class Buffered(SubRange):
         block, kept = self._block, self._state
         if length > 2 * block:
             return super()._fill(offset, length, buffers)
-        if kept is None or len(kept) * block > _MOST_KEPT:
+        if kept is None or len(kept) * block > _MAX_KEPT:
             kept = self._state = {}
         scatter, end = ScatterBuffer(offset, buffers), offset + length
         for start in range(offset - offset % block, end, block):

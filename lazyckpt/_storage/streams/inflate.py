@@ -9,6 +9,7 @@ from lazyckpt._base.errors import FormatError, IntegrityError
 from lazyckpt._base.sizes import KIB, MIB
 from lazyckpt._base.threads import check_cancelled
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.codecs import CODECS
 from lazyckpt._storage.streams.decoded import CompressedInput, Decoded
 from lazyckpt._storage.streams.range import SubRange
 
@@ -24,8 +25,8 @@ def inflated(outer: Source, locate: Callable[[], int], stored_size: int, size: i
 class Inflater:
     """zlib's decompressor with the interface of bz2's and lzma's, which keep the input that they have not used."""
 
-    def __init__(self, wbits: int) -> None:
-        self._decoder = zlib.decompressobj(wbits)
+    def __init__(self, codec: str) -> None:
+        self._decoder = CODECS[codec].decompressor()
         self._input = memoryview(b"")
 
     @property
@@ -41,13 +42,13 @@ class Inflater:
         return self._decoder.unused_data + self._input
 
     def fork(self, compressed: CompressedInput) -> tuple["Inflater", CompressedInput]:
-        """Another in the same state, with an input of its own. It holds none of the bytes that wait here."""
+        """A copy in the same state, with an input of its own that is rewound over the unused bytes."""
         other = copy.copy(self)
         other._decoder, other._input = self._decoder.copy(), memoryview(b"")
         return other, compressed.rewound(len(self._input))
 
     def decompress(self, data: bytes, max_length: int) -> bytes:
-        """`data` is empty unless it needs input."""
+        """Decode at most `max_length` bytes. `data` must be empty unless `needs_input` is true."""
         self._input = memoryview(data) if data else self._input
         while True:
             fed = self._input[: 256 * KIB]  # in small steps, since zlib copies whatever input it leaves over
@@ -58,13 +59,13 @@ class Inflater:
 
 
 class _Deflate:
-    """Checks the CRC when it reaches the end."""
+    """Decodes a zip member, and checks its CRC at the end."""
 
     def __init__(self, size: int, crc: int, compressed: CompressedInput) -> None:
         self._left = size
         self._expected, self._crc = crc, 0
         self.compressed = compressed
-        self._decoder = Inflater(-zlib.MAX_WBITS)
+        self._decoder = Inflater("deflate")
 
     def copy(self) -> "_Deflate":
         other = copy.copy(self)
@@ -80,12 +81,12 @@ class _Deflate:
             raise IntegrityError("a deflated zip member does not match its CRC; the file is damaged")
         return len(data)
 
-    def _next(self, most: int) -> bytes:
+    def _next(self, max_bytes: int) -> bytes:
         while not self._decoder.eof:
             check_cancelled()
             fed = self.compressed.read() if self._decoder.needs_input else b""
             try:
-                data = self._decoder.decompress(fed, most)
+                data = self._decoder.decompress(fed, max_bytes)
             except zlib.error as error:
                 raise FormatError(f"a deflated zip member is damaged ({error})") from None
             if data or (self._decoder.needs_input and self.compressed.is_spent):

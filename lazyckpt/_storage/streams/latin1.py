@@ -15,7 +15,7 @@ _DAMAGED = "an array that is stored as text is damaged"
 
 
 class Latin1Text(Derived):
-    """A byte takes one or two in UTF-8, so where it lies is known only once all before it have been seen."""
+    """Decodes the text. A character takes one or two bytes of UTF-8, so finding one takes all those before it."""
 
     def __init__(self, outer: Source, start: int, stored_size: int, size: int) -> None:
         super().__init__(outer, size, sequential=True)

@@ -14,6 +14,7 @@ from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._formats.ranges import read_ranges
 from lazyckpt._index.records import Blob, Checksum, ChecksummedBlob, Guess, byte_record
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.codecs import CODECS
 from lazyckpt._storage.streams.inflate import inflated
 
 _END = struct.Struct("<4s6xH2IH")
@@ -119,7 +120,7 @@ class Archive:
         return self._inflated[member]
 
     def read(self, members: Sequence[Member]) -> list[bytes]:
-        """Members that belong to the index, whole and checked. Neighbours share a request."""
+        """Read and check whole members that belong to the index. Neighbours share a request."""
         total = sum(max(member.size, member.decoded_size) for member in members)
         enforce(self._limits, "max_index_bytes", total, "the size of the index")
         ranges = {}
@@ -154,7 +155,7 @@ class Archive:
         )
 
     def _head(self, member: Member, size: int, fetched: memoryview) -> bytes:
-        """`fetched` starts at the member's header, and probably reaches far enough."""
+        """A member's first decoded bytes. `fetched` starts at its header, and more is read if that falls short."""
         size, content = min(size, member.decoded_size), self.content(member)
         data = _stored_in(fetched, member)
         if content is member:
@@ -192,15 +193,15 @@ class Archive:
 
 
 def _stored_in(fetched: memoryview, member: Member) -> memoryview:
-    """As much of a member's stored bytes as were fetched, by a read that began at its header."""
+    """The part of a member's stored bytes that a read from its header has fetched."""
     if guess := member.guess():
         member.settle(bytes(fetched[: guess.local_header_size]))
     return fetched[member.offset - member.header :][: member.size]
 
 
-def _inflate(member: Member, stored: memoryview, most: int) -> bytes:
+def _inflate(member: Member, stored: memoryview, max_bytes: int) -> bytes:
     try:
-        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, most)
+        return CODECS["deflate"].decompressor().decompress(stored, max_bytes)
     except zlib.error as error:
         raise FormatError(f"the zip member {member.text!r} is damaged ({error})") from None
 

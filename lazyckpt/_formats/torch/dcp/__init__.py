@@ -60,12 +60,12 @@ def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits
     return _read(_open(folder, listing), limits)
 
 
-def _open(folder: Location, listing: Mapping[str, Location] | None, most: int | None = None) -> list[Source]:
+def _open(folder: Location, listing: Mapping[str, Location] | None, max_files: int | None = None) -> list[Source]:
     """The list of pieces, or one from each rank if they saved without collectives."""
     if listing is None:
         return [folder.child(".metadata").open()]
     ranks = sorted((int(found[1]), name) for name in listing if (found := re.fullmatch(r"__(\d+)\.metadata", name)))
-    names = [".metadata"] if ".metadata" in listing else [name for _, name in ranks[:most]]
+    names = [".metadata"] if ".metadata" in listing else [name for _, name in ranks[:max_files]]
     return run_parallel(lambda name: listing[name].open(), names, CONCURRENT_FILES)
 
 
@@ -121,7 +121,7 @@ def _misfit(start: Shape, sizes: Shape, shape: Shape) -> FormatError:
 
 
 class _Catalogue:
-    """What the metadata says. An object of the wrong kind raises `TypeError` or `LookupError`."""
+    """The pieces that the metadata lists. An object of the wrong kind raises `TypeError` or `LookupError`."""
 
     def __init__(self, siblings: Siblings, budget: Budget) -> None:
         #: For every name, its keys in the state dict before that was flattened.
@@ -191,7 +191,7 @@ class _Catalogue:
             chunks.setdefault(text, (item, start, sizes))
 
     def _sizes(self, saved: Any) -> tuple[Shape, str, Any]:
-        """The text serves as a key, since a file can choose tuples whose hashes collide."""
+        """Checked sizes and their text. The text is the key, since a file can choose tuples whose hashes collide."""
         if (known := self._checked.get(id(saved))) is None:
             sizes = checked_shape(saved, what="piece")
             self._budget.spend(prices.OBJECT + prices.ITEM * len(sizes))

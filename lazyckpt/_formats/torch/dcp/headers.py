@@ -1,4 +1,4 @@
-"""A zip's index is at its two ends, and a rank's zips lie end to end. So one request serves two of them."""
+"""Reads the ends of a rank's zips, which hold their indexes. The zips lie end to end, so one request serves two."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from lazyckpt._storage.source import Source
 
 #: The bytes read on each side of a seam. All of a zip of one tensor but its values takes about 1,600.
 REACH = 2 * KIB
-_MOST_KEPT = 2048  # enough for one in each rank's file
+_MAX_KEPT = 2048  # enough for one in each rank's file
 
 
 class _Seam(msgspec.Struct):
@@ -34,7 +34,7 @@ class Seams:
         with self._lock:
             if (seam := self._kept.pop((file, position), None)) is None:
                 seam = self._kept[file, position] = _Seam(Lock())
-                if len(self._kept) > _MOST_KEPT:
+                if len(self._kept) > _MAX_KEPT:
                     del self._kept[next(iter(self._kept))]
         with seam.lock:
             if seam.data is None:

@@ -90,11 +90,11 @@ class SavedTiles(Tiled):
             self._finding.pop(number, None)
         return View.whole(self._found[number], "")
 
-    def _piece(self, number: int) -> "_Piece":
+    def _piece(self, number: int) -> "_SavedPiece":
         start, shape = self.starts[number], self.stops[number] - self.starts[number]
-        return _Piece(self._items[number], self.dtype, tuple(start.tolist()), tuple(shape.tolist()))
+        return _SavedPiece(self._items[number], self.dtype, tuple(start.tolist()), tuple(shape.tolist()))
 
-    def _whole(self, piece: "_Piece") -> Record:
+    def _whole(self, piece: "_SavedPiece") -> Record:
         return Record(self.dtype, piece.shape, encoding=_InMemory(piece, self.parts))
 
     def checksums(self) -> tuple[Checksum, ...]:
@@ -102,14 +102,14 @@ class SavedTiles(Tiled):
         return tuple(itertools.chain.from_iterable(found))
 
 
-class _Piece(msgspec.Struct):
+class _SavedPiece(msgspec.Struct):
     item: Item
     dtype: DType
     start: Shape
     shape: Shape
 
     def find(self, seams: Seams) -> Record:
-        """Read its header."""
+        """Read the piece's header."""
         item = self.item
         with blame(item.file.location.name):
             if item.within:
@@ -120,13 +120,13 @@ class _Piece(msgspec.Struct):
             return self._parsed(Probe(source, item.file.limits, ends=ends))
 
     def read(self) -> tuple[Record, Source, np.ndarray]:
-        """Read all of it, and decode it if it is compressed. Gives its record, and its zip as a source and as bytes."""
+        """Read and decompress the whole piece. Returns its record, and its zip as a source and as bytes."""
         item = self.item
         with blame(item.file.location.name):
             stored = item.open()
             if item.transforms:
-                most = math.prod(self.shape) * self.dtype.itemsize + MIB
-                data = np.frombuffer(_decoded(item, stored, most), np.uint8)
+                max_bytes = math.prod(self.shape) * self.dtype.itemsize + MIB
+                data = np.frombuffer(_decoded(item, stored, max_bytes), np.uint8)
             else:
                 stored.read_into(0, [(data := np.empty(stored.size, np.uint8)).data])
             source, ends = _in_memory(data, stored), (data[:REACH].tobytes(), data[-REACH:].tobytes())
@@ -150,7 +150,7 @@ class _InMemory(Encoding):
 
     divisible = False
 
-    def __init__(self, piece: _Piece, parts: tuple[Record, ...]) -> None:
+    def __init__(self, piece: _SavedPiece, parts: tuple[Record, ...]) -> None:
         self.parts = parts
         self._piece = piece
 
@@ -172,7 +172,7 @@ def _in_memory(data: Any, origin: Source) -> Source:
     return BufferSource(data, OpenState(), origin.name)  # the origin has counted the bytes
 
 
-def _decoded(item: Item, stored: Source, most: float) -> bytearray:
+def _decoded(item: Item, stored: Source, max_bytes: float) -> bytearray:
     if item.transforms != (_ZSTD,):
         raise FormatError(f"it is stored through {', '.join(item.transforms)[:200]!r}, and only {_ZSTD} is known")
     allowed = math.inf if (bound := item.file.limits.max_index_bytes) is None else bound // 4 + 64 * stored.size
@@ -181,7 +181,7 @@ def _decoded(item: Item, stored: Source, most: float) -> bytearray:
     decoder, data, part = Zstd(stream), bytearray(), memoryview(bytearray(_SMALL))
     while count := decoder.readinto(part):
         data += part[:count]
-        if len(data) > most:
+        if len(data) > max_bytes:
             raise FormatError("a compressed piece is larger than the metadata describes")
         if len(data) > allowed:
             raise Budget(item.file.limits, 0).refusal("an item is compressed too tightly to be decoded safely")
@@ -193,7 +193,7 @@ def _load(probe: Probe, vocabulary: Vocabulary) -> Any:
 
 
 def check_apart(items: Iterable[Item]) -> None:
-    """Items that shared their bytes could make a small file cost any amount of work."""
+    """Refuse items that overlap, which could make a small file cost any amount of work."""
     # The pieces of one safetensors file all give its offset, and its own header keeps them apart.
     distinct = {id(item.within[0] if item.within else item): item for item in items}.values()
     ordered = sorted(distinct, key=lambda item: (id(item.file), item.offset, item.length))
@@ -203,7 +203,7 @@ def check_apart(items: Iterable[Item]) -> None:
 
 
 def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """What is not a tensor, by name, and a remark for each file that is missing."""
+    """Load the values that are not tensors. Returns them by name, and a remark for each file that is missing."""
     budget = vocabulary.budget
     by_file: dict[Sibling, list[Item]] = defaultdict(list)
     for item in items.values():
@@ -235,7 +235,7 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
 
 
 def _fetch(items: list[Item]) -> dict[Item, Source]:
-    """The items of one file. A writer puts the small ones concurrently, and each such run is one request."""
+    """Fetch the items of one file. A writer puts the small ones next to each other, and each run is one request."""
     try:
         file = items[0].file.open()
     except FileNotFoundError:

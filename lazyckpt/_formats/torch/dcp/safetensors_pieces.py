@@ -18,7 +18,7 @@ from lazyckpt._index.records import Index, Record, Shape, checked_shape
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.streams.range import SubRange
 
-#: What `HuggingFaceStorageWriter(save_distributed=True)` calls a rank's files. It writes no `.metadata`.
+#: The names of the files of `HuggingFaceStorageWriter(save_distributed=True)`, which writes no `.metadata`.
 RANK_FILE = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 
 #: By its tensor's name, a piece's start and its values.
@@ -61,14 +61,14 @@ def _pieces(index: Index) -> _Pieces:
 
 
 def rank_files(listing: Mapping[str, Location] | None) -> list[Location]:
-    """Those of a folder that has no index of any kind."""
+    """The ranks' safetensors files in a folder that has no index of any kind."""
     if listing is None or any(name.endswith((".metadata", ".index.json")) for name in listing):
         return []
     return [file for name, file in listing.items() if RANK_FILE.fullmatch(name)]
 
 
 def join(files: list[Location], limits: Limits) -> Index:
-    """Nothing records a tensor's whole shape, so it is as large as its pieces reach."""
+    """Join the ranks' pieces. Nothing records a tensor's whole shape, so it is as large as its pieces reach."""
 
     def pieces_in(file: Location) -> _Pieces:
         with blame(file.name):

@@ -9,6 +9,7 @@ from typing import Any
 
 from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._base.limits import Limits
+from lazyckpt._base.messages import listed
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._base.warnings import warn
 from lazyckpt._formats.detection import CONCURRENT_FILES
@@ -18,7 +19,7 @@ from lazyckpt._formats.torch import ranks
 from lazyckpt._formats.torch.deepspeed import partitions
 from lazyckpt._formats.torch.deepspeed.states import ModelState, OptimizerState
 from lazyckpt._index.dtypes import FLOAT32
-from lazyckpt._index.encodings.basic import as_type
+from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.records import Index, Record
 from lazyckpt._index.view import View
 from lazyckpt._storage.location import Location
@@ -32,7 +33,7 @@ _LONGEST_TAG = 1024
 
 
 def matches(probe: Probe) -> bool:
-    """One rank's file is a `torch-zip`."""
+    """Never: only a folder has this format, and one rank's file is a `torch-zip`."""
     return False
 
 
@@ -51,7 +52,7 @@ def _step(listing: Listing) -> Listing | None:
     if tag not in listing:
         if others := [name for name in listing if re.fullmatch(r"global_step\d+", name)]:
             problem = f"names {tag!r:.100}, which is not here" if tag else "is empty"
-            raise FormatError(f"latest {problem}; open one of {ranks.listed(others)}")
+            raise FormatError(f"latest {problem}; open one of {listed(others)}")
         return None
     try:
         step = listing[tag].listing() or {}
@@ -118,7 +119,7 @@ def _partitioned_models(files: dict[int, Location], world_size: int, limits: Lim
 
 
 def _weights(models: list[ModelState], optimizers: list[OptimizerState]) -> dict[str, Record]:
-    """What `zero_to_fp32.py` gives, in its order."""
+    """The weights that `zero_to_fp32.py` gives, in its order."""
     model, is_stage_3 = models[0], optimizers[0].stage == 3
     records = {name: as_type(each, FLOAT32) if each.dtype.is_float else each for name, each in model.buffers.items()}
     for name, shape in model.frozen_shapes.items():
@@ -156,6 +157,6 @@ def _add_the_rest(records: dict[str, Record], model: ModelState, stage: int) -> 
             lost.append(name)
     if not lost:
         return ()
-    remark = f"{model.file.source.name}: DeepSpeed saved no values for {ranks.listed(lost)}, which are left out"
+    remark = f"{model.file.source.name}: DeepSpeed saved no values for {listed(lost)}, which are left out"
     warn(remark)
     return (remark,)

@@ -1,4 +1,4 @@
-"""What DeepSpeed's two kinds of file say."""
+"""The contents of DeepSpeed's optimizer files and model files."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ class OptimizerState:
             if paddings := state.get("param_alignment_paddings"):
                 only(int, *(count for group in paddings for count in group))
                 self.paddings = list(map(tuple, paddings))
-            #: What all the ranks of one step agree on.
+            #: The facts that all the ranks of one step agree on.
             self.facts = {
                 "the stage": self.stage,
                 "the number of ranks": self.world_size,

@@ -19,7 +19,7 @@ from lazyckpt._storage.location import Location
 Listing = Mapping[str, Location]
 
 _EXTENSIONS = FORMATS["torch-zip"].output_formats[0].extensions
-#: What trainers call the files beside the model's. Passing these over saves reading their indexes.
+#: Trainers' names for the files beside the model's. Skipping these saves reading their indexes.
 _NOT_THE_MODEL = re.compile(r"(optim(izer)?|extra_state|rng_state|scheduler|training_args)(?![a-z])")
 _SHARDED_CLASS = re.compile(rb"torch\.distributed\.[\w.]+.{1,3}(DTensor|ShardedTensor)", re.DOTALL)
 _SEARCHED = 64 * KIB  # of a pickle, for the name of such a class
@@ -27,7 +27,7 @@ _SAMPLED = 2  # files whose names differ only in their numbers; more than one, s
 
 
 def matches(probe: Probe) -> bool:
-    """One rank's file is a `torch-zip`."""
+    """Never: only a folder has this format, and one rank's file is a `torch-zip`."""
     return False
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._base.limits import Limits
+from lazyckpt._base.messages import listed
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._base.warnings import warn
 from lazyckpt._formats.detection import CONCURRENT_FILES
@@ -79,7 +80,7 @@ def join_files(locations: Sequence[Location], limits: Limits) -> Index:
             records[name] = joiner.join(name, holding)
     remarks: tuple[str, ...] = ()
     if joiner.unequal:
-        names = ranks.listed(list(joiner.unequal))
+        names = listed(list(joiner.unequal))
         remarks = (f"the ranks hold different values of {names}; those of the lowest rank are given",)
         warn(f"{locations[0].parent().name}: {remarks[0]}")
 
@@ -167,7 +168,7 @@ class _Joiner:
         if 0 in share.shape:
             return Record(share.dtype, share.shape, Blob(first.file.source, 0, 0))
         if sum(view.size for view in views) < math.prod(share.shape):
-            names = ranks.listed([rank.file.name for rank in holders])
+            names = listed([rank.file.name for rank in holders])
             raise FormatError(f"only a part of it is in {names}; the other files are of different runs")
         key = (share.shape, *starts, *(view.identity() for view in views))
         if key not in self._made:

@@ -1,4 +1,4 @@
-"""Which positions of a DTensor a rank holds, from its placements and its coordinate in the mesh."""
+"""The positions of a DTensor that a rank holds, from its placements and its coordinate in the mesh."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lazyckpt._base.errors import FormatError
 from lazyckpt._index.records import Shape
 
-_MOST_RUNS = 4096  # that strided placements may cut one rank's share into
+_MAX_RUNS = 4096  # that strided placements may cut one rank's share into
 
 
 class Split(NamedTuple):
@@ -23,7 +23,7 @@ class Split(NamedTuple):
 
 
 def splits_of(spec: dict[str, Any], mesh_shape: Shape, rank: int) -> list[Split]:
-    """In the order in which they apply. `spec` is the state of a `DTensorSpec`, for a tensor of `rank` axes."""
+    """The splits, in the order in which they apply. `spec` is a `DTensorSpec`'s state, for a tensor of `rank` axes."""
     splits = []
     for mesh_dim, (placement, _) in enumerate(zip(spec["placements"], mesh_shape, strict=True)):
         kind = placement.name.rpartition(".")[2]
@@ -39,8 +39,8 @@ def splits_of(spec: dict[str, Any], mesh_shape: Shape, rank: int) -> list[Split]
             )
         elif kind != "Replicate":
             raise FormatError(f"its placement is {placement.name:.200}, which is not known")
-    if math.prod(split.factor for split in splits) > _MOST_RUNS:
-        raise FormatError(f"its strided placements cut a shard into more than {_MOST_RUNS:,} runs")
+    if math.prod(split.factor for split in splits) > _MAX_RUNS:
+        raise FormatError(f"its strided placements cut a shard into more than {_MAX_RUNS:,} runs")
     if any(split.factor > 1 for split in splits):
         return (spec.get("use_strided_shard_as_shard_order", True) and _as_order(splits, mesh_shape)) or splits
     if order := [mesh_dim for entry in spec.get("shard_order") or () for mesh_dim in entry.args[1]]:
@@ -75,7 +75,7 @@ def held_runs(shape: Shape, splits: Sequence[Split], mesh_shape: Shape, coordina
 
 
 def _chunk(positions: range, count: int, number: int) -> range:
-    """As `torch.chunk`, so the last chunks may be short or empty."""
+    """Divide as `torch.chunk` does, so the last chunks may be short or empty."""
     size = -(-len(positions) // count)
     return positions[number * size : (number + 1) * size]
 

@@ -1,4 +1,4 @@
-"""What a pickled DTensor or ShardedTensor says of itself: the whole, this rank, and where its values belong."""
+"""Reads a pickled DTensor or ShardedTensor: the whole tensor's shape, this rank, and where its values belong."""
 
 import itertools
 import math
@@ -51,7 +51,7 @@ def is_sharded_class(name: str) -> bool:
 
 
 class ShareReader:
-    """For the tensors of one file, which have a few meshes in common."""
+    """Reads the shares of one file's tensors, which have a few meshes in common."""
 
     def __init__(self) -> None:
         self._meshes: dict[Opaque, _Mesh] = {}
@@ -110,7 +110,7 @@ def _local(saved: Any, dtype: DType, shape: Shape) -> Record:
 
 
 def _fields(instance: Any) -> dict[str, Any]:
-    """Its attributes, whether they are in a dict or in slots."""
+    """An object's attributes, whether they are in a dict or in slots."""
     if type(state := instance.state) is tuple:
         return {**(state[0] or {}), **(state[1] or {})}
     only(dict, state)

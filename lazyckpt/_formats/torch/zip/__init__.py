@@ -53,11 +53,11 @@ class TorchArchive:
             raise FormatError("it is not a zip that torch wrote")
         self.archive, self.root = probe.archive, root
         self._vocabulary = vocabulary
-        #: Those of pickles that were not read whole, and so are not checked yet.
+        #: The checksums of pickles that were not read whole, and so are not checked yet.
         self.checksums: tuple[Checksum, ...] = ()
 
     def read(self, names: Iterable[bytes]) -> dict[bytes, bytes]:
-        """Those of the members that exist."""
+        """Read those of the named members that exist."""
         members = {name: member for name in names if (member := self.archive.members.get(self.root + name))}
         self._vocabulary.budget.parse(sum(member.decoded_size for member in members.values()))
         return dict(zip(members, self.archive.read(list(members.values()))))
