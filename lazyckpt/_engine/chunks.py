@@ -132,7 +132,9 @@ class GridRead:
             target, convert = self._copies[number].target, self._copies[number].convert
             added = target.shape[len(cuts) :]  # the axes that `None` made
             part = values[as_numpy_index([inner for _, inner in cuts])]
-            place = as_numpy_index([outer for outer, _ in cuts])
+            # The slice of an edge chunk may reach past the target's end.
+            box = [range(n)[outer] if type(outer) is slice else outer for (outer, _), n in zip(cuts, target.shape)]
+            place = as_numpy_index(box)
             is_view = all(type(outer) is slice for outer, _ in cuts)
             into = target[place] if is_view else np.empty(part.shape + added, target.dtype)
             store(part[(..., *[None] * len(added))], into, convert)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from lazyckpt._checkpoint.checkpoint import load_with, local_entries
+from lazyckpt._checkpoint.checkpoint import table_of
 from lazyckpt._checkpoint.open import open
 from lazyckpt._formats.safetensors import CODES
 from lazyckpt._frameworks.base import Framework
@@ -32,7 +32,8 @@ class safe_open:
         self._read_quickly = self._framework().read_quickly
         self._checkpoint = open(filename, **options)
         # A loop over small tensors spends its time in Python, so `get_tensor` has a fast path to the CPU.
-        self._entries = local_entries(self._checkpoint) if self._choice[1] == "cpu" else {}
+        table = table_of(self._checkpoint)
+        self._entries = table.entries if table.read_ahead is None and self._choice[1] == "cpu" else {}
 
     def _framework(self) -> Framework:
         """A new framework for each read, so that the read uses the current stream."""
@@ -65,7 +66,7 @@ class safe_open:
 
     def get_tensors(self) -> dict[str, Any]:
         """All the tensors, read in one plan."""
-        tensors = load_with(self._checkpoint, self._framework())
+        tensors = table_of(self._checkpoint).load(self._framework())
         return {name: tensors[name] for name in self.offset_keys()}
 
     def get_slice(self, name: str) -> "Slice":

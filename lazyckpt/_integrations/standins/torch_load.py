@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._engine.memory import check_room
 from lazyckpt._frameworks.base import ReadTask, execute
 from lazyckpt._frameworks.numpy import Numpy
@@ -26,7 +26,7 @@ class Restorer:
     def __init__(self, checkpoint: Checkpoint, map_location: Any, mmap: bool) -> None:
         self._locations = MapLocation(map_location)
         self._mmap = mmap and not self._locations.is_function
-        saved_tree = index_of(checkpoint).tree
+        saved_tree = table_of(checkpoint).index.tree
         has_tree = saved_tree is not msgspec.UNSET
         self._is_pickle = bool(checkpoint.globals)
         # Only there is a blob one storage. In a flat format it may be all the data.
@@ -34,7 +34,7 @@ class Restorer:
         records = {name: record_of(tensor) for name, tensor in checkpoint.items()}
         self._tree = saved_tree if has_tree else records
         self._names = {record: name for name, record in reversed(records.items())}
-        self._limits = provenance_of(checkpoint).limits
+        self._limits = table_of(checkpoint).provenance.limits
 
     def restore(self) -> Any:
         records = list(find_all(self._tree, Record))
