@@ -9,7 +9,7 @@ import numpy as np
 
 from lazyckpt._base.errors import LimitError
 from lazyckpt._base.tuning import tuning
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._tree.names import unique
 from lazyckpt._tree.nodes import SCALARS, children, holds_only_scalars, is_tensor
 from lazyckpt._tree.printing import brief
@@ -47,7 +47,7 @@ def _is_whole(node: Any) -> bool:
 
 def values_by_path(source: Any) -> dict[str, Any]:
     """The plain values of a checkpoint or a structure."""
-    tree = index_of(source).tree if isinstance(source, Checkpoint) else source
+    tree = table_of(source).index.tree if isinstance(source, Checkpoint) else source
     if tree is msgspec.UNSET:
         return {}
     found: dict[str, Any] = {}

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from lazyckpt._base.errors import CheckpointError, FormatError, IntegrityError, blame
 from lazyckpt._base.limits import enforce
 from lazyckpt._base.threads import run_parallel
-from lazyckpt._checkpoint.checkpoint import Checkpoint, Provenance, index_of, is_whole, provenance_of, shards_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import open
+from lazyckpt._checkpoint.table import Provenance
 from lazyckpt._checks.inputs import as_checkpoint
 from lazyckpt._engine.checksums import WatchedFile, mismatch
 from lazyckpt._engine.memory import as_bytes
@@ -100,10 +101,12 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
             digest_of(checksum, name).names.append(name)
     whole_files = [digest_of(checksum, "") for checksum in _unnamed_checksums(checkpoint, result)]
     jobs = [Job((each.view,), each.take, each.errors.append) for each in digests.values()]
-    listed = [] if manifest is None else list(_against_manifest(views, manifest, provenance_of(checkpoint), result))
+    listed = (
+        [] if manifest is None else list(_against_manifest(views, manifest, table_of(checkpoint).provenance, result))
+    )
     jobs += [Job((each.view,), each.take_little_endian, each.errors.append, in_c_order=True) for each in listed]
     checksummed = {name for each in (*digests.values(), *listed) for name in each.names}
-    hub_digests = _hub_digests(views) if is_whole(checkpoint) else []
+    hub_digests = _hub_digests(views) if table_of(checkpoint).is_whole else []
     jobs += [Job((each.view,), each.take, each.errors.append) for each in hub_digests]
     jobs += [
         job for name, view in views.items() for job in _value_jobs(name, view, finite, name in checksummed, result)
@@ -155,8 +158,8 @@ def _views(checkpoint: Checkpoint, result: Verification) -> dict[str, View]:
 
 def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator[Checksum]:
     """The checksums of whole files, and of tensors that are only in the tree."""
-    indexes = [index_of(checkpoint)]
-    for shard in shards_of(checkpoint) if is_whole(checkpoint) else ():
+    indexes = [table_of(checkpoint).index]
+    for shard in table_of(checkpoint).shards() if table_of(checkpoint).is_whole else ():
         with suppress(*DAMAGE):
             indexes.append(shard.prepare())
     for index in indexes:

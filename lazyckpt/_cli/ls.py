@@ -11,10 +11,10 @@ examples:
 import argparse
 
 from lazyckpt._base.sizes import format_size
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
+from lazyckpt._checkpoint import summary
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._cli.options import SOURCE_HELP, add_layout_options, open_source, wants_tree
 from lazyckpt._cli.output import column_width, print_json, print_lines
-from lazyckpt._display.overview import foreign_names_in
 from lazyckpt._display.values import all_values
 from lazyckpt._index.records import Record
 from lazyckpt._tensor.tensor import record_of
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif as_tree:
             from lazyckpt._display.terminal import print_overview
 
-            print_overview(checkpoint._overview(), arguments.depth)
+            print_overview(summary.overview(table_of(checkpoint), checkpoint.metadata), arguments.depth)
         else:
             _print_lines(checkpoint)
     return 0
@@ -48,9 +48,9 @@ def _print_json(checkpoint: Checkpoint) -> None:
         for name, tensor in checkpoint.items()
     ]
     about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "globals": checkpoint.globals}
-    foreign = foreign_names_in(checkpoint._indexes())
-    about["quantization"] = checkpoint._quantization()
-    values = all_values(index_of(checkpoint).tree, checkpoint)
+    foreign = summary.foreign_names(table_of(checkpoint))
+    about["quantization"] = summary.quantization(table_of(checkpoint))
+    values = all_values(table_of(checkpoint).index.tree, checkpoint)
     print_json({**about, "foreign": foreign, "nbytes": checkpoint.nbytes, "tensors": tensors, "values": values})
 
 
@@ -72,7 +72,7 @@ def _print_lines(checkpoint: Checkpoint) -> None:
         for name, shape, dtype, size in rows
     )
     print(f"{plural(len(rows), 'tensor')}, {format_size(total)}, {checkpoint.format}")
-    if quantization := checkpoint._quantization():
+    if quantization := summary.quantization(table_of(checkpoint)):
         print(printable(f"Quantized: {quantization}"))
-    if foreign := foreign_names_in(checkpoint._indexes()):
+    if foreign := summary.foreign_names(table_of(checkpoint)):
         print(printable(f"Named by the pickle, and not run: {', '.join(foreign)}"))

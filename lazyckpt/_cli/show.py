@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from lazyckpt._base.sizes import format_size
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, provenance_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.patterns import UnknownName
 from lazyckpt._checks.statistics import Bin, Statistics, statistics, statistics_of_each, widened
 from lazyckpt._cli.options import SOURCE_HELP, open_source
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_source(arguments.source, arguments) as checkpoint:
         if (tensor := _find(checkpoint, name)) is not None:
             _print_tensor(name, tensor, arguments.json)
-        elif values := values_at(name, index_of(checkpoint).tree, checkpoint, checkpoint.metadata):
+        elif values := values_at(name, table_of(checkpoint).index.tree, checkpoint, checkpoint.metadata):
             data = as_data(values[0] if len(values) == 1 else values)
             if arguments.json:
                 print_json({"name": name, "value": data})
@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         elif any(char in name for char in "*?[{"):
             _print_table(checkpoint.select(name), arguments.json)
         else:
-            paths = (path for path, _ in plain_values(index_of(checkpoint).tree, checkpoint))
-            problem = f"{provenance_of(checkpoint).name} has no value and no tensor {name!r}"
+            paths = (path for path, _ in plain_values(table_of(checkpoint).index.tree, checkpoint))
+            problem = f"{table_of(checkpoint).provenance.name} has no value and no tensor {name!r}"
             raise UnknownName(name, problem, [*chain(checkpoint, paths, map(str, checkpoint.metadata))])
     return 0
 

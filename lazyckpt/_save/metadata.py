@@ -3,7 +3,7 @@
 from typing import Any
 
 from lazyckpt._base.threads import run_parallel
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of, shards_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.registry import OutputFormat
 from lazyckpt._index.records import Index
@@ -43,8 +43,8 @@ def lost_metadata(checkpoint: Checkpoint, kept: dict[str, Any]) -> dict[str, str
 def _files(checkpoint: Checkpoint) -> list[Index]:
     """The indexes of its shards, or else one with its own metadata, which the user may have changed."""
     if checkpoint.format == "sharded":
-        named = run_parallel(lambda shard: shard.prepare(), shards_of(checkpoint), CONCURRENT_FILES)
-        if shards := named or index_of(checkpoint).shards:
+        named = run_parallel(lambda shard: shard.prepare(), table_of(checkpoint).shards(), CONCURRENT_FILES)
+        if shards := named or table_of(checkpoint).index.shards:
             return list(shards)
     return [Index(checkpoint.format or "", {}, checkpoint.metadata)]
 

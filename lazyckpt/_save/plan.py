@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lazyckpt._base.sizes import parse_size
-from lazyckpt._checkpoint.checkpoint import Checkpoint, index_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._formats.registry import OutputFormat
 from lazyckpt._formats.writing import FolderWriter, OutputContents
 from lazyckpt._index.cast_rule import CastRule
@@ -71,7 +71,7 @@ def _contents_of(obj: Any, output_format: OutputFormat, options: Options) -> Out
     obj = obj.tree if isinstance(obj, TreeOf) else obj
     given, index = dict(options.metadata or {}), None
     if isinstance(obj, Checkpoint):
-        index = index_of(obj)
+        index = table_of(obj).index
         if options.metadata is None:
             given = carried_metadata(obj, output_format)
     prepared, given = writer.prepare(obj, given, index)

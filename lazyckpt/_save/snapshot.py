@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._checkpoint.checkpoint import Checkpoint, with_tensors
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of, with_table
 from lazyckpt._engine.memory import empty
 from lazyckpt._frameworks.registry import torch_module
 from lazyckpt._save.deferred import Freezer
@@ -24,7 +24,11 @@ def snapshot(obj: Any, has_group: bool) -> tuple[Any, set[OpenState]]:
     if isinstance(obj, Checkpoint):
         tensors = dict(obj.items())
         frozen = {name: freeze(tensor) for name, tensor in tensors.items()}
-        copied = obj if all(frozen[name] is tensors[name] for name in tensors) else with_tensors(obj, frozen)
+        copied = (
+            obj
+            if all(frozen[name] is tensors[name] for name in tensors)
+            else with_table(obj, table_of(obj).with_tensors(frozen))
+        )
     else:
         copied = copier.structure(obj, freeze)
     return copied, {source.open_state for tensor in freeze.read for source in record_of(tensor).sources()}
