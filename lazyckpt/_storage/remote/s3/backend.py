@@ -76,7 +76,7 @@ class S3Backend(StoreBackend):
         return self._with_session(path, partial(self._get, path, wanted))
 
     def _list(self, path: str, deep: bool) -> Iterator[tuple[str, Version | None]]:
-        query = {"Prefix": prefix_of(path)} | ({} if deep else {"Delimiter": "/"})
+        query: dict[str, Any] = {"Prefix": prefix_of(path)} | ({} if deep else {"Delimiter": "/"})
         while True:
             page = self._with_session(path, partial(self._call, method="list_objects_v2", **query))
             for item in page.get("Contents", ()):
