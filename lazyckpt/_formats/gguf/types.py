@@ -144,4 +144,6 @@ class _ReshapedBlocks(Reshaped):
         self.stored_as = stored.stored_as
 
     def stored(self) -> tuple[Record, ...]:
-        return self._inner[0].stored()
+        blocks = self.parts[0].encoding
+        assert blocks is not None
+        return blocks.stored()
