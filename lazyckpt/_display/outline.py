@@ -21,7 +21,7 @@ _NUMBERED = re.compile(r"([^0-9]*+)(0|[1-9][0-9]{0,8})([./]?)")  # such as "3." 
 
 
 class Leaf(NamedTuple):
-    """What a tree says of one tensor. Tensors are alike if their shapes, types and sizes are."""
+    """One tensor as a tree shows it. Tensors are alike if their shapes, types and sizes are."""
 
     shape: str
     dtype: str
@@ -52,7 +52,7 @@ class _Node(msgspec.Struct, eq=False, gc=False):
 
 
 def outline(tensors: Iterable[tuple[str, LazyTensor]]) -> Branch:
-    """Tied tensors count their bytes once."""
+    """The tree of the names. Tied tensors count their bytes once."""
     with collector_paused():
         return folded(_leaves(tensors))
 
@@ -94,7 +94,7 @@ def _classify(node: _Node, forms: dict[Any, int]) -> None:
 
 
 def _in_order(parts: Iterable[str]) -> list[str]:
-    """Parts that differ only in their numbers trade places so that these rise. The rest keep the saved order."""
+    """Sort parts that differ only in their numbers among themselves. The rest keep the saved order."""
     stems = {part: DIGITS.sub("0", part).rstrip("./") for part in parts}
     families: dict[str, list[str]] = {}
     for part, stem in stems.items():

@@ -1,4 +1,4 @@
-"""All that a summary of a checkpoint shows."""
+"""The contents of a checkpoint's summary."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from lazyckpt._base.messages import listed
 from lazyckpt._base.sizes import format_size
 from lazyckpt._display.outline import Branch, pruned, to_depth
 from lazyckpt._display.overview import Overview
@@ -98,7 +99,7 @@ class Screen:
 
 
 def shortened(name: str, width: int) -> str:
-    """A name in so many columns. It keeps its start and more of its end, where the layer's number and part are."""
+    """A name in so many columns. The middle goes, since the layer's number and part are near the end."""
     name = _plain(name)
     if cell_len(name) <= width:
         return name
@@ -113,7 +114,7 @@ def _plain(name: str) -> str:
 
 
 def _name_width(rows: Sequence[Row]) -> int:
-    """Enough for all the names, except those that are far longer than most."""
+    """A width that fits all the names, except those that are far longer than most."""
     lengths = sorted(len(row.guide) + cell_len(_plain(row.name)) for row in rows)
     most = max(_USUAL_NAME, 2 * lengths[len(lengths) // 2])
     lengths += (len(row.guide) + cell_len(_plain(row.name + row.remark)) for row in rows if row.remark)
@@ -147,6 +148,5 @@ def print_overview(overview: Overview, depth: int | None = None) -> None:
         if len(overview.values) > len(values):
             screen.line("… and more values: --json has them all, and `show` prints one in full", "dim")
     if overview.foreign:
-        shown = ", ".join(clipped(name, 80) for name in overview.foreign[:12])
-        more = f" and {len(overview.foreign) - 12:,} more" if len(overview.foreign) > 12 else ""
-        screen.console.print(Text.assemble("\n", ("Named by the pickle, and not run: ", "yellow"), shown + more))
+        shown = listed([clipped(name, 80) for name in overview.foreign], 12)
+        screen.console.print(Text.assemble("\n", ("Named by the pickle, and not run: ", "yellow"), shown))

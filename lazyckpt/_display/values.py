@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside its tensors: finding those values, and writing them out in full."""
+"""Finding the values that a checkpoint holds beside its tensors, and writing them out in full."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,8 @@ from lazyckpt._tree.values import Opaque
 
 _MAX_LEVELS = 6  # of containers with tensors that are looked into
 
-# Through shared parts, a small file can hold a structure that unfolds without end. Past these, parts are summarised.
+# Through shared parts, a small file can hold a structure that unfolds without end. Parts past these bounds are
+# summarised, since `ls` and `show` must work on a structure that `check_unfolded` refuses.
 _MAX_VISITS = 1_000_000
 _MAX_DEPTH = 64
 _SHORT_TEXT = 100  # shorter text, such as a key, may repeat freely
@@ -62,7 +63,7 @@ def values_at(path: str, tree: Any, tensors: Mapping[str, LazyTensor], metadata:
 
 
 def _leaves_at(root: Any, path: str) -> list[Any]:
-    """Of the places where the path may divide into a container and a key, the last that leads anywhere."""
+    """The leaves at a path, which is split into a container and a key at the last dot that finds any."""
     for at in reversed([-1, *(at for at, char in enumerate(path) if char == ".")]):
         parents = [root] if at < 0 else subtrees(root, path[:at])
         if found := [item for parent in parents for label, item in children(parent) or () if label == path[at + 1 :]]:

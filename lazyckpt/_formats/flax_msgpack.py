@@ -1,12 +1,13 @@
-"""What Flax's `serialization.to_bytes` writes: a tree in MessagePack, with each array in an extension type.
+"""The files of Flax's `serialization.to_bytes`: a tree in MessagePack, with each array in an extension type.
 
-It has no index, so opening hops from one array's header to the next.
+The format has no index, so opening hops from one array's header to the next.
 """
 
 import math
 import re
 from typing import Any
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError, LimitError
 from lazyckpt._base.limits import enforce
 from lazyckpt._formats.fields import Fields
@@ -50,7 +51,7 @@ def matches(probe: Probe) -> bool:
 
 
 def read_index(probe: Probe) -> Index:
-    reader = _Reader(probe)
+    reader = _MsgpackReader(probe)
     try:
         tree = reader.value(1)
     except RecursionError:
@@ -60,15 +61,14 @@ def read_index(probe: Probe) -> Index:
     return Index("flax-msgpack", name_leaves(tree, probe.limits), tree=tree)
 
 
-class _Reader:
+class _MsgpackReader:
     def __init__(self, probe: Probe) -> None:
         self.fields = Fields(probe, big_endian=True)
         self._limits = probe.limits
-        self._values = 0
+        self._budget = Budget(probe.limits)
 
     def value(self, depth: int) -> Any:
-        self._values += 1
-        enforce(self._limits, "max_index_bytes", self._values * _VALUE_BYTES, "the size of the index")
+        self._budget.hold(_VALUE_BYTES)
         kind, length = self._header()
         if kind == "plain":
             return length
@@ -124,7 +124,7 @@ class _Reader:
         return value
 
     def _array(self, depth: int) -> Record:
-        """A list of its shape, the name of its type, and its bytes."""
+        """Read an array, which is a list of its shape, the name of its type, and its bytes."""
         start = self.fields.position
         match self._header(), self.value(depth + 1), self.value(depth + 1), self._header():
             case ("list", 3), sizes, str(name), ("bytes", size):
@@ -142,7 +142,7 @@ class _Reader:
 
 
 def _joined(items: dict[Any, Any]) -> Record:
-    """An array of over 1 GiB is saved flat and in chunks. Flax writes a list as a map from "0", "1" and so on."""
+    """Join an array of over 1 GiB, which is saved flat and in chunks. Lists are maps from "0", "1" and so on."""
     try:
         sizes, chunks = ([items[key][str(n)] for n in range(len(items[key]))] for key in ("shape", "chunks"))
         shape = checked_shape(sizes)

@@ -1,4 +1,4 @@
-"""What `joblib.dump` writes: a pickle that is interrupted by the raw data of each array, and perhaps compressed."""
+"""The files of `joblib.dump`: a pickle that is interrupted by the raw data of each array, and perhaps compressed."""
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats import pickle

@@ -114,7 +114,7 @@ class Rebuilder:
 def copy_with_leaves(root: Any, kind: type[T]) -> tuple[Any, list[T]]:
     """A copy of the containers, and the leaves of a type that a `Rebuilder` of that copy will be asked about.
 
-    The copy holds still, whereas a mapping such as a `Checkpoint` makes its values anew on each look.
+    The copy's leaves keep their identity, whereas a mapping such as a `Checkpoint` makes new ones on each access.
     """
     leaves: list[T] = []
 

@@ -6,19 +6,19 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import LimitError
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.sizes import MIB
-from lazyckpt._tree.allowance import Allowance
 from lazyckpt._tree.nodes import SCALARS, breadth, children, holds_only_scalars, tensor_types
 
 #: For a structure that the caller made, and not a file.
-UNLIMITED = Limits(max_depth=None, max_tensors=None)
+_UNLIMITED = Limits(max_depth=None, max_tensors=None)
 #: A number within a name. Its length is bounded, since `int` refuses a very long one.
 DIGITS = re.compile(r"([0-9]{1,18})")
 _PLAIN = frozenset({list, tuple, set, dict})
 
-# Naming spends from an allowance, whose unit is a byte of memory or about 20 nanoseconds.
+# Naming has a budget of its own, whose unit is a byte of memory or about 20 nanoseconds.
 _FREE = 48 * MIB  # about a second, which any file may take
 _EARNED_BY_BYTE = 256  # for each byte of a file's index after the first MiB
 _EARNED_BY_ITEM = 4096  # for each item of a structure in memory, which has no such size
@@ -30,7 +30,7 @@ _COST_OF_NAME = 50  # the size of an empty string
 
 def name_leaves(
     root: Any,
-    limits: Limits = UNLIMITED,
+    limits: Limits = _UNLIMITED,
     size: int | None = None,
     leaf: type | tuple[type, ...] | None = None,
     separator: str = ".",
@@ -49,7 +49,7 @@ def name_leaves(
         try:
             return naming.run(root, every_path=True)
         except LimitError:
-            if not (naming.has_cycle and naming.allowance.is_spent):
+            if not (naming.has_cycle and naming.budget.is_spent):
                 raise
         return naming.run(root, every_path=False)
     except RecursionError:
@@ -64,9 +64,9 @@ class _Naming:
         self._max_depth = math.inf if limits.max_depth is None else limits.max_depth
 
     def run(self, root: Any, every_path: bool) -> dict[str, Any]:
-        units = _FREE + _EARNED_BY_BYTE * max(0, (self._size or 0) - MIB)
         cause = "the saved structure repeats itself so often that it cannot be listed"
-        self.allowance = Allowance(self._limits, units, cause)
+        self.budget = Budget(self._limits, free=_FREE, cause=cause)
+        self.budget.earn(_EARNED_BY_BYTE * ((self._size or 0) - MIB))
         self._every_path = every_path
         self._named: dict[str, Any] = {}
         self._clashes: dict[str, int] = {}
@@ -78,7 +78,7 @@ class _Naming:
         return self._named
 
     def _walk(self, node: Any, prefix: str, depth: int) -> None:
-        named, spend, leaf = self._named, self.allowance.spend, self._leaf
+        named, spend, leaf = self._named, self.budget.spend, self._leaf
         items: Iterable[tuple[str, Any]] | None
         if id(node) in self._with_leaves:
             items = zip(*self._with_leaves[id(node)])
@@ -92,7 +92,7 @@ class _Naming:
                 return
             count = breadth(node)  # many objects may share one state, so each pays for its own look at it
             if self._size is None:
-                self.allowance.earn(_EARNED_BY_ITEM * count)
+                self.budget.earn(_EARNED_BY_ITEM * count)
             spend(_COST_OF_ITEM * count)
             self._alive.append(node)
         if depth > self._max_depth:
@@ -136,7 +136,7 @@ class _Naming:
         ):
             return False
         width = 1 if prefix.isascii() and all(map(str.isascii, node)) else 4
-        self.allowance.spend(len(node) * (_COST_OF_NAME + width * len(prefix)) + width * sum(map(len, node)))
+        self.budget.spend(len(node) * (_COST_OF_NAME + width * len(prefix)) + width * sum(map(len, node)))
         names = dict(zip(map(prefix.__add__, node), node.values())) if prefix else node
         if self._named and not self._named.keys().isdisjoint(names):
             return False
@@ -145,7 +145,7 @@ class _Naming:
 
 
 def natural_key(name: str) -> list[Any]:
-    """For sorting names so that layer 2 comes before layer 10."""
+    """A sort key by which layer 2 comes before layer 10."""
     return [int(piece) if at % 2 else piece for at, piece in enumerate(DIGITS.split(name))]
 
 

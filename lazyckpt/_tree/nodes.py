@@ -34,7 +34,7 @@ class TensorLeaf:
 
 
 def tensor_types() -> tuple[type, ...]:
-    """A framework that has not been imported has made no tensor, so none is imported here."""
+    """The types that count as tensors. A framework that is not imported yet has made none, and is left out."""
     types: list[type] = [TensorLeaf, np.ndarray]
     for module, name in (("torch", "Tensor"), ("jax", "Array")):
         if found := getattr(sys.modules.get(module), name, None):
@@ -52,7 +52,7 @@ def is_torch_tensor(value: Any) -> bool:
 
 
 def holds_only_scalars(node: Any) -> bool:
-    """Whether it is a plain list, tuple or set that no walk need enter."""
+    """Whether the node is a plain list, tuple or set that no walk need enter."""
     return type(node) in (list, tuple, set) and SCALARS.issuperset(map(type, node))
 
 
@@ -84,7 +84,7 @@ def children(node: Any) -> Iterable[tuple[str, Any]] | None:
 
 
 def contents(node: Any) -> Iterable[Any]:
-    """All that a node holds, including what gives no name: keys, and the attributes of a dict or tensor."""
+    """The nodes within a node, including those that give no name: keys, and the attributes of a dict or tensor."""
     if isinstance(node, SEQUENCES):
         return node
     if isinstance(node, Opaque):
@@ -129,18 +129,18 @@ def named_groups(node: Opaque) -> list[Any]:
 
 
 def is_module(node: Opaque) -> bool:
-    """Whether it stands for a `torch.nn.Module`."""
+    """Whether the object stands for a `torch.nn.Module`."""
     return _is_module(_state_of(node))
 
 
 def is_wrapper_tensor(node: Any) -> bool:
-    """Whether it stands for a subclass of `torch.Tensor` that keeps its values in other tensors, as torchao's do."""
+    """Whether the node stands for a tensor subclass that keeps its values in other tensors, as torchao's do."""
     origin = node._origin if type(node) is Opaque else None
     return isinstance(origin, Origin) and origin.callee.name.startswith(_TENSOR_MAKERS)
 
 
 def labelled(mapping: Mapping[Any, Any]) -> Iterable[tuple[str, Any]]:
-    """A key that cannot be spelled, such as an optimizer's parameter, is labelled by its position."""
+    """A mapping's items with text for keys. A key with no text, such as a parameter, is labelled by its position."""
     if set(map(type, mapping)) <= {str}:
         return mapping.items()
     return ((_spelled(key) if _can_spell(key) else str(n), value) for n, (key, value) in enumerate(mapping.items()))
@@ -159,7 +159,7 @@ def _spelled(key: Any) -> str:
 
 
 def _state_of(node: Opaque) -> Any:
-    """Its state, or the dict among its arguments that takes the place of that."""
+    """An object's state, or the dict among its arguments that serves as its state."""
     if node.state is None and len(node.args) == 1 and isinstance(argument := node.args[0], dict):
         if node.name == FROZEN_DICT:
             return argument
@@ -187,7 +187,7 @@ def _has_slots(state: Any) -> bool:
 
 
 def _module_children(state: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    """What `state_dict()` would give, in its order."""
+    """A module's parameters, buffers and submodules, in the order of `state_dict()`."""
     transient = state.get("_non_persistent_buffers_set")
     for group in _MODULE_GROUPS:
         for label, item in labelled(_module_group(state[group]) or {}):

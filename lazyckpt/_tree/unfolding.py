@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import LimitError
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.sizes import MIB
-from lazyckpt._tree.allowance import Allowance
 from lazyckpt._tree.nodes import SEQUENCES, breadth, keyed_items
 from lazyckpt._tree.values import Opaque
 
@@ -29,7 +29,7 @@ _SHORT = frozenset({type(None), bool, float})
 
 
 def check_unfolded(structures: Iterable[Any], limits: Limits) -> None:
-    """Refuse them if one is far larger or deeper unfolded than it is in memory."""
+    """Raise if any of the structures is far larger or deeper unfolded than it is in memory."""
     measure = _Measure(limits)
     largest, roots = 0, measure.roots
     roots += structures
@@ -37,13 +37,14 @@ def check_unfolded(structures: Iterable[Any], limits: Limits) -> None:
         size, depth = measure.visit(roots.pop())
         enforce(limits, "max_depth", depth, "the depth of nesting")
         largest = max(largest, size)
-    measure.allowance.earn(_GROWTH * max(0, measure.folded - _ITEM * MIB))
-    measure.allowance.spend(min(largest, 2**100))
+    measure.budget.earn(_GROWTH * (measure.folded - _ITEM * MIB))
+    measure.budget.spend(min(largest, 2**100))
 
 
 class _Measure:
     def __init__(self, limits: Limits) -> None:
-        self.allowance = Allowance(limits, _FREE, "the saved structure repeats itself too often to be given as a tree")
+        cause = "the saved structure repeats itself too often to be given as a tree"
+        self.budget = Budget(limits, free=_FREE, cause=cause)
         #: An `Opaque` does not print what it holds, so each of its fields is measured by itself.
         self.roots: list[Any] = []
         self.folded = 0
@@ -53,7 +54,7 @@ class _Measure:
         self._cycles_met = 0  # how often a walk has come back to where it was
 
     def visit(self, node: Any) -> tuple[int, int]:
-        """Its printed size, and its depth."""
+        """A node's printed size, and its depth."""
         key = id(node)
         if known := self._known.get(key):
             return known
@@ -70,7 +71,7 @@ class _Measure:
         if not count:
             return _EMPTY
         if key in self._in_cycles:  # its size depends on the path to it, so each path is walked
-            self.allowance.spend(_COST_OF_PATH + _COST_OF_STEP * count)
+            self.budget.spend(_COST_OF_PATH + _COST_OF_STEP * count)
         else:
             self.folded += _ITEM * count
         size, depth, cycles_met = _ITEM * (count + 1), 0, self._cycles_met
@@ -111,7 +112,10 @@ class _Measure:
 
 
 class Unfolding:
-    """For writing a structure as text, which repeats what is shared. Stops a walk that does so out of proportion."""
+    """Stops a writer of text that repeats shared parts out of proportion.
+
+    `check_unfolded` does not cover such a writer, which enters objects and may be given the caller's own structure.
+    """
 
     def __init__(self, max_depth: int | None) -> None:
         self._max_depth = max_depth
@@ -124,7 +128,7 @@ class Unfolding:
         return id(node) not in self._path and len(self._path) != self._max_depth
 
     def count(self, node: Any) -> None:
-        """Call this for every container, key and leaf."""
+        """Pay for a container, key or leaf that is about to be written."""
         is_text = isinstance(node, str | bytes | bytearray)
         cost = len(node) // _CHARACTERS_A_VISIT if is_text else 1 + breadth(node)
         if cost and id(node) not in self._seen:

@@ -112,7 +112,7 @@ class Opaque:
 
 
 def unwrapped(item: Any) -> Any:
-    """OmegaConf keeps each value in a node. A config's own content may be `None`, `???` or an interpolation."""
+    """The value within an OmegaConf node. A config's own content may be `None`, `???` or an interpolation."""
     if type(item) is Opaque and type(item.state) is dict:
         if item.name.startswith("omegaconf.nodes."):
             return item.state.get("_val", item)

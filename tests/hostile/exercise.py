@@ -11,7 +11,8 @@ from pathlib import Path
 import lazyckpt
 
 #: Enough for every sample. A file may honestly claim more, and then costs what it claims.
-MOST_READ = 1 << 20
+MAX_READ = 1 << 20
+PACKAGE = Path(lazyckpt.__file__).parent
 # A damaged index can name a file that is not there, or a folder.
 REFUSALS = (lazyckpt.CheckpointError, FileNotFoundError, IsADirectoryError)
 
@@ -29,11 +30,11 @@ def exercise(source, thorough=True):
             with suppress(*REFUSALS):
                 tensor = checkpoint[name]
                 assert tensor.stored_nbytes >= 0 and repr(tensor)
-                if max((tensor.nbytes, tensor.stored_nbytes, *tensor.shape)) <= MOST_READ:
+                if max((tensor.nbytes, tensor.stored_nbytes, *tensor.shape)) <= MAX_READ:
                     array = tensor.numpy()
                     assert (array.shape, array.dtype) == (tensor.shape, tensor.dtype)
                     small[name] = tensor
-                if 0 not in tensor.shape and tensor.dtype.itemsize <= MOST_READ:
+                if 0 not in tensor.shape and tensor.dtype.itemsize <= MAX_READ:
                     tensor[(-1,) * tensor.ndim].numpy()
         if thorough:
             with suppress(*REFUSALS):
@@ -50,13 +51,14 @@ def exercise(source, thorough=True):
 
 
 def convert(obj, format):
-    """A writer may decline what its format cannot hold. What it does write must open."""
+    """Save and open again. A writer may decline what its format cannot hold, with an error of its own that says why."""
     try:
         with warnings.catch_warnings(action="ignore"):
             lazyckpt.save(obj, buffer := io.BytesIO(), format=format)
     except (TypeError, ValueError) as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
-        if not {"_formats", "_saving"} & set(Path(last.filename).parts) or not last.line.startswith("raise"):
+        is_deliberate = Path(last.filename).is_relative_to(PACKAGE) and last.line.startswith("raise")
+        if not (is_deliberate and str(error)):
             raise
         return
     try:

@@ -12,7 +12,7 @@ from lazyckpt._tree.values import Opaque
 
 
 def read_objects(cursor: Cursor, shape: Shape, vocabulary: Vocabulary) -> Any:
-    """What `tolist()` would give: the one object of an array with no axes, or else nested lists."""
+    """The array as `tolist()` gives it: the one object of an array with no axes, or else nested lists."""
     array = Machine(cursor, vocabulary).run()
     state = array.state if type(array) is Opaque else None
     if type(state) is not tuple or not state or type(state[-1]) is not list or len(state[-1]) != math.prod(shape):

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._base.errors import LimitError, blame
+from lazyckpt._base.budget import Budget
+from lazyckpt._base.errors import blame
 from lazyckpt._base.limits import enforce
-from lazyckpt._base.sizes import MIB
 from lazyckpt._formats import npy
 from lazyckpt._formats.containers.zip import Member
 from lazyckpt._formats.probe import Probe
@@ -31,17 +31,14 @@ def _name(member: Member) -> str:
 
 
 def read_headers(probe: Probe, members: Sequence[Member]) -> list[npy.ArrayHeader]:
-    """In two rounds of reads at most: the second is for long headers."""
+    """Read the members' npy headers in one round of reads, and a second for long headers."""
     assert probe.archive is not None
     heads = probe.archive.heads(dict.fromkeys(members, _USUAL_HEADER))
     sizes = {}
     for member in members:
         with blame(None, _name(member)):
             sizes[member] = npy.header_size(heads[member])
-    total = sum(min(size, member.decoded_size) for member, size in sizes.items())
-    enforce(probe.limits, "max_index_bytes", total, "the size of the index")
-    if total > MIB + 32 * probe.source.size:
-        raise LimitError("the arrays' headers unpack to far more than the whole file holds")
+    Budget(probe.limits, probe.source.size).parse(sum(min(size, member.decoded_size) for member, size in sizes.items()))
     heads |= probe.archive.heads({member: size for member, size in sizes.items() if size > _USUAL_HEADER})
     parser, headers = npy.HeaderParser(probe), []
     for member in members:

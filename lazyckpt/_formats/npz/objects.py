@@ -15,7 +15,7 @@ from lazyckpt._tree.values import Opaque
 
 
 class Pickles:
-    """Reads them on one budget. One that cannot be read blocks no other member."""
+    """Reads an npz's pickled members on one budget. An unreadable member blocks no other."""
 
     def __init__(self, probe: Probe) -> None:
         _, self.vocabulary = indexing.begin(probe)
@@ -23,7 +23,7 @@ class Pickles:
         self.remarks: list[str] = []
 
     def read(self, name: str, member: Member, content: Blob, header: ArrayHeader) -> tuple[Any, dict[str, Record]]:
-        """Its value in the tree, and the tensors in that. With axes and no tensor, it stays an `Opaque`."""
+        """A member's value and the tensors in it. An array with axes and no tensor stays an `Opaque`."""
         unread = Opaque("numpy.ndarray", (header.shape, "object"))
         budget = self.vocabulary.budget
         self.checksums += content.checksums()

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError, blame, require
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.threads import Lock, run_parallel
@@ -34,18 +35,18 @@ class _Value(msgspec.Struct):
     skip_deserialize: bool = False
 
 
-class _Leaf(msgspec.Struct):
+class _TreeEntry(msgspec.Struct):
     key_metadata: list[_Key]
     value_metadata: _Value
 
     @property
     def name(self) -> str:
-        """That of its array."""
+        """The name of the leaf's array."""
         return ".".join(str(each.key) for each in self.key_metadata)
 
 
 class _Tree(msgspec.Struct):
-    tree_metadata: dict[str, _Leaf]
+    tree_metadata: dict[str, _TreeEntry]
     use_ocdbt: bool | None = None
     use_zarr3: bool | None = False
     store_array_data_equal_to_fill_value: bool = False
@@ -57,7 +58,7 @@ def matches_folder(folder: Location, listing: Mapping[str, Location] | None) -> 
 
 
 def matches(probe: Probe) -> bool:
-    """The file that stands for its folder."""
+    """Whether the file is `_METADATA`, which stands for its folder."""
     return probe.source.location is not None and probe.source.location.basename == _TREE
 
 
@@ -68,13 +69,13 @@ def read_index(probe: Probe) -> Index:
 
 def read_folder(folder: Location, listing: Mapping[str, Location] | None, limits: Limits) -> Index:
     require("zarr", "orbax")
-    return _Reader(folder, limits).index()
+    return _OrbaxReader(folder, limits).index()
 
 
-class _Reader:
+class _OrbaxReader:
     def __init__(self, folder: Location, limits: Limits) -> None:
         self._limits = limits
-        self._spent = 0
+        self._budget = Budget(limits)
         self._lock = Lock()
         self._files = FolderLookup(folder)
         if (blob := self._files.find(_TREE)) is None:
@@ -83,7 +84,7 @@ class _Reader:
         self._tree: _Tree = self._json(blob, _Tree, f"{_TREE} of Orbax")
         self._arrays: ChunkLookup = self._files
         if self._tree.use_ocdbt is not False and (manifest := self._files.find(MANIFEST)):
-            self._arrays = OcdbtLookup(manifest.source, limits)
+            self._arrays = OcdbtLookup(manifest.source, self._budget)
         elif self._tree.use_ocdbt:
             raise FormatError(f"it has no {MANIFEST}; the save did not finish, or the copy is incomplete")
 
@@ -99,7 +100,7 @@ class _Reader:
             metadata["custom_metadata"] = self._tree.custom_metadata
         return Index("orbax", name_leaves(tree, self._limits), text.within_depth(metadata, self._limits), tree=tree)
 
-    def _value(self, leaf: _Leaf, strings: dict[str, Any]) -> Any:
+    def _value(self, leaf: _TreeEntry, strings: dict[str, Any]) -> Any:
         from lazyckpt._formats.zarr.chunks import array_leaf
 
         name, kind = leaf.name, leaf.value_metadata.value_type
@@ -125,15 +126,14 @@ class _Reader:
         return {} if blob is None else self._json(blob, dict[str, Any], name)
 
     def _json(self, blob: Blob, schema: Any, what: str) -> Any:
-        with self._lock:
-            self._spent += blob.size
         enforce(self._limits, "max_file_bytes", blob.size, f"the size of the {what}")
-        enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
+        with self._lock:
+            self._budget.hold(blob.size)
         return text.decode_json(bytes(blob.source.read(blob.locate(), blob.size)), schema, what)
 
 
 class _Complete:
-    """For a checkpoint that was saved with every chunk. An absent one has been lost, and is not a run of zeros."""
+    """The lookup for a checkpoint that was saved with every chunk, where an absent chunk is lost and not zeros."""
 
     def __init__(self, lookup: ChunkLookup) -> None:
         self._lookup = lookup
@@ -147,29 +147,29 @@ class _Complete:
         self._lookup.confirm(key, document)
 
 
-class _Branch(dict[Any, Any]):
+class _PartialNode(dict[Any, Any]):
     is_list = False
 
 
-def _nested(leaves: list[_Leaf], values: list[Any], limits: Limits) -> Any:
+def _nested(leaves: list[_TreeEntry], values: list[Any], limits: Limits) -> Any:
     """The tree that Orbax restores when it is given no target: dicts, and lists for every kind of sequence."""
-    top = _Branch()
+    top = _PartialNode()
     for leaf, value in zip(leaves, values):
         enforce(limits, "max_depth", len(leaf.key_metadata), "the depth of nesting")
         parent, key = top, ""
         for each in leaf.key_metadata:
-            parent = parent.setdefault(key, _Branch())
-            if not isinstance(parent, _Branch):
+            parent = parent.setdefault(key, _PartialNode())
+            if not isinstance(parent, _PartialNode):
                 break
             parent.is_list, key = each.key_type == _SEQUENCE, str(each.key)
-        if not isinstance(parent, _Branch) or key in parent:
+        if not isinstance(parent, _PartialNode) or key in parent:
             raise FormatError(f"{_TREE} has two values at {leaf.name[:200]!r}")
         parent[key] = value
     return _finished(top.get("", {}))
 
 
 def _finished(node: Any) -> Any:
-    if not isinstance(node, _Branch):
+    if not isinstance(node, _PartialNode):
         return node
     items, positions = {key: _finished(item) for key, item in node.items()}, list(map(str, range(len(node))))
     return [items[at] for at in positions] if node.is_list and items.keys() == set(positions) else items

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import CheckpointError, FormatError, blame, require
-from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.siblings import Sibling, Siblings
@@ -24,7 +24,7 @@ _ENTRY_BYTES = 128  # what an entry takes in memory, besides its key and value
 
 
 class _Range(NamedTuple):
-    """Its file is opened when it is needed, so that one which is missing blocks only its own tensors."""
+    """A byte range of a data file. The file is opened on demand, so a missing one blocks only its own tensors."""
 
     file: Sibling
     offset: int
@@ -41,28 +41,27 @@ class _Range(NamedTuple):
 class OcdbtLookup:
     """The keys of the newest version."""
 
-    def __init__(self, manifest: Source, limits: Limits) -> None:
-        self._values = dict(_Walk(manifest, limits).values())
+    def __init__(self, manifest: Source, budget: Budget) -> None:
+        self._values = dict(_BTree(manifest, budget).values())
 
     def find(self, key: str) -> Blob | None:
         value = self._values.get(key.encode(errors="surrogatepass"))
         return value.blob() if isinstance(value, _Range) else value
 
     def confirm(self, key: str, document: Blob) -> None:
-        """The table was read once, and the files that it names are pinned."""
+        """Nothing to check: the table was read once, and the files that it names are pinned."""
 
 
-class _Walk:
-    def __init__(self, manifest: Source, limits: Limits) -> None:
+class _BTree:
+    def __init__(self, manifest: Source, budget: Budget) -> None:
         self._manifest = manifest
-        self._limits = limits
-        self._siblings = Siblings(manifest, limits)
+        self._budget = budget
+        self._siblings = Siblings(manifest, budget.limits)
         self._files: dict[str, Sibling] = {}
-        self._spent = 0
 
     def values(self) -> Iterator[tuple[bytes, Blob | _Range]]:
-        """Goes down level by level. The keys in a node lack the prefix that its parents give."""
-        self._spend(self._manifest.size)
+        """All keys and values, level by level. The keys in a node lack the prefix that its parents give."""
+        self._budget.hold(self._manifest.size)
         versions = _decode(Blob(self._manifest, 0, self._manifest.size), None).get("versions")
         if not versions or "location" not in versions[-1]["root"]:
             return
@@ -73,13 +72,13 @@ class _Walk:
                 if place in seen:
                     raise FormatError("the OCDBT database leads to one of its nodes twice")
                 seen.add(place)
-                self._spend(place.size)
+                self._budget.hold(place.size)
             nodes = run_parallel(lambda pair: _decode(pair[0].blob(), pair[1]), places, CONCURRENT_FILES)
             below = []
             for (prefix, _), node in zip(level, nodes):
                 for entry in node["entries"]:
                     key, inline = prefix + entry["key"], entry.get("inline_value", b"")
-                    self._spend(_ENTRY_BYTES + len(key) + len(inline))
+                    self._budget.hold(_ENTRY_BYTES + len(key) + len(inline))
                     if node["height"]:
                         below.append((prefix + entry["subtree_common_prefix"], entry["location"]))
                     elif "indirect_value" in entry:
@@ -93,10 +92,6 @@ class _Walk:
         if (path := unquote(base + relative)) not in self._files:
             self._files[path] = self._siblings.find(path)
         return _Range(self._files[path], int(offset), int(size))
-
-    def _spend(self, size: int) -> None:
-        self._spent += size
-        enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
 
 
 @functools.cache

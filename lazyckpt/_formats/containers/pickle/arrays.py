@@ -10,7 +10,7 @@ import numpy as np
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.cursor import Cursor
-from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, bytes_of, only
+from lazyckpt._formats.containers.pickle.standard import CallContext, Constructor, bytes_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.records import Blob, Record, c_strides, checked_shape, strided
 from lazyckpt._storage.streams.latin1 import Latin1Text
@@ -72,16 +72,16 @@ def _name(stack: list[Any]) -> str | None:
     return stack[-1].name if stack and type(stack[-1]) is Opaque else None
 
 
-def _encode(reader: Reader, text: Any, encoding: Any = None) -> Any:
+def _encode(context: CallContext, text: Any, encoding: Any = None) -> Any:
     if type(text) is Skipped and text.is_text:
         if encoding != "latin1":
             raise FormatError("a numpy array's data is in an encoding other than Latin-1")
         return text
-    return bytes_of(reader, text, encoding)
+    return bytes_of(context, text, encoding)
 
 
-def _finish_dtype(reader: Reader, made: Opaque) -> np.dtype:
-    """Made from a description, since `dtype.__setstate__` trusts its input."""
+def _finish_dtype(context: CallContext, made: Opaque) -> np.dtype:
+    """Build a dtype from its description, since `dtype.__setstate__` trusts its input."""
     code = made.args[0]
     _, order, subarray, names, fields, itemsize = made.state[:6]
     only(str, code, order)
@@ -91,34 +91,34 @@ def _finish_dtype(reader: Reader, made: Opaque) -> np.dtype:
         only(np.dtype, subarray[0])
         dtype = np.dtype((subarray[0], checked_shape(subarray[1])))
     elif names is not None:
-        reader.budget.spend(prices.FIELD * len(names))
+        context.budget.spend(prices.ENTRY * len(names))
         formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
         only(np.dtype, *formats)
         only(str, *names)
-        reader.budget.spend(sum(map(len, names)) // prices.SCANNED_BYTES_PER_UNIT)
+        context.budget.spend(sum(map(len, names)) // prices.SCANNED_BYTES_PER_UNIT)
         dtype = np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": itemsize})
     elif code[0] in "mM":
         unit, count = made.state[8][1][:2]
         only(int, count)
-        unit = bytes_of(reader, unit).decode()
+        unit = bytes_of(context, unit).decode()
         if not 0 < count < 2**31 or not re.fullmatch("[a-zA-Z]{1,7}", unit):  # numpy would divide by zero
             raise ValueError
         dtype = np.dtype(order + code + ("" if unit == "generic" else f"[{count}{unit}]"))
     else:
         dtype = np.dtype(order + code)
-    _check_unfolded(reader, dtype, 0)
+    _check_unfolded(context, dtype, 0)
     return dtype
 
 
-def _check_unfolded(reader: Reader, dtype: np.dtype, depth: int) -> None:
-    """Fields that share a type unfold exponentially when it is hashed or printed."""
-    reader.budget.spend(prices.DTYPE + sum(map(len, dtype.names or ())) // prices.SCANNED_BYTES_PER_UNIT)
+def _check_unfolded(context: CallContext, dtype: np.dtype, depth: int) -> None:
+    """Pay for every path through a dtype: fields that share a type make hashing and printing exponential."""
+    context.budget.spend(prices.RECORD + sum(map(len, dtype.names or ())) // prices.SCANNED_BYTES_PER_UNIT)
     if depth > 16 or dtype.hasobject or len(dtype.names or ()) > _MAX_FIELDS:
         raise ValueError
     if dtype.subdtype:
-        _check_unfolded(reader, dtype.base, depth + 1)
+        _check_unfolded(context, dtype.base, depth + 1)
     for name in dtype.names or ():
-        _check_unfolded(reader, dtype[name], depth + 1)
+        _check_unfolded(context, dtype[name], depth + 1)
 
 
 def element_type(dtype: Any) -> DType:
@@ -132,16 +132,16 @@ def element_type(dtype: Any) -> DType:
     return from_numpy(dtype)
 
 
-def array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Record:
+def array(context: CallContext, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Record:
     element = element_type(dtype)
     shape = checked_shape(shape, element.itemsize)
-    reader.budget.spend(prices.RECORD + prices.AXIS * len(shape))
+    context.budget.spend(prices.RECORD + prices.ENTRY * len(shape))
     if not element.in_torch:  # the name of a structured type lists all its fields
-        reader.budget.spend(len(element.name))
+        context.budget.spend(len(element.name))
     only(Skipped | bytes | bytearray | str, data)
     size = math.prod(shape) * element.itemsize
     if not isinstance(data, Skipped):
-        blob = reader.hold(bytes_of(reader, data) if isinstance(data, str) else data)
+        blob = context.hold(bytes_of(context, data) if isinstance(data, str) else data)
     else:
         assert data.blob is not None
         blob = data.blob
@@ -159,34 +159,34 @@ def array(reader: Reader, data: Any, dtype: Any, shape: Any, order: Any, axes: A
     return record
 
 
-def _finish_array(reader: Reader, made: Opaque) -> Record:
+def _finish_array(context: CallContext, made: Opaque) -> Record:
     only(tuple, made.state)
     *_, shape, dtype, fortran, data = made.state[:5]
-    return array(reader, data, dtype, shape, "F" if fortran else "C")
+    return array(context, data, dtype, shape, "F" if fortran else "C")
 
 
-def _reconstruct(reader: Reader, cls: Any, shape: Any, code: Any) -> Opaque:
+def _reconstruct(context: CallContext, cls: Any, shape: Any, code: Any) -> Opaque:
     only(Opaque, cls)
     return Opaque(cls.name, ())
 
 
-def _rebuilt(reader: Reader, function: Any, args: Any, state: Any, extra: Any = None) -> Any:
-    """JAX and dill pass what numpy's own `__reduce__` gave to a function of theirs."""
-    made = reader.call(function, args)
+def _rebuilt(context: CallContext, function: Any, args: Any, state: Any, extra: Any = None) -> Any:
+    """An array of JAX or dill, which pass the result of numpy's `__reduce__` to a function of their own."""
+    made = context.call(function, args)
     only(Opaque, made)
     made.state = state
     try:
-        return _finish_array(reader, made)
+        return _finish_array(context, made)
     except (TypeError, ValueError, LookupError):  # an array of objects
         return made
 
 
-def _scalar(reader: Reader, dtype: Any, data: Any) -> Any:
+def _scalar(context: CallContext, dtype: Any, data: Any) -> Any:
     only(np.dtype, dtype)
     if dtype.kind in "SU" and not dtype.itemsize:
         return dtype.type()
-    data = bytes_of(reader, data)
-    reader.budget.spend(len(data) // prices.COPIED_BYTES_PER_UNIT)
+    data = bytes_of(context, data)
+    context.budget.spend(len(data) // prices.COPIED_BYTES_PER_UNIT)
     if dtype.kind == "U":  # numpy does not check its code points
         return np.str_(data.decode("utf-32-be" if dtype.str[0] == ">" else "utf-32-le"))
     if len(data) != dtype.itemsize or dtype.subdtype:
@@ -202,7 +202,7 @@ CONSTRUCTORS: dict[str, Constructor] = {
     **dict.fromkeys(REBUILDERS, _rebuilt),
 }
 #: Types that become a value once their state has come.
-BUILDERS: dict[str, Callable[[Reader, Opaque], Any]] = {
+BUILDERS: dict[str, Callable[[CallContext, Opaque], Any]] = {
     "numpy.dtype": _finish_dtype,
     **dict.fromkeys(_ARRAY_TYPES, _finish_array),
 }

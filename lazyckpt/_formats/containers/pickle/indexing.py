@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.limits import enforce
 from lazyckpt._formats.containers.pickle import legacy
-from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.containers.zip import Member
@@ -51,7 +51,7 @@ def leftover(cursor: Cursor) -> tuple[str, ...]:
 
 
 def system_of(info: Any) -> dict[str, Any]:
-    """What old versions of torch noted of the writer's machine, if it is the plain data that they wrote."""
+    """The description of the writer's machine in old torch files, less anything that is not plain data."""
 
     def plain(items: Any) -> dict[str, Any]:
         pairs = items.items() if type(items) is dict and len(items) < 16 else ()

@@ -25,7 +25,7 @@ def _read_array(wrapper: Opaque, cursor: Cursor, vocabulary: Vocabulary) -> Any:
     except (TypeError, ValueError, LookupError):
         if cursor.read(cursor.position, 1) != b"\x80":
             raise FormatError("joblib saved an array of a type that is not known, so its end cannot be found") from None
-        vocabulary.budget.spend(prices.EMBEDDED_FILE)
+        vocabulary.budget.spend(prices.FILE)
         return Machine(cursor, vocabulary).run()  # an array of objects is a pickle of its own
     if state.get("numpy_array_alignment_bytes") is not None:  # since joblib 1.2
         cursor.take(cursor.take(1)[0])

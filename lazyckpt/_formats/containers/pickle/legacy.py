@@ -85,8 +85,8 @@ def load(cursor: Cursor, vocabulary: Vocabulary) -> tuple[Any, Any]:
 
 
 def load_embedded(vocabulary: Vocabulary, data: Any) -> Any:
-    """A storage under plain pickle is a whole file of the legacy format."""
-    vocabulary.budget.spend(prices.EMBEDDED_FILE)
+    """Read a storage that plain pickle wrote, which is a whole file of the legacy format."""
+    vocabulary.budget.spend(prices.FILE)
     if type(data) is Skipped and data.blob and not data.is_text:
         blob, head = data.blob, data.head
     else:

@@ -1,6 +1,6 @@
 """A pickle machine for protocols 0 to 5 that imports nothing and calls nothing.
 
-It knows the opcodes and the plain containers. What a name, a call or a state means is for the vocabulary.
+The machine knows the opcodes and the plain containers. The vocabulary gives meaning to names, calls and states.
 Python's own unpicklers cannot be made safe from outside: they have no hook for memo writes, hashing or BUILD.
 """
 
@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 from lazyckpt._base.errors import CheckpointError, FormatError, LimitError
 from lazyckpt._formats.containers.pickle import arrays, prices
-from lazyckpt._formats.containers.pickle.budget import SALT
 from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._formats.containers.pickle.filling import SALT
 from lazyckpt._formats.containers.pickle.shortcut import Execute
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.text import text_or_bytes
@@ -120,7 +120,7 @@ class Machine:
         return self._execute(self._data, self._shortcut.triggers if self._shortcut else frozenset())
 
     def _execute_part(self, opcodes: bytes) -> tuple[Any, int, bool]:
-        """Their value, how many memo slots they filled, and whether all of those were new."""
+        """Run the opcodes. Returns their value, how many memo slots they filled, and whether all of those were new."""
         puts, slots = self.puts, len(self.memo)
         value = self._execute(opcodes + b".")
         filled = self.puts - puts
@@ -261,7 +261,7 @@ class Machine:
                 cursor.reach(min(base + pos, cursor.end))
             # A writer puts each object that it makes in the memo, so the two are paid for as one.
             not_kept = max(0, made - kept)
-            vocabulary.budget.spend(prices.OPCODE * steps + prices.MEMO_SLOT * kept + prices.OBJECT * not_kept)
+            vocabulary.budget.spend(prices.STEP * steps + prices.ENTRY * kept + prices.OBJECT * not_kept)
         if cursor:
             cursor.position = base + pos
         return result
@@ -276,9 +276,9 @@ class Machine:
         return True
 
     def _close_mark(self, op: int, items: list[Any], stack: list[Any], data: bytes, pos: int) -> int:
-        """The opcodes that take all the items above the last mark."""
+        """Run an opcode that takes all the items above the last mark."""
         vocabulary = self.vocabulary
-        vocabulary.budget.spend(prices.MARK)
+        vocabulary.budget.spend(prices.ENTRY)
         if op == ord("e"):  # APPENDS
             self._extend(stack[-1], items)
         elif op == ord("u"):  # SETITEMS
@@ -286,9 +286,9 @@ class Machine:
         elif op == 0x90:  # ADDITEMS
             if type(stack[-1]) is not set:
                 raise TypeError("items are added to something that is not a set")
-            vocabulary.budget.fill(stack[-1], items)
+            vocabulary.filler.fill(stack[-1], items)
         elif op == 0x91:  # FROZENSET
-            stack.append(vocabulary.budget.set_of(items, frozenset))
+            stack.append(vocabulary.filler.set_of(items, frozenset))
         elif op == ord("l"):  # LIST
             stack.append(items)
         elif op == ord("d"):  # DICT
@@ -303,7 +303,7 @@ class Machine:
 
     def _other(self, op: int, stack: list[Any], data: bytes, pos: int) -> int:
         vocabulary = self.vocabulary
-        vocabulary.budget.spend(prices.RARE_OPCODE)
+        vocabulary.budget.spend(prices.STEP)
         if op == ord("s"):  # SETITEM
             value, key = stack.pop(), stack.pop()
             self._set_items(stack[-1], [key, value])
@@ -329,7 +329,7 @@ class Machine:
             line, pos = _line(data, pos)
             stack.append(self._persistent(line.decode("ascii")))
         elif op == 0x8F:  # EMPTY_SET
-            stack.append(vocabulary.budget.set_of([], set))
+            stack.append(vocabulary.filler.set_of([], set))
         elif op == ord("0"):  # POP
             vocabulary.discard(stack.pop())
         elif op == ord("2"):  # DUP
@@ -356,7 +356,7 @@ class Machine:
         return self.vocabulary.resolve(module.decode(), name.decode()), pos
 
     def _persistent(self, identity: Any) -> Any:
-        self.vocabulary.budget.spend(prices.LOOKUP)
+        self.vocabulary.budget.spend(prices.CALL)
         if self._load_persistent is None:
             return Opaque("persistent_id", (identity,))
         return self._load_persistent(identity)
@@ -366,13 +366,13 @@ class Machine:
             target = target.dictitems
         if not isinstance(target, dict) or len(items) % 2:
             raise TypeError("items are set on something that is not a dict")
-        self.vocabulary.budget.fill(target, items[::2], items[1::2])
+        self.vocabulary.filler.fill(target, items[::2], items[1::2])
 
     def _extend(self, target: Any, items: list[Any]) -> None:
         if type(target) is Opaque:
             target = target.listitems
         if type(target) is deque:
-            self.vocabulary.budget.nest(target, items)
+            self.vocabulary.filler.nest(target, items)
         elif type(target) is not list:
             raise TypeError("items are appended to something that is not a list")
         target.extend(items)

@@ -62,7 +62,7 @@ def _long_arguments(data: bytes, opcode: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Shortcut:
-    #: It takes over from the general loop when one of these is fetched from the memo.
+    #: The shortcut takes over from the general loop when one of these is fetched from the memo.
     triggers = frozenset(f"torch._utils._rebuild_{name}" for name in ("tensor_v2", "tensor_v3", "parameter"))
 
     def __init__(self, data: bytes, blob_of: Callable[[bytes], Blob]) -> None:
@@ -73,7 +73,7 @@ class Shortcut:
         self._kinds: dict[Any, tuple[Any, ...]] = {}
 
     def forget(self) -> None:
-        """A memo slot was given a new value, so the same opcodes may now mean something else."""
+        """Drop the known runs: a memo slot was overwritten, so the same opcodes may mean something else."""
         self._kinds.clear()
 
     @cached_property
@@ -136,7 +136,7 @@ class Shortcut:
         """Push the first tensor of its kind, and note the result. Gives how many memo slots it filled."""
         made, filled, all_new = execute(found[0])
         stack.append(made)
-        # It will come out the same next time unless it overwrote a slot, or fetched something mutable.
+        # The tensor will come out the same next time unless it overwrote a slot, or fetched something mutable.
         is_plain = type(made) is Record and made.blob and made.attributes is None
         if is_plain and all_new and (found["dtype"] is None or type(execute(found["dtype"])[0]) is TorchValue):
             where = made.dtype, made.shape, made.blob, made.offset, made.strides

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices
-from lazyckpt._formats.containers.pickle.standard import Constructor, Reader, items_of, only
+from lazyckpt._formats.containers.pickle.standard import CallContext, Constructor, items_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32, DType
 from lazyckpt._index.encodings.basic import Cast, Meta, PackedBits, Quantized, SignBits
 from lazyckpt._index.encodings.sparse import COMPRESSED_LAYOUTS, Sparse
@@ -60,7 +60,7 @@ _LAYOUTS = ("strided", "sparse_coo", *COMPRESSED_LAYOUTS, "_mkldnn", "jagged")
 
 
 class Storage(Record):
-    """A storage is a flat tensor, which also remembers what a tensor over it needs to know."""
+    """A flat tensor, with the element type and byte order that tensors over it inherit."""
 
     element: str = ""
     big_endian: bool = False
@@ -93,7 +93,7 @@ def _dtype(name: Any) -> DType:
 
 
 def _tensor(
-    reader: Reader,
+    context: CallContext,
     data: Any,
     offset: Any,
     shape: Any,
@@ -111,47 +111,47 @@ def _tensor(
     return record
 
 
-def _tensor_v1(reader: Reader, data: Any, offset: Any, shape: Any, strides: Any) -> Record:
-    """Before torch 0.4 there were no scalars, and a tensor with no axes was an empty one."""
+def _tensor_v1(context: CallContext, data: Any, offset: Any, shape: Any, strides: Any) -> Record:
+    """A tensor from before torch 0.4, when a tensor with no axes was empty and not a scalar."""
     if shape == () and isinstance(data, Storage) and not data.nbytes:
         shape, strides = (0,), None
-    return _tensor(reader, data, offset, shape, strides)
+    return _tensor(context, data, offset, shape, strides)
 
 
-def empty(reader: Reader, cls: Any) -> Record:
+def empty(context: CallContext, cls: Any) -> Record:
     """A tensor of a class such as `torch.FloatTensor` that has no storage."""
     name = cls.name.replace("Tensor", "Storage") if type(cls) is Opaque else ""
-    return strided(storage_dtype(Opaque(name)), (0,), Blob(reader.source, 0, 0))
+    return strided(storage_dtype(Opaque(name)), (0,), Blob(context.source, 0, 0))
 
 
-def _finish_tensor(reader: Reader, made: Opaque) -> Record:
+def _finish_tensor(context: CallContext, made: Opaque) -> Record:
     only(tuple, made.state)
     data, offset, shape, strides = made.state
-    return empty(reader, made) if data is None else _tensor_v1(reader, data, offset, shape, strides)
+    return empty(context, made) if data is None else _tensor_v1(context, data, offset, shape, strides)
 
 
-def _variable(reader: Reader, data: Any) -> Record:
+def _variable(context: CallContext, data: Any) -> Record:
     only(Record, data)
     return replace(data)
 
 
-def _finish_variable(kind: Any, reader: Reader, made: Opaque) -> Record:
+def _finish_variable(kind: Any, context: CallContext, made: Opaque) -> Record:
     data, grad, _, requires_grad, _ = made.state
     only(Record, data)
     attributes = None if grad is None else {"grad": grad}
     return replace(data, kind=kind, requires_grad=bool(requires_grad), attributes=attributes)
 
 
-def _attributes(reader: Reader, state: Any) -> Any:
-    """Never a record itself: a chain of those would be freed by recursion, and overflow the C stack."""
+def _attributes(context: CallContext, state: Any) -> Any:
+    """A tensor's attributes. Never a bare record: a chain of records would overflow the C stack when freed."""
     for part in state[:2] if type(state) is tuple else (state,):
         if isinstance(part, dict):  # one state may be given to many tensors, and each torch tensor gets a copy
-            reader.budget.spend(prices.ATTRIBUTE * len(part))
+            context.budget.spend(prices.ENTRY * len(part))
     return (state,) if isinstance(state, Record) else state or None
 
 
 def _tensor_v3(
-    reader: Reader,
+    context: CallContext,
     data: Any,
     offset: Any,
     shape: Any,
@@ -162,37 +162,37 @@ def _tensor_v3(
     bits: Any = None,
 ) -> Record:
     element = _dtype(dtype).big_endian if data.big_endian else _dtype(dtype)
-    return _tensor(reader, replace(data, dtype=element), offset, shape, strides, requires_grad, hooks, bits)
+    return _tensor(context, replace(data, dtype=element), offset, shape, strides, requires_grad, hooks, bits)
 
 
-def _parameter(reader: Reader, data: Any, requires_grad: Any = True, hooks: Any = None, state: Any = None) -> Any:
+def _parameter(context: CallContext, data: Any, requires_grad: Any = True, hooks: Any = None, state: Any = None) -> Any:
     if type(data) is Opaque:  # a wrapper subclass
         return data if state is None else Opaque("torch.nn.Parameter", (data,), state)
     only(Record, data)
-    attributes = _attributes(reader, state) or data.attributes
+    attributes = _attributes(context, state) or data.attributes
     return replace(data, kind="parameter", requires_grad=bool(requires_grad), attributes=attributes)
 
 
-def _from_type_v2(reader: Reader, rebuild: Any, cls: Any, args: Any, state: Any) -> Any:
+def _from_type_v2(context: CallContext, rebuild: Any, cls: Any, args: Any, state: Any) -> Any:
     """A subclass, or a tensor with attributes."""
-    made = reader.call(rebuild, args)
+    made = context.call(rebuild, args)
     if type(made) is Opaque:
         made.state = state
     else:
         only(Record, made)
-        made.attributes = _attributes(reader, state)
+        made.attributes = _attributes(context, state)
         if type(cls) is Opaque and cls.name not in ("torch.Tensor", "torch._tensor.Tensor"):
             made.subclass = cls.name
     return made
 
 
-def _wrapper_subclass(reader: Reader, cls: Any, *description: Any) -> Opaque:
-    """What it computes is up to its class. The tensors that it wraps are in its state."""
+def _wrapper_subclass(context: CallContext, cls: Any, *description: Any) -> Opaque:
+    """An `Opaque`, since only the class can compute its values. The wrapped tensors are in its state."""
     only(Opaque, cls)
     return Opaque(cls.name, description)
 
 
-def _device_tensor(reader: Reader, data: Any, dtype: Any, device: Any, requires_grad: Any) -> Record:
+def _device_tensor(context: CallContext, data: Any, dtype: Any, device: Any, requires_grad: Any) -> Record:
     only(Record, data)
     only(str, device)
     target = _dtype(dtype)
@@ -203,14 +203,14 @@ def _device_tensor(reader: Reader, data: Any, dtype: Any, device: Any, requires_
     return replace(data, kind="tensor", device=str.__str__(device), requires_grad=bool(requires_grad))
 
 
-def _meta(reader: Reader, dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Record:
+def _meta(context: CallContext, dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Record:
     element = FLOAT32 if type(dtype) is TorchValue and dtype in _QUANTIZED else _dtype(dtype)
-    nothing = Meta(byte_record(Blob(reader.source, 0, 0), 0, 0))
+    nothing = Meta(byte_record(Blob(context.source, 0, 0), 0, 0))
     shape = checked_shape(shape, element.itemsize)
     return Record(element, shape, device="meta", requires_grad=bool(requires_grad), encoding=nothing)
 
 
-def _sparse(reader: Reader, layout: Any, data: Any, *rest: Any) -> Record:
+def _sparse(context: CallContext, layout: Any, data: Any, *rest: Any) -> Record:
     if type(layout) is int:  # TorchScript's form: the size, requires_grad, the parts, and hooks
         layout, count = {1: ("sparse_coo", 2), 2: ("sparse_csr", 3)}[layout]
         data = (*rest[1 : 1 + count], data)
@@ -228,18 +228,18 @@ def _sparse(reader: Reader, layout: Any, data: Any, *rest: Any) -> Record:
     return Record(values.dtype.native, shape, device=values.device, encoding=encoding)
 
 
-def _numbers(reader: Reader, values: Any, dtype: str) -> Record:
+def _numbers(context: CallContext, values: Any, dtype: str) -> Record:
     """Scales or zero points, which may be in the pickle itself."""
     if isinstance(values, Record):
         return values
-    only(int | float, *(items_of(reader, values) if type(values) is list else [values]))
+    only(int | float, *(items_of(context, values) if type(values) is list else [values]))
     array = np.array(values, DTYPES[dtype].stored)
-    reader.budget.spend(prices.RECORD)
-    return Record(DTYPES[dtype], array.shape, reader.hold(array.tobytes()))
+    context.budget.spend(prices.RECORD)
+    return Record(DTYPES[dtype], array.shape, context.hold(array.tobytes()))
 
 
 def _quantized(
-    reader: Reader, data: Any, offset: Any, shape: Any, strides: Any, scheme: Any, requires_grad: Any, hooks: Any
+    context: CallContext, data: Any, offset: Any, shape: Any, strides: Any, scheme: Any, requires_grad: Any, hooks: Any
 ) -> Record:
     only(Storage, data)
     bits = _QUANTIZED[data.element][1]
@@ -256,21 +256,21 @@ def _quantized(
     if name not in _SCHEMES or type(axis) not in (int, type(None)):
         raise ValueError
     wide = name != "per_channel_affine_float_qparams"
-    scales = _numbers(reader, scales, "float64" if wide else "float32")
-    zeros = _numbers(reader, zeros, "int64" if wide else "float32")
+    scales = _numbers(context, scales, "float64" if wide else "float32")
+    zeros = _numbers(context, zeros, "int64" if wide else "float32")
     encoding = Quantized(codes, data.element, scales, zeros, axis)
     return Record(FLOAT32, checked_shape(codes.shape, 4), device=data.device, encoding=encoding)
 
 
-def set_state(reader: Reader, record: Record, state: Any) -> None:
+def set_state(context: CallContext, record: Record, state: Any) -> None:
     """`Tensor.__setstate__`, as old parameters and variables use it."""
     if type(state) is tuple and len(state) == 3:
         record.requires_grad = bool(state[0])
     else:
-        record.attributes = _attributes(reader, state)
+        record.attributes = _attributes(context, state)
 
 
-def _device(reader: Reader, kind: Any, number: Any = None) -> TorchDevice:
+def _device(context: CallContext, kind: Any, number: Any = None) -> TorchDevice:
     only(str, kind)
     only(int | None, number)
     name = kind[:32] if number is None else f"{kind[:32]}:{number}"
@@ -279,8 +279,8 @@ def _device(reader: Reader, kind: Any, number: Any = None) -> TorchDevice:
     return TorchDevice(name)
 
 
-def _size(reader: Reader, sizes: Any) -> TorchSize:
-    if not all(type(size) is int and -(2**63) <= size < 2**63 for size in items_of(reader, sizes)):
+def _size(context: CallContext, sizes: Any) -> TorchSize:
+    if not all(type(size) is int and -(2**63) <= size < 2**63 for size in items_of(context, sizes)):
         raise ValueError
     return TorchSize(sizes)
 
@@ -290,16 +290,16 @@ CONSTANTS = {f"torch.{name}": TorchValue(name) for name in (*DTYPES, *_QUANTIZED
 DATA_TYPES: dict[str, Constructor] = {
     "torch.Size": _size,
     "torch.device": _device,
-    "torch.serialization._get_layout": lambda reader, name: CONSTANTS[name if type(name) is str else ""],
+    "torch.serialization._get_layout": lambda context, name: CONSTANTS[name if type(name) is str else ""],
     "torch.nn.parameter.Parameter": _parameter,
     "torch.autograd.variable.Variable": _variable,
     # TorchScript's pickler wraps its containers in calls that only tag their type.
-    **{f"torch.jit._pickle.build_{kind}list": lambda reader, items: items for kind in _TAGGED_LISTS},
-    "torch.jit._pickle.restore_type_tag": lambda reader, value, tag: value,
+    **{f"torch.jit._pickle.build_{kind}list": lambda context, items: items for kind in _TAGGED_LISTS},
+    "torch.jit._pickle.restore_type_tag": lambda context, value, tag: value,
 }
 
 #: The forms of torch 0.1, which become a tensor once their state has come.
-BUILDERS: dict[str, Callable[[Reader, Opaque], Any]] = {
+BUILDERS: dict[str, Callable[[CallContext, Opaque], Any]] = {
     "torch.nn.parameter.Parameter": partial(_finish_variable, "parameter"),
     "torch.autograd.variable.Variable": partial(_finish_variable, "tensor"),
     **{

@@ -1,4 +1,4 @@
-"""What the names, calls and states in a pickle mean. Whatever is not known becomes an `Opaque`."""
+"""The meaning of the names, calls and states in a pickle. Anything unknown becomes an `Opaque`."""
 
 import argparse
 import copy
@@ -6,9 +6,10 @@ from collections import OrderedDict
 from types import SimpleNamespace
 from typing import Any
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import CheckpointError, FormatError
 from lazyckpt._formats.containers.pickle import arrays, prices, standard, tensors
-from lazyckpt._formats.containers.pickle.budget import Budget
+from lazyckpt._formats.containers.pickle.filling import ContainerFiller
 from lazyckpt._index.records import Blob, Record
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.source import Source
@@ -40,6 +41,7 @@ class Vocabulary:
         """`load_embedded` reads a storage that is a file within the pickle. `indexing.new_vocabulary` supplies it."""
         self.source = source
         self.budget = budget
+        self.filler = ContainerFiller(budget)
         #: Whether the writer was TorchScript's pickler, which is C++ and departs from Python's in two ways.
         self.is_torchscript = False
         self._tensor_types = {**tensors.CONSTRUCTORS, "torch.storage._load_from_bytes": load_embedded}
@@ -51,13 +53,13 @@ class Vocabulary:
         self._uncounted = OpenState()
 
     def hold(self, data: bytes | bytearray) -> Blob:
-        """Bytes that came with the pickle. They are counted already, so they get counters of their own."""
+        """A blob of bytes that came with the pickle. Reading it does not count in the statistics a second time."""
         return Blob(BufferSource(data, self._uncounted, self.source.name), 0, len(data))
 
     def resolve(self, module: Any, name: Any) -> Any:
         if type(module) is not str or type(name) is not str:
             raise TypeError("a global's name is not text")
-        self.budget.spend(prices.GLOBAL + (len(module) + len(name)) // prices.COPIED_BYTES_PER_UNIT)
+        self.budget.spend(prices.CALL + (len(module) + len(name)) // prices.COPIED_BYTES_PER_UNIT)
         self.globals[f"{module}.{name}"] = None
         dotted = f"{_RENAMED_MODULES.get(module, module)}.{name}"
         if constant := tensors.CONSTANTS.get(dotted):
@@ -67,7 +69,7 @@ class Vocabulary:
         return made
 
     def call(self, callee: Any, args: Any, kwargs: Any = None, is_new: bool = False) -> Any:
-        """What a call gives. `is_new` says that it is of the class's `__new__`."""
+        """The result of a call. `is_new` marks a call of the class's `__new__`."""
         made = self._interpret(callee, args, kwargs)
         if type(made) is not Opaque or not made._called or self.is_torchscript:
             return made
@@ -79,18 +81,18 @@ class Vocabulary:
         return made
 
     def _origin(self, callee: Opaque, is_new: bool, args: Any, state: Any) -> Origin:
-        """The objects of one class share theirs, unless it holds something of their own."""
+        """Objects of one class share an `Origin`, unless they have arguments or state to keep in it."""
         is_shared = args is None and state is None
         if is_shared and (known := self._origins.get((callee, is_new))):
             return known
-        self.budget.spend(prices.ORIGIN + (prices.MEMO_SLOT if is_shared else 0))
+        self.budget.spend(prices.ENTRY + (prices.ENTRY if is_shared else 0))
         origin = Origin(callee, is_new, args, state)
         if is_shared:
             self._origins[callee, is_new] = origin
         return origin
 
     def discard(self, value: Any) -> None:
-        """A call whose result is not used was made to change its first argument, and the tree does not show how."""
+        """Mark the first argument of an unused call as unwritable: the call changed it in a way that is not known."""
         if type(value) is Opaque and value.args and type(value.args[0]) is Opaque:
             value.args[0]._origin = None
 
@@ -99,7 +101,7 @@ class Vocabulary:
             args = (args,)
         if type(callee) is not Opaque or not isinstance(args, tuple) or not isinstance(kwargs, dict | None):
             raise TypeError("a call is not of a class or function with arguments")
-        self.budget.spend(prices.CALL + len(args))
+        self.budget.spend(prices.OBJECT + len(args))
         if callee._called:  # such as a method that was looked up with getattr
             return Opaque("operator.call", (callee, *args) if len(args) < 64 else (callee, args))
         match args if callee.name == "dill._dill._load_type" else None:
@@ -109,7 +111,7 @@ class Vocabulary:
             try:
                 made = rebuild(self, *args)
                 is_record = isinstance(made, Record)
-                self.budget.spend(prices.RECORD + prices.AXIS * len(made.shape) if is_record else prices.OBJECT)
+                self.budget.spend(prices.RECORD + prices.ENTRY * len(made.shape) if is_record else prices.OBJECT)
                 return made
             except CheckpointError:
                 raise
@@ -132,7 +134,7 @@ class Vocabulary:
         if type(target) is Opaque:
             target.state = state
             if target._called and (finish := _BUILDERS.get(target.name)):
-                self.budget.spend(prices.BUILD)
+                self.budget.spend(prices.CALL)
                 try:
                     self.built[target] = value = finish(self, target)
                     return value

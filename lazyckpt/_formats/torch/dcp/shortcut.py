@@ -10,7 +10,7 @@ from bisect import bisect_left
 from functools import cache, cached_property
 from typing import Any
 
-from lazyckpt._formats.containers.pickle.budget import SALT
+from lazyckpt._formats.containers.pickle.filling import SALT
 from lazyckpt._formats.containers.pickle.shortcut import Execute, fetched_slots
 from lazyckpt._tree.values import Opaque, TorchSize
 
@@ -41,7 +41,7 @@ class PieceShortcut:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        #: The machine's, which its caller must put here.
+        #: The machine's memo, which the caller must set.
         self.memo: dict[int, Any] = {}
         #: By their opcodes: the names of classes; and each field's name, its value, and what it adds to the memo.
         self._classes: dict[bytes, str] = {}
@@ -82,7 +82,7 @@ class PieceShortcut:
         return start, puts
 
     def _get(self, opcodes: bytes) -> tuple[Any, bytes]:
-        """What the first opcode fetches from the memo, and the rest."""
+        """The value that the first opcode fetches from the memo, and the remaining opcodes."""
         end = 2 if opcodes[0] == ord("h") else 5
         return self.memo.get(int.from_bytes(opcodes[1:end], "little") + SALT), opcodes[end:]
 
