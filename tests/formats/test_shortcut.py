@@ -10,6 +10,7 @@ import torch
 
 import lazyckpt
 from lazyckpt._base.tuning import tuning
+from lazyckpt._checkpoint.checkpoint import table_of
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.records import Record
 from tests.reference import rezip
@@ -70,7 +71,7 @@ def parse(data, monkeypatch, with_shortcut):
             checkpoint = lazyckpt.open(data)
         except lazyckpt.CheckpointError:
             return "refused", len(calls)
-    return (describe(checkpoint._saved_tree, {}), list(checkpoint), checkpoint.globals), len(calls)
+    return (describe(table_of(checkpoint).index.tree, {}), list(checkpoint), checkpoint.globals), len(calls)
 
 
 def saved_bytes(rng, protocol):

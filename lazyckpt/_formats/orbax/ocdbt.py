@@ -16,8 +16,8 @@ from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._index.records import Blob
+from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.source import Source, cut_short
-from lazyckpt._storage.streams.files import Held
 
 MANIFEST = "manifest.ocdbt"
 _ENTRY_BYTES = 128  # what an entry takes in memory, besides its key and value
@@ -84,7 +84,7 @@ class _BTree:
                     elif "indirect_value" in entry:
                         yield key, self._range(entry["indirect_value"])
                     else:
-                        yield key, Blob(Held(self._manifest, inline), 0, len(inline))
+                        yield key, Blob(BufferSource.derived_from(self._manifest, inline), 0, len(inline))
             level = below
 
     def _range(self, location: str) -> _Range:
