@@ -26,7 +26,7 @@ def load(
     fix_imports: bool = True,
     **options: _Any,
 ) -> _Any:
-    """What `torch.load` gives, with nothing in the file imported or run. `options` are those of `lazyckpt.open`.
+    """Load like `torch.load`, with nothing in the file imported or run. `options` are those of `lazyckpt.open`.
 
     `map_location` is a device, a dict from saved devices to others, or `function(storage, location)`. The
     function is called before the storage is filled, and gives a storage, a device, a tensor to fill, or `None`.
@@ -47,6 +47,6 @@ def load(
 
 
 def load_file(filename: _Any, device: _Any = "cpu", *, backend: str = "mmap", **options: _Any) -> dict[str, _Any]:
-    """What `safetensors.torch.load_file` gives: every tensor by its name."""
+    """Load every tensor by its name, like `safetensors.torch.load_file`."""
     with _safe_open(filename, "torch", device, backend=backend, **options) as file:
         return file.get_tensors()

@@ -282,7 +282,7 @@ def positions(index: AxisIndex) -> np.ndarray:
 def as_numpy_index(box: Sequence[AxisIndex | slice]) -> tuple[Any, ...]:
     """The numpy index that selects a box. It gives a view, never a scalar, unless an axis is indexed by an array.
 
-    A slice may stand for a range if it has a start and a stop. torch takes the result too, if no range runs backward.
+    A slice may stand for a range if both its ends are in bounds. torch takes the result too, if no range runs backward.
     """
     ranges = [range(each.start, each.stop, each.step or 1) if isinstance(each, slice) else each for each in box]
     if sum(isinstance(each, np.ndarray) for each in ranges) > 1:

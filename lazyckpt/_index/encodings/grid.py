@@ -149,6 +149,8 @@ def _cut_axis(index: AxisIndex, length: int, in_group: int) -> dict[int, dict[in
 
 def _cut_range(index: range, start: int, length: int) -> Cut:
     first, after = (start, start + length) if index.step > 0 else (start + length - 1, start - 1)
-    part = slice(len(range(index.start, first, index.step)), len(range(index.start, after, index.step)))
+    part = slice(
+        len(range(index.start, first, index.step)), min(len(index), len(range(index.start, after, index.step)))
+    )
     inner = index[part]
     return part, range(inner.start - start, inner.stop - start, inner.step)
