@@ -7,7 +7,7 @@ from typing import Any
 
 from lazyckpt._convert.weights import Weights
 from lazyckpt._formats.filenames import WeightsName
-from lazyckpt._index.casts import CastRule
+from lazyckpt._index.cast_rule import CastRule
 from lazyckpt._model.config import Edit, edited_file, with_dtype
 from lazyckpt._model.names import CONFIG
 from lazyckpt._storage.source import Source

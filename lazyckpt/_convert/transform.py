@@ -11,8 +11,7 @@ from lazyckpt._convert import configs, drop, prune
 from lazyckpt._convert.select import Choice
 from lazyckpt._convert.weights import Weights
 from lazyckpt._formats.filenames import WeightsName
-from lazyckpt._index.cast_rule import is_wide_float
-from lazyckpt._index.casts import CastRule
+from lazyckpt._index.cast_rule import CastRule, is_wide_float
 from lazyckpt._index.records import Record
 from lazyckpt._model.config import Edit, untied, with_vocabulary_size, without_quantization
 from lazyckpt._model.names import ADAPTER_CONFIG, QUANTIZER_FILES
