@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from lazyckpt._base.errors import CheckpointError, FormatError
 from lazyckpt._base.limits import Limits
@@ -32,7 +32,8 @@ _STATE = "training state"
 _MAX_MANIFEST_SIZE = 256 * MIB
 
 
-class FoundWeights(NamedTuple):
+@dataclass(frozen=True)
+class FoundWeights:
     """A checkpoint within a model's folder."""
 
     target: Location | numbered.ShardSet
