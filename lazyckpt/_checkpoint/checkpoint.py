@@ -319,23 +319,6 @@ class Checkpoint(Mapping[str, LazyTensor]):
         origin = f" {self._table.provenance.name!r}, {self.format}," if self.format else ""
         return f"<Checkpoint{origin} {len(self):,} tensor{'' if len(self) == 1 else 's'}>"
 
-    def _overview(self) -> Any:
-        from lazyckpt._checkpoint.summary import overview
-
-        return overview(self._table, self.metadata)
-
-    def _quantization(self) -> str | None:
-        from lazyckpt._checkpoint.summary import quantization
-
-        return quantization(self._table)
-
-    def _indexes(self) -> list[Index]:
-        return self._table.indexes()
-
-    @property
-    def _saved_tree(self) -> Any:
-        return self._table.index.tree
-
     def _repr_html_(self) -> str:
         from lazyckpt._checkpoint.summary import overview
         from lazyckpt._display.notebook import render_failure, render_overview
@@ -388,31 +371,3 @@ def from_index(index: Index, provenance: Provenance) -> Checkpoint:
     checkpoint._table = TensorTable.of_index(index, provenance)
     checkpoint.format, checkpoint.metadata = index.format, index.metadata
     return checkpoint
-
-
-def provenance_of(checkpoint: Checkpoint) -> Provenance:
-    return checkpoint._table.provenance
-
-
-def index_of(checkpoint: Checkpoint) -> Index:
-    return checkpoint._table.index
-
-
-def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
-    return with_table(checkpoint, checkpoint._table.with_tensors(tensors))
-
-
-def shards_of(checkpoint: Checkpoint) -> list[Any]:
-    return checkpoint._table.shards()
-
-
-def local_entries(checkpoint: Checkpoint) -> Mapping[str, object]:
-    return checkpoint._table.entries if checkpoint._table.read_ahead is None else {}
-
-
-def is_whole(checkpoint: Checkpoint) -> bool:
-    return checkpoint._table.is_whole
-
-
-def load_with(checkpoint: Checkpoint, framework: Any) -> dict[str, Any]:
-    return checkpoint._table.load(framework)

@@ -1,5 +1,6 @@
 """Writing the checkpoints and other files of a model's folder, so that a failure leaves the old model whole."""
 
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
@@ -57,11 +58,22 @@ def _commit(plans: list[FilesPlan], copies: companions.Copies) -> tuple[list[str
 
 def _uninterrupted(function: Callable[[], R]) -> R:
     """Make a call that Ctrl-C or SIGTERM waits for. A second one stops it."""
-    call = Background(function, awaited=True)
+    may_begin, stop = threading.Event(), threading.Event()
+
+    def run() -> R:
+        # A signal that arrives while the thread is starting cancels the call, which must not be half done by then.
+        while not may_begin.wait(0.01):
+            if stop.is_set():
+                raise InterruptedError
+        return function()
+
+    call = Background(run, stop, awaited=True)
     try:
+        may_begin.set()
         call.done.wait()
     except BaseException:
         try:
+            may_begin.set()
             call.done.wait()
         finally:
             call.cancel()
