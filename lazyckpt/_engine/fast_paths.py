@@ -89,7 +89,9 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
     """The view's values within a map of the file, in their storage dtype, if the bytes allow."""
     record, dtype = view.record, view.record.dtype
     blob = record.blob
-    if blob is None or not blob.source.may_map or not view.size or dtype.stored != dtype.storage_dtype:
+    if blob is None or not view.size or dtype.stored != dtype.storage_dtype:
+        return None
+    if not (file := blob.source.local_file) or not file.may_map:
         return None
     if not all(isinstance(index, range) for index in view.box):
         return None
@@ -100,7 +102,8 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
     if gap > blob.source.costs.gap:
         return None  # paging would read ahead into gaps that a planned read skips
     with blame(blob.source.name, view.name):
-        data = blob.source.map(blob.locate() + lowest, span, dtype.storage_dtype.alignment, private)
+        start = blob.source.local_offset(blob.locate() + lowest, span)
+        data = None if start is None else file.map(start, span, dtype.storage_dtype.alignment, private)
     return (
         None if data is None else view.in_view_order(geometry.gather(data, offset - lowest, axes, dtype.storage_dtype))
     )
