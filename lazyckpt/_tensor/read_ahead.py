@@ -168,7 +168,7 @@ class ReadAhead:
                 self._memory += held.memory
 
     def _coming(self) -> list[_Prefetched]:
-        """As many of the next tensors as there is room for."""
+        """The next tensors in the loop, for as long as they fit both bounds."""
         assert self._order is not None
         # Results are made in place for a loop that always asks for the same kind. Any other gets the stored elements.
         last = self._kinds[-1]
