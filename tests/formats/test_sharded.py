@@ -72,6 +72,13 @@ def test_an_index_saved_by_an_editor(index, tensors, encoding):
     assert_all_same(lazyckpt.open(index.parent).load(), tensors)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-32", "utf-32-be"])
+def test_an_index_with_the_infinity_that_python_writes(index, encoding):
+    stated = {**json.loads(index.read_text()), "metadata": {"loss": float("inf")}}
+    index.write_bytes(json.dumps(stated).encode(encoding))
+    assert lazyckpt.open(index).metadata == {"loss": float("inf")}
+
+
 def test_the_index_decides_where_a_name_is(tmp_path):
     for n in (1, 2):
         save_file({"w": torch.full((1,), n), f"only{n}": torch.ones(1)}, tmp_path / f"{n}.safetensors")
@@ -119,7 +126,7 @@ def test_limits_name_the_shard_that_exceeds_them(index, tensors):
                 lazyckpt.open(source, limits=lazyckpt.Limits(**limit)).load()
 
 
-def test_the_directories_of_zip_shards_are_read_side_by_side(saved, monkeypatch):
+def test_the_directories_of_zip_shards_are_read_concurrently(saved, monkeypatch):
     together, find = threading.Barrier(3, timeout=20), Archive._find_directory
     monkeypatch.setattr(Archive, "_find_directory", lambda *args: (together.wait(), find(*args))[1])
     assert list(lazyckpt.open([saved({name: torch.ones(2)}) for name in "abc"])) == ["a", "b", "c"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lazyckpt._base.errors import FormatError
-from lazyckpt._formats.containers.pickle.cursor import Cursor
+from lazyckpt._storage.streams.cursor import Cursor
 
 BLOCK = 512
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError, LimitError
 from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.probe import Probe
@@ -67,7 +68,8 @@ class HeaderParser:
     """Parses the headers of one file. Compression could make the work out of all proportion to its size."""
 
     def __init__(self, probe: Probe) -> None:
-        self._budget = 256 * KIB + probe.source.size
+        cause = "the arrays' headers unpack to more than the whole file holds"
+        self._budget = Budget(probe.limits, free=256 * KIB + probe.source.size, cause=cause)
         self._known: dict[bytes, ArrayHeader] = {}
 
     def parse(self, head: bytes) -> ArrayHeader:
@@ -77,13 +79,9 @@ class HeaderParser:
         data = head[:size]
         if data not in self._known:
             text = data[_text_start(head) :].rstrip()
-            self._budget -= len(text)
-            if self._budget < 0:
-                raise LimitError("the arrays' headers unpack to more than the whole file holds")
+            self._budget.spend(len(text))
             if len(text) > _MAX_HEADER:
-                raise LimitError(
-                    f"the npy header unpacks to {len(text):,} bytes; at most {_MAX_HEADER:,} are read"
-                )
+                raise LimitError(f"the npy header unpacks to {len(text):,} bytes; at most {_MAX_HEADER:,} are read")
             self._known[data] = _interpret(_literal(text, "utf-8" if head[6] == 3 else "latin-1"), size)
         return self._known[data]
 

@@ -145,7 +145,7 @@ class _Package:
 
     def _unpickled(self, member: Member) -> Any:
         """A member that is itself a file of `torch.save`."""
-        self.vocabulary.budget.spend(prices.ARCHIVE)
+        self.vocabulary.budget.spend(prices.FILE * 3)
         blob = self._archive.content(member)
         inner = SubRange(blob.source, blob.locate(), blob.size, peek=4 * KIB)
         return TorchArchive(Probe(inner, self.vocabulary.budget.limits), self.vocabulary).load(b"data")

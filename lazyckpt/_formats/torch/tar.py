@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers import tar
 from lazyckpt._formats.containers.pickle import indexing, prices, tensors
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.fields import checked_rank
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index, Record, strided
+from lazyckpt._storage.streams.cursor import Cursor
 
 _MAX_HEADERS = 64  # torch wrote four members, each with an extended header at most
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
@@ -53,7 +53,7 @@ class _Objects:
             self._by_key[_key(key)] = tensors.storage(kind, blob, count, device)
         views = Machine(cursor, self._vocabulary).run()
         for view in views if type(views) is list else [None]:
-            self._vocabulary.budget.spend(prices.STORAGE_VIEW)
+            self._vocabulary.budget.spend(prices.RECORD)
             match view:
                 case (key, root_key, int(start), int(count)):
                     root, whole = self._storage(root_key)
@@ -81,7 +81,7 @@ class _Objects:
         if type(count) is not int or count < 0:
             raise FormatError("a table of storages or tensors does not start with its length")
         for _ in range(count):
-            self._vocabulary.budget.spend(prices.TABLE_ROW)
+            self._vocabulary.budget.spend(prices.RECORD * 2)
             entry = Machine(cursor, self._vocabulary).run()
             if type(entry) is not tuple or len(entry) != 3:
                 raise FormatError("a table of storages or tensors is damaged")

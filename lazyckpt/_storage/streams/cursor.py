@@ -1,8 +1,8 @@
 """A buffered reader for an index whose length is not known beforehand, or that is spread among the data."""
 
 import zlib
-from collections.abc import Callable
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError
 from lazyckpt._base.sizes import KIB
 from lazyckpt._storage.source import Source, cut_short
@@ -16,17 +16,14 @@ class Cursor:
     The read-ahead grows while the range is read in order, and goes through gaps that cost less than a request.
     After a longer gap it starts small again.
 
-    `count` is called with each further number of bytes that are parsed as index, and may raise to refuse them.
-    `head` is the start of the range, if the caller has read it.
+    `budget` pays for the bytes that are parsed as index. `head` is the start of the range, if the caller has read it.
     """
 
-    def __init__(
-        self, source: Source, start: int, end: int, count: Callable[[int], None] = lambda _: None, head: bytes = b""
-    ) -> None:
+    def __init__(self, source: Source, start: int, end: int, budget: Budget | None = None, head: bytes = b"") -> None:
         self.source = source
         self.position = start
         self.end = end
-        self._count = count
+        self._budget = budget
         self._data, self._base = head, start  # the buffer, and the position of its first byte
         self._read_ahead = 0
         self._counted = start
@@ -41,7 +38,7 @@ class Cursor:
         """A cursor on a range within this one, which starts with the bytes that are buffered of it."""
         self._check(start, size)
         head = self._data[start - self._base : start - self._base + size] if start >= self._base else b""
-        return Cursor(self.source, start, start + size, self._count, head)
+        return Cursor(self.source, start, start + size, self._budget, head)
 
     def cover(self, start: int, length: int) -> tuple[bytes, int]:
         """Make the buffer include a range, as far as that exists. Returns the buffer and its position."""
@@ -89,8 +86,8 @@ class Cursor:
 
     def reach(self, position: int) -> None:
         """Count the bytes up to `position` as index."""
-        if (length := position - self._counted) > 0:
-            self._count(length)
+        if self._budget is not None and (length := position - self._counted) > 0:
+            self._budget.parse(length)
             self._counted = position
 
     def _check(self, start: int, length: int) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.sizes import KIB, MIB
-from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.remote.scatter import ScatterBuffer
 from lazyckpt._storage.source import Source
 from lazyckpt._storage.streams.range import SubRange
@@ -77,6 +76,3 @@ class SourceFile(io.RawIOBase):
         self._spent += len(view)
         enforce(self._limits, "max_index_bytes", self._spent, "the size of the index")
         self.source.read_into(offset, [view])
-
-
-Held = BufferSource.derived_from

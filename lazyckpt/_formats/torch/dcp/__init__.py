@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._base.gc import collector_paused
 from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats.containers.pickle import indexing, prices
-from lazyckpt._formats.containers.pickle.budget import Budget
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.detection import CONCURRENT_FILES, admit_file
@@ -28,6 +27,7 @@ from lazyckpt._index.dtypes import DTYPES
 from lazyckpt._index.records import Blob, Index, Record, Shape, byte_record, checked_shape
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.cursor import Cursor
 from lazyckpt._tree.names import unique
 from lazyckpt._tree.values import Opaque, TorchValue
 
@@ -143,7 +143,7 @@ class _Catalogue:
             where = _fields(index)
             name, offset, item = _of(str, where["fqn"]), where.get("offset"), self._item(_fields(info))
             chars = len(name) + len(info.state["relative_path"])
-            self._budget.spend(prices.LOOKUP + chars // prices.PATH_CHARS_PER_UNIT)
+            self._budget.spend(prices.CALL + chars // prices.SCANNED_BYTES_PER_UNIT)
             items[name, None if offset is None else self._sizes(offset)[1]] = item
         paths = fields.get("planner_data")
         for name, entry in _of(dict, fields["state_dict_metadata"]).items():
@@ -175,7 +175,7 @@ class _Catalogue:
         if (record.dtype, record.shape) != (dtype, shape):
             raise FormatError("the ranks disagree on its type or shape")
         listed = _of(list, fields["chunks"])
-        self._budget.spend(len(listed) * (prices.OBJECT + prices.ITEM * len(shape)))
+        self._budget.spend(len(listed) * (prices.OBJECT + prices.STEP * len(shape)))
         for chunk in map(_fields, listed):
             (start, text, _), sizes = self._sizes(chunk["offsets"]), self._sizes(chunk["sizes"])[0]
             if 0 in sizes:
@@ -194,7 +194,7 @@ class _Catalogue:
         """Checked sizes and their text. The text is the key, since a file can choose tuples whose hashes collide."""
         if (known := self._checked.get(id(saved))) is None:
             sizes = checked_shape(saved, what="piece")
-            self._budget.spend(prices.OBJECT + prices.ITEM * len(sizes))
+            self._budget.spend(prices.OBJECT + prices.STEP * len(sizes))
             known = self._checked[id(saved)] = sizes, str(sizes), saved
         return known
 

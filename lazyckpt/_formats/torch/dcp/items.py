@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError, blame
 from lazyckpt._base.limits import enforce
 from lazyckpt._base.sizes import KIB, MIB
@@ -16,7 +17,6 @@ from lazyckpt._base.threads import Lock, run_parallel
 from lazyckpt._engine import geometry
 from lazyckpt._engine.checksums import watch_whole
 from lazyckpt._formats.containers.pickle import indexing, prices
-from lazyckpt._formats.containers.pickle.budget import Budget
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.probe import Probe
@@ -224,7 +224,7 @@ def load_values(items: dict[str, Item], vocabulary: Vocabulary) -> tuple[dict[st
             if item.transforms:
                 source = _in_memory(_decoded(item, source, math.inf), source)
             budget.parse(min(source.size, _SMALL) if source is sources[item] else source.size)
-            budget.spend(prices.ARCHIVE)
+            budget.spend(prices.FILE * 3)
             if source.read(0, min(source.size, 4)) == b"PK\x03\x04":
                 values[name] = _load(Probe(source, budget.limits), vocabulary)
             else:  # a planner may write any bytes
