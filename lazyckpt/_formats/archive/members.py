@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from lazyckpt._base.errors import LimitError
 from lazyckpt._base.limits import Limits
 from lazyckpt._engine.checksums import WatchedFile
@@ -53,10 +51,6 @@ class MemberFile(WatchedFile):
     def __init__(self, blob: Blob, name: str, nesting: Nesting, location: Location | None = None) -> None:
         super().__init__(blob, name)
         self.nesting, self.location = nesting, location
-        self.may_map = blob.source.may_map
-
-    def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
-        return self._outer.map(self._within_outer(offset), length, alignment, private)
 
     @property
     def local_file(self) -> LocalFile | None:
