@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
 
 from lazyckpt._base.errors import CheckpointError, FormatError, blame
 from lazyckpt._storage.location import Location
@@ -40,7 +39,6 @@ class Source(ABC):
     costs: Costs
     #: The source that this one's bytes come from, and that counts them when they are read. `None` for a file.
     origin: "Source | None" = None
-    may_map = False
 
     def __init__(self, name: str, size: int, open_state: OpenState, location: Location | None = None) -> None:
         self.name = name
@@ -62,14 +60,6 @@ class Source(ABC):
         if length:
             with blame(self.name):
                 self._fill(offset, length, buffers)
-
-    def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
-        """The range as bytes that are paged in on use, or `None` where it has to be read.
-
-        Their address is a multiple of `alignment`. Writes never reach the file. They may show in other
-        maps, unless `private` is set.
-        """
-        return None
 
     @property
     def local_file(self) -> "LocalFile | None":

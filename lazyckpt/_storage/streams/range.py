@@ -86,7 +86,6 @@ class Checked(SubRange):
 
     def __init__(self, outer: Source, start: int | Callable[[], int], size: int, algorithm: str, digest: str) -> None:
         super().__init__(outer, start, size, sequential=True)
-        self.may_map = outer.may_map
         self._algorithm = algorithm
         self._digest = digest
         self._found: str | None = None
@@ -101,12 +100,6 @@ class Checked(SubRange):
             return None  # to be read and hashed, since another view may have written to the map
         self._advance(offset, ())
         return self._outer.local_offset(self._within_outer(offset), length)
-
-    def map(self, offset: int, length: int, alignment: int = 1, private: bool = False) -> np.ndarray | None:
-        if self._found != self._digest and length == self.size:
-            return None  # to be read and hashed, since another view may have written to the map
-        self._advance(offset, ())
-        return self._outer.map(self._within_outer(offset), length, alignment, private)
 
     def _fill(self, offset: int, length: int, buffers: Sequence[memoryview]) -> None:
         super()._fill(offset, length, buffers)
