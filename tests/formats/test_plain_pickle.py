@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lazyckpt
-from lazyckpt._formats.containers.pickle import cursor
+from lazyckpt._storage.streams import cursor
 from tests.reference import Call, assert_reads_as, assert_same, rezip
 from tests.samples.torch_formats import saved
 

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from lazyckpt._base.errors import FormatError
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.records import Shape
+from lazyckpt._storage.streams.cursor import Cursor
 from lazyckpt._tree.values import Opaque
 
 

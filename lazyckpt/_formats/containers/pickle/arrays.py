@@ -9,10 +9,10 @@ import numpy as np
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.standard import CallContext, Constructor, bytes_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType, from_numpy
 from lazyckpt._index.records import Blob, Record, c_strides, checked_shape, strided
+from lazyckpt._storage.streams.cursor import Cursor
 from lazyckpt._storage.streams.latin1 import Latin1Text
 from lazyckpt._tree.values import Opaque
 

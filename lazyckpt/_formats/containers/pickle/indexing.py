@@ -7,12 +7,12 @@ from typing import Any
 from lazyckpt._base.budget import Budget
 from lazyckpt._base.limits import enforce
 from lazyckpt._formats.containers.pickle import legacy
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.containers.zip import Member
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.cursor import Cursor
 from lazyckpt._storage.streams.range import underlying
 from lazyckpt._tree.names import name_leaves
 

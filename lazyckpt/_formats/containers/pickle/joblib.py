@@ -5,11 +5,11 @@ from typing import Any
 
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import arrays, prices
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Interruption, Machine
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.dtypes import BYTE
 from lazyckpt._index.records import Blob, checked_shape
+from lazyckpt._storage.streams.cursor import Cursor
 from lazyckpt._tree.values import Opaque
 
 _MODULES = ("joblib.numpy_pickle", "sklearn.externals.joblib.numpy_pickle")

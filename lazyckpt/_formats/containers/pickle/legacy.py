@@ -5,12 +5,12 @@ from typing import Any
 from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices, tensors
 from lazyckpt._formats.containers.pickle.arrays import Skipped
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.containers.pickle.standard import bytes_of
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._index.records import Blob, Guess
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.streams.cursor import Cursor
 
 MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001

@@ -13,11 +13,11 @@ from typing import Any, Protocol
 
 from lazyckpt._base.errors import CheckpointError, FormatError, LimitError
 from lazyckpt._formats.containers.pickle import arrays, prices
-from lazyckpt._formats.containers.pickle.cursor import Cursor
 from lazyckpt._formats.containers.pickle.filling import SALT
 from lazyckpt._formats.containers.pickle.shortcut import Execute
 from lazyckpt._formats.containers.pickle.vocabulary import Vocabulary
 from lazyckpt._formats.text import text_or_bytes
+from lazyckpt._storage.streams.cursor import Cursor
 from lazyckpt._tree.values import Opaque
 
 _U32 = struct.Struct("<I").unpack_from

@@ -14,5 +14,3 @@ FILE = 200  # looking for a file, or starting to read one that is embedded
 # Long strings are charged by their length. One unit pays for so many bytes or characters.
 COPIED_BYTES_PER_UNIT = 2  # encoded or copied, and then kept
 SCANNED_BYTES_PER_UNIT = 8  # compared or searched
-
-ITEM, LOOKUP, STORAGE_VIEW, TABLE_ROW, ARCHIVE, PATH_CHARS_PER_UNIT = STEP, CALL, RECORD, 80, 600, 8

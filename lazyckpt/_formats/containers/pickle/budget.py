@@ -1,1 +1,0 @@
-from lazyckpt._base.budget import Budget  # noqa: F401
