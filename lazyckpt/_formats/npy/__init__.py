@@ -10,6 +10,7 @@ import numpy as np
 
 from lazyckpt._base.budget import Budget
 from lazyckpt._base.errors import FormatError, LimitError
+from lazyckpt._base.limits import enforce
 from lazyckpt._base.sizes import KIB
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import DTYPES, DType, from_numpy
@@ -82,7 +83,9 @@ class HeaderParser:
             self._budget.spend(len(text))
             if len(text) > _MAX_HEADER:
                 raise LimitError(f"the npy header unpacks to {len(text):,} bytes; at most {_MAX_HEADER:,} are read")
-            self._known[data] = _interpret(_literal(text, "utf-8" if head[6] == 3 else "latin-1"), size)
+            fields = _literal(text, "utf-8" if head[6] == 3 else "latin-1")
+            enforce(self._budget.limits, "max_depth", _depth(fields), "the depth of nesting")
+            self._known[data] = _interpret(fields, size)
         return self._known[data]
 
 
@@ -91,6 +94,11 @@ def _literal(data: bytes, encoding: str) -> Any:
         if _LITERAL.fullmatch(text := data.decode(encoding)):
             return ast.literal_eval(_LONG_SUFFIX.sub(r"\1", text) if "L" in text else text)
     raise FormatError(f"the npy header is damaged: {data[:100]!r}")
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if type(value) is dict else value
+    return 1 + max(map(_depth, items), default=0) if type(value) in (dict, list, tuple) else 0
 
 
 def _interpret(fields: Any, size: int) -> ArrayHeader:
