@@ -14,7 +14,7 @@ _HUB_CACHE_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxie
 def from_pretrained(
     cls: _Any, source: _Any, *, offload: int | str | None = None, dequantize: bool = False, **options: _Any
 ) -> _Any:
-    """What `cls.from_pretrained` gives, with no copy of the weights on disk.
+    """Load what `cls.from_pretrained` would, with no copy of the weights on disk.
 
     `cls` is a model, tokenizer, processor or configuration class of transformers, Auto or concrete. `source` is
     whatever `lazyckpt.open` takes, or a `Checkpoint`. The configuration and the other small files come from beside

@@ -3,7 +3,7 @@
 Read a value where it is used, as `tuning.save_batch`, and never at import. Sizes are in bytes and times in seconds.
 """
 
-from lazyckpt._base.sizes import KIB, MIB
+from lazyckpt._base.sizes import GIB, KIB, MIB
 
 
 class Tuning:
@@ -30,6 +30,7 @@ class Tuning:
 
     # Compressed files
     max_decompressed_in_memory = 64 * MIB  # smaller content is kept, and so decoded only once
+    min_unpacked_allowance = GIB  # what any compressed file may unpack to without `max_file_bytes`
     decode_step = 8 * MIB  # decoded between checks for cancellation
     bookmark_spacing = 16 * MIB
     max_bookmarks = 256  # each takes about 40 KiB

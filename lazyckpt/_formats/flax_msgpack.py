@@ -13,9 +13,9 @@ from lazyckpt._base.limits import enforce
 from lazyckpt._formats.fields import Fields
 from lazyckpt._formats.probe import Probe
 from lazyckpt._index.dtypes import DTYPES
-from lazyckpt._index.encodings.basic import unreadable
 from lazyckpt._index.encodings.reshape import reshaped
 from lazyckpt._index.encodings.tiles import concatenated
+from lazyckpt._index.encodings.unreadable import unreadable
 from lazyckpt._index.records import Blob, Index, Record, checked_shape, strided
 from lazyckpt._tree.names import name_leaves
 from lazyckpt._tree.values import Opaque

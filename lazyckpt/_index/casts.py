@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from lazyckpt._index.cast_rule import CastRule as CastRule
 from lazyckpt._index.dtypes import DType
 
 

@@ -10,7 +10,6 @@ import torch
 
 import lazyckpt
 from lazyckpt._base.tuning import tuning
-from lazyckpt._storage.streams import decompress
 from tests.reference import assert_all_same, assert_reads_as, assert_same
 
 KINDS = ["zip", "stored zip", "tar", "gztar", "bztar", "xztar"]
@@ -138,7 +137,7 @@ def test_nesting_has_a_limit(saved):
 
 
 def test_bombs(monkeypatch):
-    monkeypatch.setattr(decompress, "GIB", 1 << 20)
+    monkeypatch.setattr(tuning, "min_unpacked_allowance", 1 << 20)
     part = gzip.compress(bytes(900_000))
     many = zip_of({f"{n}.gz": part for n in range(50)}, zipfile.ZIP_DEFLATED)
     for bomb in (gzip.compress(bytes(5 << 20)), zip_of({"w.pt": bytes(5 << 20)}, zipfile.ZIP_DEFLATED), many):

@@ -13,7 +13,6 @@ import pytest
 
 import lazyckpt
 from lazyckpt._base.tuning import tuning
-from lazyckpt._storage.streams import decompress
 from tests.reference import assert_all_same
 from tests.samples.joblib_formats import dumped
 
@@ -100,7 +99,7 @@ def test_what_unpacks_to_too_much(monkeypatch):
     data = dumped({"zeros": np.zeros(1_000_000)}, compress=("bz2", 1))
     with pytest.raises(lazyckpt.LimitError, match="max_file_bytes"):
         lazyckpt.open(data, limits=lazyckpt.Limits(max_file_bytes=1_000_000))
-    monkeypatch.setattr(decompress, "GIB", 1_000_000)
+    monkeypatch.setattr(tuning, "min_unpacked_allowance", 1_000_000)
     with pytest.raises(lazyckpt.LimitError, match="unpack to over"):
         lazyckpt.open(data)
     assert lazyckpt.open(data, limits=lazyckpt.Limits(max_file_bytes=9_000_000)).nbytes == 8_000_000

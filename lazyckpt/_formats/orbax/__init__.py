@@ -15,7 +15,7 @@ from lazyckpt._formats.orbax.ocdbt import MANIFEST, OcdbtLookup
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import path_within
 from lazyckpt._formats.zarr.lookup import ChunkLookup, FolderLookup
-from lazyckpt._index.encodings.basic import unreadable
+from lazyckpt._index.encodings.unreadable import unreadable
 from lazyckpt._index.records import Blob, Index
 from lazyckpt._storage.location import Location
 from lazyckpt._tree.names import name_leaves

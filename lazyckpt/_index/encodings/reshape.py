@@ -20,7 +20,7 @@ _AT_ONCE = 16 * MIB  # of the span of a scattered slice
 
 
 def reshaped(tensor: View | Record, shape: Sequence[int]) -> Record:
-    """As `numpy.reshape`, with one length of -1 allowed. It has plain strides where numpy would give a view."""
+    """Reshape as numpy does, with one length of -1 allowed. The result is strided where numpy would give a view."""
     record = as_record(tensor)
     new = _resolved(record.shape, tuple(map(operator.index, shape)))
     if new == record.shape:

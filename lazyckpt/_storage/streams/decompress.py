@@ -7,7 +7,7 @@ from typing import Any
 
 from lazyckpt._base.errors import FormatError, LimitError
 from lazyckpt._base.limits import Limits, enforce
-from lazyckpt._base.sizes import GIB, KIB, MIB
+from lazyckpt._base.sizes import KIB, MIB
 from lazyckpt._base.threads import check_cancelled
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage.memory import BufferSource
@@ -58,7 +58,7 @@ def decompressed(source: Source, codec: str, limits: Limits) -> Source:
 def check_unpacked(size: int, packed: int, limits: Limits) -> None:
     """Refuse what unpacks to more than the limits allow or, where they say nothing, to more than a checkpoint would."""
     enforce(limits, "max_file_bytes", size, "the size that it unpacks to")
-    plausible = max(GIB, _PLAUSIBLE_RATIO * packed)
+    plausible = max(tuning.min_unpacked_allowance, _PLAUSIBLE_RATIO * packed)
     if size > plausible and limits.max_file_bytes is None:
         raise LimitError(
             f"its {packed:,} bytes unpack to over {plausible:,}; if you trust the file, "

@@ -13,8 +13,11 @@ from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import prices
 from lazyckpt._formats.containers.pickle.standard import CallContext, Constructor, items_of, only
 from lazyckpt._index.dtypes import BYTE, DTYPES, FLOAT32, DType
-from lazyckpt._index.encodings.basic import Cast, Meta, PackedBits, Quantized, SignBits
+from lazyckpt._index.encodings.cast import Cast
+from lazyckpt._index.encodings.quantized import PackedBits, Quantized
+from lazyckpt._index.encodings.sign_bits import SignBits
 from lazyckpt._index.encodings.sparse import COMPRESSED_LAYOUTS, Sparse
+from lazyckpt._index.encodings.unreadable import Meta
 from lazyckpt._index.records import Blob, Record, byte_record, c_strides, checked_shape, strided
 from lazyckpt._tree.values import Opaque, TorchDevice, TorchSize, TorchValue
 
