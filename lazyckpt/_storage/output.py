@@ -6,7 +6,10 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lazyckpt._storage.source import Source
 
 Bytes = bytes | bytearray | memoryview
 TEMPORARY_PREFIX = ".lazyckpt-"
@@ -40,6 +43,18 @@ class OutputFile(ABC):
         if view.nbytes:
             self._append(view.cast("B"))
             self.position += view.nbytes
+
+    def write_borrowed(self, data: Bytes) -> None:
+        """Append bytes whose memory nobody will reuse. An upload holds them until they are sent, and makes no copy."""
+        self.write(data)
+
+    def can_copy(self, source: "Source") -> bool:
+        """Whether the server may be able to take ranges of the source itself. Makes no request."""
+        return False
+
+    def copy(self, source: "Source", offset: int, length: int) -> None:
+        """Append a range of a source for which `can_copy` is true. What the server does not copy is read and sent."""
+        raise OSError("this destination cannot copy")
 
     def patch(self, offset: int, data: Bytes) -> None:
         """Overwrite bytes that were written before. Only if `can_patch`."""

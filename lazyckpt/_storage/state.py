@@ -12,6 +12,8 @@ from lazyckpt._base.threads import Lock
 if TYPE_CHECKING:
     from lazyckpt._storage.cache.ranges import Cache
 
+CONNECTIONS = 32
+
 
 class Stats(msgspec.Struct, frozen=True):
     """The amounts that a checkpoint had read when `stats` was asked for."""
@@ -37,7 +39,14 @@ class OpenState:
         is_saving: bool = False,
         direct_io: bool | None = None,
         read_ahead: int = 0,
+        connections: int = CONNECTIONS,
     ) -> None:
+        if not isinstance(connections, int) or isinstance(connections, bool):
+            raise TypeError(f"connections must be an int, not {type(connections).__name__}")
+        if connections < 1:
+            raise ValueError(f"connections must be at least 1, not {connections}")
+        #: How many requests for data may be in flight.
+        self.connections = connections
         self.is_saving = is_saving
         self.mmap = mmap
         self.direct_io = direct_io
@@ -90,4 +99,5 @@ class OpenState:
             holder.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenState, (self.mmap, self.storage_options, self.cache, self.is_saving, self.direct_io, self.read_ahead)
+        options = self.mmap, self.storage_options, self.cache, self.is_saving, self.direct_io, self.read_ahead
+        return OpenState, (*options, self.connections)
