@@ -14,6 +14,7 @@ from lazyckpt._frameworks.torch.tensors import is_ordinary, parse_device
 from lazyckpt._index.dtypes import parse_dtype
 from lazyckpt._modules.load_into import MismatchError, load_through, some
 from lazyckpt._modules.matching import Write, tie
+from lazyckpt._modules.offload.parts import PartReader, share_for
 from lazyckpt._modules.offload.placeholder import Placeholder, refusal
 from lazyckpt._modules.offload.weights import Weight, choose_resident
 from lazyckpt._modules.offload.window import WeightWindow
@@ -98,6 +99,10 @@ def _move_the_rest(root: Module, device: Any) -> None:
             put(module, attribute, moved[id(tensor)])
 
 
+def _part_reader(own: Mapping[Module, Sequence[Weight]]) -> PartReader | None:
+    return None
+
+
 class Offloaded:
     """The handle that `Checkpoint.offload` returns. Leaving its `with` block calls `remove`."""
 
@@ -106,6 +111,7 @@ class Offloaded:
         self._weights: list[Weight] = []
         self._forwards: list[_Forward] = []
         self._window: WeightWindow | None = None
+        self._reader: PartReader | None = None
         self._lock = threading.RLock()  # passes take turns, since the budget is for one
         self._is_running = False
 
@@ -114,7 +120,15 @@ class Offloaded:
         for weight in weights:
             for module in dict.fromkeys(slot.module for slot in weight.slots):
                 own.setdefault(module, []).append(weight)
-        self._window = WeightWindow(weights, choose_resident(self._root, own, weights, budget))
+        whole, share = weights, 0
+        if sum(weight.nbytes for weight in weights) > budget and (reader := _part_reader(own)):
+            in_parts = {weight for each in reader.weights.values() for weight in each}
+            whole = [weight for weight in weights if weight not in in_parts]
+            own = {module: [weight for weight in mine if weight not in in_parts] for module, mine in own.items()}
+            share = share_for(reader, budget, sum(weight.nbytes for weight in whole))
+            reader.start(share)
+            self._reader = reader
+        self._window = WeightWindow(whole, choose_resident(self._root, own, whole, budget - share))
         self._weights = weights
         for weight in weights:
             weight.placeholder = Placeholder(weight, self._run_function)
@@ -133,6 +147,8 @@ class Offloaded:
         with self._lock:
             if self._window is not None:
                 self._window.close()
+            if self._reader is not None:
+                self._reader.close()
             for weight in self._weights:
                 for slot in weight.slots:
                     if any(_held_in(slot) is ours for ours in (weight.placeholder, weight.values)):
@@ -140,7 +156,7 @@ class Offloaded:
                 weight.values = None
             for forward in self._forwards:
                 forward.remove()
-            self._window, self._weights, self._forwards = None, [], []
+            self._window, self._reader, self._weights, self._forwards = None, None, [], []
 
     def __enter__(self) -> Self:
         return self
@@ -241,6 +257,8 @@ class _Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(self._forward, *args, **kwargs)
+        if (reader := self._offloaded._reader) is not None and self._module in reader.weights:
+            call = functools.partial(reader.run, self._module, self._forward, args, kwargs)
         return self._offloaded._run_module(self._module, self._weights, (args, kwargs), call)
 
     def remove(self) -> None:
