@@ -4,7 +4,7 @@
 - `small_run` and `read_run`: one small tensor is read with no plan (`small`).
 - `take_rows`: a list of rows is copied from the page cache (`small`).
 - `paged_in`: an offloaded weight is a map of the file, and nothing is copied (`offloading`).
-- `mapped`: the same for `copy=False`, where the caller asks for a map.
+- `mapped` and `mapped_run`: the same for `copy=False`, where the caller asks for a map (`loading`).
 """
 
 import numpy as np
@@ -91,8 +91,6 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
     blob = record.blob
     if blob is None or not view.size or dtype.stored != dtype.storage_dtype:
         return None
-    if not (file := blob.source.local_file) or not file.may_map:
-        return None
     if not all(isinstance(index, range) for index in view.box):
         return None
     offset, axes = geometry.lay_out(record, view.box)
@@ -101,12 +99,26 @@ def mapped(view: View, private: bool = False) -> np.ndarray | None:
     span, gap = geometry.measure(tuple(forward), dtype.itemsize)
     if gap > blob.source.costs.gap:
         return None  # paging would read ahead into gaps that a planned read skips
-    with blame(blob.source.name, view.name):
-        start = blob.source.local_offset(blob.locate() + lowest, span)
-        data = None if start is None else file.map(start, span, dtype.storage_dtype.alignment, private)
+    data = _map(view, lowest, span, private)
     return (
         None if data is None else view.in_view_order(geometry.gather(data, offset - lowest, axes, dtype.storage_dtype))
     )
+
+
+def mapped_run(view: View, run: tuple[int, int], private: bool) -> np.ndarray | None:
+    """`mapped` for what `run_as_stored` found. The result is contiguous, as a copy would be."""
+    data = _map(view, view.record.offset + run[0], run[1], private)
+    return None if data is None else np.ndarray(view.shape, view.record.dtype.storage_dtype, data)
+
+
+def _map(view: View, offset: int, length: int, private: bool) -> np.ndarray | None:
+    """A range of the view's blob as a map of bytes."""
+    blob = view.record.blob
+    if blob is None or not (file := blob.source.local_file) or not file.may_map:
+        return None
+    with blame(blob.source.name, view.name):
+        start = blob.source.local_offset(blob.locate() + offset, length)
+        return None if start is None else file.map(start, length, view.record.dtype.storage_dtype.alignment, private)
 
 
 def paged_in(view: View) -> np.ndarray | None:

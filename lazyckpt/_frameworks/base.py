@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
 from lazyckpt._base.progress import progress_bar
 from lazyckpt._engine.copies import Copy, RunCopies
@@ -52,6 +53,10 @@ def execute(tasks: Sequence[ReadTask], progress: bool = False) -> list[Any]:
     return task.finish()
 
 
+#: By the position of a view: the result, and the map that holds its values.
+Mapped = dict[int, tuple[Any, np.ndarray]]
+
+
 class Framework(ABC):
     device: Any = None
     #: Whether results take the host's memory.
@@ -75,6 +80,10 @@ class Framework(ABC):
     def read_quickly(self, view: View) -> Any:
         """The result as saved, by a fast path, or `None` if it needs a read task."""
         return None
+
+    def map(self, views: Sequence[View], dtype: DType | None) -> Mapped:
+        """The results, for views as `read_task` takes them, that can be maps of their files. Nothing is read."""
+        return {}
 
     def size(self, view: View, dtype: DType | None) -> int:
         """The memory that the view's result takes."""

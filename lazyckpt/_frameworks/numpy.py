@@ -1,15 +1,15 @@
 """Results as numpy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lazyckpt._engine.copies import Convert, Copy, RunCopies
-from lazyckpt._engine.fast_paths import read_run, run_as_stored, small_run, take_rows
+from lazyckpt._engine.fast_paths import mapped_run, read_run, run_as_stored, small_run, take_rows
 from lazyckpt._engine.memory import empty, empty_for, empty_for_all, unstacked
-from lazyckpt._frameworks.base import Framework, ReadTask, combined
+from lazyckpt._frameworks.base import Framework, Mapped, ReadTask, combined
 from lazyckpt._index.casts import cast, check_castable
 from lazyckpt._index.dtypes import DType, from_numpy
 from lazyckpt._index.view import View
@@ -39,6 +39,21 @@ class Numpy(Framework):
             return array
         rows = take_rows(view)
         return None if rows is None else rows.view(dtype.numpy)
+
+    def map(self, views: Sequence[View], dtype: DType | None) -> Mapped:
+        results = {}
+        for position, array in map_runs(views, dtype, private=False):
+            array.flags.writeable = False
+            results[position] = array.view(views[0].record.dtype.numpy), array
+        return results
+
+
+def map_runs(views: Sequence[View], dtype: DType | None, private: bool) -> Iterator[tuple[int, np.ndarray]]:
+    """The positions of those among views of one kind that can be mapped, each with its map in the storage dtype."""
+    if run := run_as_stored(views[0], dtype):
+        for position, view in enumerate(views):
+            if (array := mapped_run(view, run, private)) is not None:
+                yield position, array
 
 
 def array_task(view: View, dtype: DType | None) -> ReadTask:

@@ -77,12 +77,23 @@ def map_file(fd: int, offset: int, length: int) -> np.ndarray | None:
 
 def populate(mapped: np.ndarray) -> bool:
     """Read in the pages of a file's map now, so that using them takes no wait. False if the system does not."""
-    if sys.platform != "linux" or (libc := _libc()) is None:
-        return False
     lead = address(mapped) % PAGE
     start, length = address(mapped) - lead, lead + len(mapped)
-    libc.madvise(start, length, mmap.MADV_HUGEPAGE)  # the disk is then read in huge pages, at an eighth of the CPU time
+    advise_huge_reads(start, length)
+    return populate_range(start, length)
+
+
+def populate_range(start: int, length: int) -> bool:
+    """`populate` for the bytes from the address of a page on, with no advice."""
+    if sys.platform != "linux" or (libc := _libc()) is None:
+        return False
     return libc.madvise(start, length, _POPULATE_READ) == 0
+
+
+def advise_huge_reads(start: int, length: int) -> None:
+    """Have a part of a file's map read from the disk in huge pages, which takes an eighth of the CPU time."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and (libc := _libc()):
+        libc.madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 def is_cached(fd: int, offset: int, may_map: bool) -> bool:

@@ -10,7 +10,8 @@ from lazyckpt._base.prefetch import batched, prefetch
 from lazyckpt._base.sizes import MIB
 from lazyckpt._distributed import execute_in, joining
 from lazyckpt._engine.memory import check_room
-from lazyckpt._frameworks.base import Framework, ReadTask
+from lazyckpt._engine.paging import page_in
+from lazyckpt._frameworks.base import Framework, Mapped, ReadTask
 from lazyckpt._frameworks.placement import goes_by_name
 from lazyckpt._frameworks.registry import get_framework, kinds_of, rows_by, tasks_into
 from lazyckpt._index.cast_rule import CastRule
@@ -66,37 +67,61 @@ def read(
     ties: bool = True,
     group: "Group | None" = None,
     also_for: Iterable[View] = (),
+    copy: bool = True,
 ) -> list[Any]:
     """A result for each item, from one plan with the tasks in `also`. With `ties`, tied tensors are one object.
 
     The ranks of a `group` share the reading, and must have the same items, and tasks for the same views, `also_for`.
+    Without `copy`, the results that can be are maps of their files.
 
     A model has many tensors and few kinds of them, so Python decides how to read once for each kind.
     """
     kinds = [_Batch(items, rows, ties) for rows in rows_by(kinds_of(items.views), items.dtypes, items.frameworks)]
     for kind in kinds:
         kind.views[0].check_readable()
-    on_host = (kind for kind in kinds if kind.framework.on_host)
-    check_room([(kind.views[0], kind.framework.size(kind.views[0], kind.dtype), len(kind.views)) for kind in on_host])
-    tasks = [kind.framework.read_task(kind.views, kind.dtype) for kind in kinds]
+        if not copy:
+            kind.map()
+    copied = [kind for kind in kinds if kind.views]
+    on_host = (kind for kind in copied if kind.framework.on_host)
+    needs = [(kind.views[0], kind.framework.size(kind.views[0], kind.dtype), len(kind.views)) for kind in on_host]
+    check_room(needs)
+    tasks = [kind.framework.read_task(kind.views, kind.dtype) for kind in copied]
+    if maps := [array for kind in kinds for _, array in kind.mapped.values()]:
+        page_in(maps, sum(size * count for _, size, count in needs), progress)
+        progress = progress and bool(tasks or also)
+    copies = dict(zip(copied, execute_in(group, [*tasks, *also], chain(items.views, also_for), progress)))
     results: dict[int, Any] = {}
-    for kind, made in zip(kinds, execute_in(group, [*tasks, *also], chain(items.views, also_for), progress)):
-        results.update(zip(kind.rows, map(made.__getitem__, kind.result_of_row)))
+    for kind in kinds:
+        results.update(kind.results(copies.get(kind, ())))
     return list(map(results.__getitem__, range(len(results))))
 
 
 class _Batch:
-    """Items that differ only in where their records lie. `views` has one for each result."""
+    """Items that differ only in where their records lie. `views` has one for each result that is to be read."""
 
     def __init__(self, items: ReadSpec, rows: list[int], ties: bool) -> None:
         self.rows = rows
         self.dtype, self.framework = items.dtypes[rows[0]], items.frameworks[rows[0]]
         self.views = list(map(items.views.__getitem__, rows))
+        self.mapped: Mapped = {}
         self.result_of_row: Sequence[int] = range(len(rows))
         if ties and len(rows) > 1 and self._may_be_tied():
             firsts: dict[Any, tuple[int, View]] = {}
             self.result_of_row = [firsts.setdefault(view.identity(), (len(firsts), view))[0] for view in self.views]
             self.views = [view for _, view in firsts.values()]
+
+    def map(self) -> None:
+        """Map what can be mapped, and leave the rest in `views`."""
+        self.mapped = self.framework.map(self.views, self.dtype)
+        self.views = [view for position, view in enumerate(self.views) if position not in self.mapped]
+
+    def results(self, copies: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Each row with its result, given the results for `views`."""
+        made = copies
+        if self.mapped:
+            rest, count = iter(copies), len(self.mapped) + len(copies)
+            made = [self.mapped[n][0] if n in self.mapped else next(rest) for n in range(count)]
+        return zip(self.rows, map(made.__getitem__, self.result_of_row))
 
     def _may_be_tied(self) -> bool:
         """In most files, either each tensor has a blob of its own, or each has its own offset in one."""
@@ -128,21 +153,23 @@ def materialize(
     into: Any = None,
     progress: bool = False,
     group: Any = None,
+    copy: bool = True,
 ) -> Any:
     """A copy of a nested structure with every lazy tensor read, all in one plan.
 
     `into` is a matching structure of writable arrays or tensors, which are filled and take the lazy
-    tensors' places in the result. Where it has `None`, new memory is used.
+    tensors' places in the result. Where it has `None`, new memory is used. With `copy=False`, the new results
+    are maps of their files where they can be, as in `Checkpoint.load`.
 
     All ranks of the torch process `group` make the call, with the same tensors or any slices of them, and what several
     want is fetched by one.
     """
     with joining(group) as ranks:
-        return _materialize(obj, framework, device, dtype, into, progress, ranks)
+        return _materialize(obj, framework, device, dtype, into, progress, ranks, copy)
 
 
 def _materialize(
-    obj: Any, framework: str, device: Any, dtype: Any, into: Any, progress: bool, group: "Group | None"
+    obj: Any, framework: str, device: Any, dtype: Any, into: Any, progress: bool, group: "Group | None", copy: bool
 ) -> Any:
     chosen = get_framework(framework, device)
     obj, tensors = copy_with_leaves(obj, LazyTensor)
@@ -154,6 +181,7 @@ def _materialize(
     fresh = [tensor for tensor in tensors if tensor not in targets]
     items = wanted(((names.get(tensor, tensor._name), tensor) for tensor in fresh), chosen, dtype)
     tasks = tasks_into((tensor._view, target) for tensor, target in pairs)
-    results = dict(zip(fresh, read(items, progress, tasks, group=group, also_for=(each._view for each in targets))))
+    filled = (each._view for each in targets)
+    results = dict(zip(fresh, read(items, progress, tasks, group=group, also_for=filled, copy=copy)))
     results.update(targets)
     return Rebuilder(lambda leaf: results[leaf] if isinstance(leaf, LazyTensor) else chosen.plain(leaf))(obj)

@@ -16,8 +16,8 @@ from lazyckpt._engine.gpu.copier import DeviceCopier
 from lazyckpt._engine.gpu.slots import DeviceCopies
 from lazyckpt._engine.memory import SMALL, check_memory, empty_for, empty_for_all, unstacked
 from lazyckpt._engine.stored import stored_size
-from lazyckpt._frameworks.base import Framework, ReadTask, combined
-from lazyckpt._frameworks.numpy import needs_cast
+from lazyckpt._frameworks.base import Framework, Mapped, ReadTask, combined
+from lazyckpt._frameworks.numpy import map_runs, needs_cast
 from lazyckpt._frameworks.torch import dtensors, native
 from lazyckpt._index.dtypes import DTYPES, DType, parse_dtype
 from lazyckpt._index.records import Record
@@ -106,6 +106,13 @@ class Torch(Framework):
             return tensor
         rows = None if self._resizable else take_rows(view)
         return None if rows is None else wrap(rows, view.record.dtype)
+
+    def map(self, views: Sequence[View], dtype: DType | None) -> Mapped:
+        if self._copier is not None:
+            return {}
+        own = views[0].record.dtype
+        _check_supported(views[0], dtype or own)
+        return {position: (wrap(array, own), array) for position, array in map_runs(views, dtype, private=True)}
 
     def empty(self, view: View, dtype: DType | None) -> torch.Tensor:
         """A tensor for the view, from torch's own allocator."""
