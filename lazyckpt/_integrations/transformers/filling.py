@@ -42,7 +42,7 @@ def _replace(holders: list[_Holder], values: dict[int, torch.Tensor]) -> None:
         setattr(module, attribute, new[id(old)])
 
 
-def _read(holders: list[_Holder], progress: bool) -> None:
+def _read(holders: list[_Holder], progress: bool, copy: bool = True) -> None:
     tensors = {id(holder.tensor): holder.tensor for holder in holders}
     values = {key: tensor.read() for key, tensor in tensors.items() if tensor.is_read}
     unread = [tensor for key, tensor in tensors.items() if key not in values]
@@ -53,13 +53,13 @@ def _read(holders: list[_Holder], progress: bool) -> None:
         [tensor.cast for tensor in unread],
         [frameworks[tensor.device] for tensor in unread],
     )
-    values.update(zip(map(id, unread), materialize.read(wanted, progress, ties=False)))
+    values.update(zip(map(id, unread), materialize.read(wanted, progress, ties=False, copy=copy)))
     _replace(holders, values)
 
 
-def read_all(model: Module, progress: bool) -> None:
+def read_all(model: Module, progress: bool, copy: bool = True) -> None:
     """Give the model real tensors, from one plan."""
-    _read(list(_holders(model)), progress)
+    _read(list(_holders(model)), progress, copy)
 
 
 def offload_all(model: Module, max_memory: int | str, device: Any) -> None:
