@@ -48,7 +48,10 @@ class Tuning:
 
     # Saving
     save_batch = 8 * MIB  # read in one plan
-    save_read_ahead = 56 * MIB
+    save_read_ahead = 48 * MIB  # from a disk or memory
+    save_read_ahead_per_connection = 7 * MIB  # from a server
+    min_copied_run = 10 * MIB  # a shorter run may hold no whole part of an upload, and so is read and sent
+    upload_workers = 8  # shards that are open at once in an object store
     max_transposed_in_memory = 32 * MIB  # a larger transposed tensor is rearranged in a temporary file
     transpose_slab = 12 * MIB  # read and rearranged at a time, by each worker
     commit_workers = 8  # files that are copied, renamed or removed at once

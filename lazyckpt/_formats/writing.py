@@ -59,6 +59,10 @@ class TensorToWrite(TensorLeaf, ABC):
     def read(self) -> np.ndarray:
         """Read all the values of a tensor that has a `view`, for a format that cannot stream them."""
 
+    @abstractmethod
+    def own_bytes(self) -> memoryview | None:
+        """The tensor's memory, if it is on the host and holds exactly the bytes to be written."""
+
     def cast_to(self, dtype: DType) -> None:
         if dtype.name != self.source_dtype.name:
             try:
@@ -74,6 +78,11 @@ class TensorToWrite(TensorLeaf, ABC):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def stored_type(self) -> np.dtype:
+        """The numpy type of its elements in the new file."""
+        return self.dtype.storage_dtype.newbyteorder("<")
 
     @property
     def record(self) -> Record | None:
@@ -102,16 +111,21 @@ class TensorStream(ABC):
     ) -> Iterator[tuple[TensorToWrite, Iterator[memoryview]]]:
         """Pass all of a file's tensors in one call, in the order of writing: that is what lets it read ahead.
 
-        A chunk holds whole elements, little-endian and in C order, and **is valid only until the next is taken**.
-        An empty tensor has no chunks. A rehearsal does not count as progress.
+        A chunk holds whole elements, little-endian and in C order, and its memory is not reused while anything
+        refers to it. So pass it to `write_borrowed`, and do not keep it. An empty tensor has no chunks. A rehearsal
+        does not count as progress.
         """
 
+    @abstractmethod
     def write(self, output: OutputFile, header: bytes, tensors: Iterable[TensorToWrite]) -> None:
-        """Write a file that is a header and then its tensors, with nothing between them."""
-        output.write(header)
-        for _, chunks in self(tensors):
-            for chunk in chunks:
-                output.write(chunk)
+        """Write a file that is a header and then its tensors, with nothing between them.
+
+        Where it can, the destination's server copies them from their source.
+        """
+
+    @abstractmethod
+    def arrange(self, output: OutputFile, tensors: list[TensorToWrite]) -> list[TensorToWrite]:
+        """The order in which `write` moves the fewest bytes, for a format that allows any. Usually the one given."""
 
 
 class OutputContents(msgspec.Struct):

@@ -10,7 +10,7 @@ from lazyckpt._formats import filenames, folders, registry
 from lazyckpt._formats.filenames import WeightsName, indexed_file
 from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
-from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.state import CONNECTIONS, OpenState
 from lazyckpt._storage.urls import location_of
 
 
@@ -61,7 +61,11 @@ class Destination:
 
 
 def locate(
-    dest: str | os.PathLike[str], format: str | None, options: Mapping[str, Any] | None, keeps_format: bool = True
+    dest: str | os.PathLike[str],
+    format: str | None,
+    options: Mapping[str, Any] | None,
+    keeps_format: bool = True,
+    connections: int = CONNECTIONS,
 ) -> Destination:
     """A folder stands for its weights, or else the format's standard name. A shard index stands for its checkpoint.
 
@@ -71,7 +75,7 @@ def locate(
     if not path:
         raise ValueError("the destination is empty")
     # A state of its own keeps a save out of the stats and the cache of the checkpoint that it reads.
-    location = location_of(path, OpenState(storage_options=options, is_saving=True))
+    location = location_of(path, OpenState(storage_options=options, is_saving=True, connections=connections))
     name = indexed_file(location.basename) or location.basename
     index = location.basename if name != location.basename else ""
     output_format = registry.choose_output_format(format, name) if format else registry.output_format_by_extension(name)

@@ -20,6 +20,7 @@ from lazyckpt._save.open_file import OpenFilePlan, is_device
 from lazyckpt._save.plan import Options, SavePlan, plan_save
 from lazyckpt._save.snapshot import snapshot
 from lazyckpt._storage.local.location import LocalLocation
+from lazyckpt._storage.state import CONNECTIONS
 from lazyckpt._tensor.tensor import LazyTensor
 from lazyckpt._tree.nodes import is_torch_tensor, tensor_types
 from lazyckpt._tree.walk import find_all
@@ -42,6 +43,7 @@ def save(
     overwrite: bool = True,
     check: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    connections: int = CONNECTIONS,
     executor: Executor | None = None,
     progress: bool = False,
     group: Any = None,
@@ -56,6 +58,9 @@ def save(
     A single `dtype` casts the weights of 16 bits or more; `dtype(name, tensor)` chooses for each. `max_shard_size`
     cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
     the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
+
+    `connections` is the most requests in flight to a cloud. Within one S3 store, the server copies long runs of bytes
+    that do not change.
 
     `keep_objects` gives a torch file each `Opaque`, path, date and `Namespace` back as the pickle had it. Nothing is
     run here, but loading the result with torch is as unsafe as loading its source.
@@ -79,7 +84,7 @@ def save(
             executor=executor,
             progress=progress,
         )
-        call = _Save(dest, format, storage_options, options)
+        call = _Save(dest, format, storage_options, connections, options)
         background.wait_for_saves([call.place])
         _wait_for_devices(obj)
         return call.plan(obj, ranks)()
@@ -104,7 +109,8 @@ def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any
     try:
         with joining(group) as ranks:
             options["metadata"] = copy.deepcopy(options["metadata"] and dict(options["metadata"]))
-            call = _Save(dest, options.pop("format"), options.pop("storage_options"), Options(**options))
+            format, storage_options, connections = map(options.pop, ("format", "storage_options", "connections"))
+            call = _Save(dest, format, storage_options, connections, Options(**options))
             locks.append(background.DestinationLock([call.place]))
             background.raise_unseen_error()
             _wait_for_devices(obj)
@@ -147,11 +153,12 @@ class _Save:
         dest: str | os.PathLike[str] | BinaryIO,
         format: str | None,
         storage_options: Mapping[str, Any] | None,
+        connections: int,
         options: Options,
     ) -> None:
         self._options = options
         self._dest, self._format = dest, format
-        self._destination = _destination(dest, format, storage_options)
+        self._destination = _destination(dest, format, storage_options, connections)
         #: Equal for two saves to one place, however it was spelled.
         self.place: Hashable = os.fspath(dest) if isinstance(dest, str | os.PathLike) else id(dest)
         self.name = str(dest)
@@ -193,15 +200,18 @@ def plan_save_to(
     format: str | None,
     storage_options: Mapping[str, Any] | None,
     options: Options,
+    connections: int = CONNECTIONS,
 ) -> SavePlan:
     """`plan_save`, for a destination as the caller wrote it."""
-    return _plan(obj, _destination(dest, format, storage_options), dest, format, options)
+    return _plan(obj, _destination(dest, format, storage_options, connections), dest, format, options)
 
 
-def _destination(dest: object, format: str | None, storage_options: Mapping[str, Any] | None) -> Destination | None:
+def _destination(
+    dest: object, format: str | None, storage_options: Mapping[str, Any] | None, connections: int
+) -> Destination | None:
     """Locate the destination. An open file, a pipe or a device has none."""
     if isinstance(dest, str | os.PathLike) and not is_device(dest):
-        return locate(dest, format, storage_options)
+        return locate(dest, format, storage_options, connections=connections)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
@@ -26,6 +27,8 @@ from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
 from lazyckpt._index.view import View, blocks
 from lazyckpt._save.tensor import GivenTensor
+from lazyckpt._save.unchanged import UnchangedRun, copied_last, unchanged_runs
+from lazyckpt._storage.output import OutputFile
 
 _MAX_CHUNKS = 1024  # in a batch, since each costs some memory however small it is
 _CAST_ELEMENTS = 1 << 18
@@ -69,13 +72,14 @@ class _ChunkBatch:
 
     def within(self, buffer: np.ndarray) -> Iterator[tuple[_TensorChunk, np.ndarray]]:
         for chunk, start in zip(self.chunks, self._starts):
-            yield chunk, np.ndarray(chunk.shape, _written_type(chunk.tensor), buffer, start)
+            yield chunk, np.ndarray(chunk.shape, chunk.tensor.stored_type, buffer, start)
 
 
 class ReadAheadStream(TensorStream):
     """Reads and casts later chunks in threads while the writer is busy with earlier ones.
 
-    A `checker` sees all that is read from the tensors' sources.
+    A tensor that is already in memory as it is to be written is not copied. A `checker` sees all that is
+    read from the tensors' sources.
     """
 
     def __init__(
@@ -94,12 +98,38 @@ class ReadAheadStream(TensorStream):
         self, tensors: Iterable[TensorToWrite], rehearsal: bool = False
     ) -> Iterator[tuple[TensorToWrite, Iterator[memoryview]]]:
         tensors = list(tensors)
-        chunk_source = self._all_chunks(tensors)
+        in_memory = [tensor.own_bytes() for tensor in tensors]
+        chunk_source = self._all_chunks([tensor for tensor, data in zip(tensors, in_memory) if data is None])
         self._running.append(chunk_source)
-        for tensor in tensors:
-            chunks = self._chunks_of(tensor, chunk_source, rehearsal)
+        for tensor, data in zip(tensors, in_memory):
+            chunks = self._chunks_of(tensor, chunk_source if data is None else _pieces(tensor, data), rehearsal)
             yield tensor, chunks
             deque(chunks, maxlen=0)
+
+    def write(self, output: OutputFile, header: bytes, tensors: Iterable[TensorToWrite]) -> None:
+        tensors = list(tensors)
+        runs = [] if self._hashing else unchanged_runs(tensors, output, check=bool(self._checker))
+        starts = {run.tensors[0]: run for run in runs}
+        copied = {tensor for run in runs for tensor in run.tensors}
+        read = self(tensor for tensor in tensors if tensor not in copied)
+        output.write(header)
+        for tensor in tensors:
+            if run := starts.get(tensor):
+                self._copy(run, output)
+            elif tensor not in copied:
+                for chunk in next(read)[1]:
+                    output.write_borrowed(chunk)
+
+    def arrange(self, output: OutputFile, tensors: list[TensorToWrite]) -> list[TensorToWrite]:
+        return tensors if self._hashing else copied_last(tensors, output, check=bool(self._checker))
+
+    def _copy(self, run: UnchangedRun, output: OutputFile) -> None:
+        offset = run.offset
+        for tensor in run.tensors:
+            output.copy(run.source, offset, tensor.nbytes)
+            offset += tensor.nbytes
+            if self._advance:
+                self._advance(tensor.nbytes)
 
     def finish_checks(self) -> None:
         """Compare the remaining checksums. Call it after the last tensor, before the new file replaces another."""
@@ -117,6 +147,7 @@ class ReadAheadStream(TensorStream):
         digest = hashlib.sha256() if self._hashing and not rehearsal else None
         left = tensor.nbytes
         while left:
+            check_cancelled()
             chunk = next(chunk_source)
             left -= len(chunk)
             if digest:
@@ -134,7 +165,7 @@ class ReadAheadStream(TensorStream):
         )
         batches = map(_ChunkBatch, groups)
         following = next(batches, None)
-        reading: Window[tuple[_ChunkBatch, np.ndarray]] = Window(tuning.save_read_ahead)
+        reading: Window[tuple[_ChunkBatch, np.ndarray]] = Window(read_ahead_for(tensors))
         spare: list[np.ndarray] = []
 
         def read_ahead(held: int) -> None:
@@ -161,12 +192,8 @@ class ReadAheadStream(TensorStream):
                 check_cancelled()
                 batch, buffer = reading.take()
                 read_ahead(len(buffer))
-                for chunk, values in batch.within(buffer):
-                    data = as_bytes(values).data
-                    step = tuning.save_batch - tuning.save_batch % chunk.tensor.dtype.itemsize or len(data)
-                    yield from (data[start : start + step] for start in range(0, len(data), step))
-                if len(buffer) == tuning.save_batch:
-                    spare.append(buffer)
+                for chunk, values in batch.within(_lent(buffer, spare) if len(buffer) == tuning.save_batch else buffer):
+                    yield from _pieces(chunk.tensor, as_bytes(values).data)
         finally:
             finding.cancel()
             reading.cancel()
@@ -182,7 +209,7 @@ class ReadAheadStream(TensorStream):
             if view is not None and runs_across(view, max_elements):
                 max_elements, sequential = view.size, True
                 if view.size * width > tuning.max_transposed_in_memory:
-                    spill = Spill(view, _written_type(tensor), self._converter(tensor))
+                    spill = Spill(view, tensor.stored_type, self._converter(tensor))
                     spills.append(spill)
                     # Half, since one chunk is written while the next is read.
                     max_elements = max(1, tuning.max_transposed_in_memory // 2 // width)
@@ -228,8 +255,30 @@ class ReadAheadStream(TensorStream):
             self.spoiled[tensor.name] = tensor.dtype.name
 
 
-def _written_type(tensor: TensorToWrite) -> np.dtype:
-    return tensor.dtype.storage_dtype.newbyteorder("<")
+def read_ahead_for(tensors: Iterable[TensorToWrite]) -> int:
+    """The bytes that a stream of these tensors holds. A server needs many requests in flight, and a disk few."""
+    costs = (source.costs for tensor in tensors if tensor.record for source in tensor.record.sources())
+    connections = max((each.workers for each in costs if each.remote and not each.sequential), default=0)
+    return max(tuning.save_read_ahead, connections * tuning.save_read_ahead_per_connection)
+
+
+def is_read_alone(tensor: TensorToWrite) -> bool:
+    """Whether a tensor must wait until those before it have been read."""
+    max_elements, sequential = _chunking(tensor)
+    return sequential or (tensor.view is not None and runs_across(tensor.view, max_elements))
+
+
+def _lent(buffer: np.ndarray, spare: list[np.ndarray]) -> np.ndarray:
+    """The buffer's memory. The buffer joins the `spare` ones when nothing refers to that any more."""
+    lent = np.frombuffer(buffer.data, _BYTE)  # its views refer to it, and not to the buffer
+    weakref.finalize(lent, spare.append, buffer)
+    return lent
+
+
+def _pieces(tensor: TensorToWrite, data: memoryview) -> Iterator[memoryview]:
+    """Bytes of a tensor in pieces of whole elements, none larger than a batch."""
+    step = tuning.save_batch - tuning.save_batch % tensor.dtype.itemsize or len(data)
+    return (data[start : start + step] for start in range(0, len(data), step))
 
 
 def _width(tensor: TensorToWrite) -> int:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt._engine.memory import as_bytes
 from lazyckpt._formats.writing import TensorToWrite
-from lazyckpt._frameworks.bits import dtype_of, record_in_memory
+from lazyckpt._frameworks.bits import as_bits, dtype_of, record_in_memory
 from lazyckpt._index.dtypes import BYTE, FLOAT32
 from lazyckpt._index.encodings.quantized import PackedBits, Quantized
 from lazyckpt._index.encodings.sparse import Sparse
@@ -54,6 +55,18 @@ class GivenTensor(TensorToWrite):
     def read(self) -> np.ndarray:
         target = self.dtype.name if self.is_cast else None
         return np.asarray(materialize(self.value, dtype=lambda name, tensor: target))
+
+    def own_bytes(self) -> memoryview | None:
+        value = self.value
+        if self.view is not None or self.is_cast or not self.nbytes:
+            return None
+        if is_torch_tensor(value):
+            if not value.is_cpu or value.is_conj() or value.is_neg():
+                return None
+        elif not isinstance(value, np.ndarray):
+            return None
+        bits = as_bits(value)
+        return as_bytes(bits).data if bits.flags.c_contiguous and bits.dtype == self.stored_type else None
 
     @property
     def identity(self) -> Any:

@@ -118,7 +118,7 @@ class Mega(FileWriter):
             for chunk in chunks:
                 hasher.update(chunk)
                 if output:
-                    output.write(chunk)
+                    output.write_borrowed(chunk)
             offset += gap + tensor.nbytes
             digest = bytes.fromhex(hasher.hexdigest())
             digests.append(digest[::-1] if self._algorithm == "crc32" else digest)

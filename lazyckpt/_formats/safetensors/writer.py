@@ -1,11 +1,13 @@
 """The layout of a safetensors file."""
 
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 import msgspec
 
 from lazyckpt._formats.safetensors import dtype_code
-from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream
+from lazyckpt._formats.writing import FileWriter, OutputContents, TensorStream, TensorToWrite
 from lazyckpt._index.dtypes import DType
 from lazyckpt._storage.output import OutputFile
 
@@ -28,26 +30,34 @@ class Safetensors(FileWriter):
                 raise TypeError(f"safetensors metadata must map strings to strings, which {key!r}: {value!r} does not")
         if "__metadata__" in tensors:
             raise ValueError("safetensors reserves the name '__metadata__'; rename that tensor")
-        # The widest types go first, which aligns every tensor. The header keeps the caller's order.
-        self._order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-        header: dict[str, Any] = {"__metadata__": metadata, **dict.fromkeys(tensors)}
-        offset = 0
-        for name in self._order:
-            tensor = tensors[name]
+        self._metadata = metadata
+        self._order = _aligned(tensors.values())
+        self._header = self._header_for(self._order)
+
+    def _header_for(self, order: list[TensorToWrite]) -> bytes:
+        """The header of a file whose tensors lie in this order. It lists them in the caller's."""
+        offsets = dict(zip(order, accumulate((tensor.nbytes for tensor in order), initial=0)))
+        header: dict[str, Any] = {"__metadata__": self._metadata}
+        for name, tensor in self.contents.tensors.items():
             spelled = dtype_code(tensor.dtype, tensor.shape)
             if spelled is None:
                 raise TypeError(f"tensor {name!r} is a {tensor.dtype.name} scalar, which safetensors cannot hold")
-            code, shape = spelled
+            (code, shape), offset = spelled, offsets[tensor]
             header[name] = {"dtype": code, "shape": shape, "data_offsets": (offset, offset + tensor.nbytes)}
-            offset += tensor.nbytes
         text = msgspec.json.encode(header)
         text += b" " * (-(8 + len(text)) % 64)
         if len(text) > _MAX_HEADER:
             raise ValueError(f"safetensors does not read a header of {len(text):,} bytes; set a maximum shard size")
-        self._header = len(text).to_bytes(8, "little") + text
+        return len(text).to_bytes(8, "little") + text
 
     def expected_size(self) -> int:
         return len(self._header) + self.contents.nbytes
 
     def write(self, output: OutputFile, stream: TensorStream) -> None:
-        stream.write(output, self._header, (self.contents.tensors[name] for name in self._order))
+        order = _aligned(stream.arrange(output, self._order))
+        stream.write(output, self._header if order == self._order else self._header_for(order), order)
+
+
+def _aligned(tensors: Iterable[TensorToWrite]) -> list[TensorToWrite]:
+    """The tensors with the widest types first, which aligns them all."""
+    return sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)

@@ -107,7 +107,7 @@ class TorshBinary(_Torsh):
         for (tensor, chunks), before in zip(stream(self.contents.tensors.values()), self._before):
             output.write(before)
             for chunk in chunks:
-                output.write(chunk)
+                output.write_borrowed(chunk)
             output.write(bytes([tensor.requires_grad]))
         output.write(self._end)
 

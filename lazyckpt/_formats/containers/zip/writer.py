@@ -1,8 +1,9 @@
 """A zip that streams: members are stored, aligned, and never gone back to."""
 
 import struct
-import zlib
 from collections.abc import Iterable
+
+from zlib_ng import zlib_ng
 
 from lazyckpt._storage.output import Bytes, OutputFile
 
@@ -33,10 +34,13 @@ class ZipWriter:
         self._count = 0
 
     def add(self, name: str, data: Bytes) -> None:
-        self.add_chunks(name, len(data), [data], zlib.crc32(data))
+        self.add_chunks(name, len(data), [bytes(data)], zlib_ng.crc32(data))
 
     def add_chunks(self, name: str, size: int, chunks: Iterable[Bytes], crc: int | None = None) -> None:
-        """A member of `size` bytes. Without `crc`, its checksum follows in a data descriptor, as in torch's files."""
+        """A member of `size` bytes. Without `crc`, its checksum follows in a data descriptor, as in torch's files.
+
+        The chunks are lent to the output, so their memory must not be reused.
+        """
         crc = crc if size else 0
         output, encoded, offset = self._output, name.encode(), self._output.position
         flags = _UTF8 | (_DESCRIPTOR if crc is None else 0)
@@ -50,8 +54,8 @@ class ZipWriter:
         output.write(_LOCAL.pack(b"PK\3\4", *fields) + encoded + extra)
         start, running = output.position, 0
         for chunk in chunks:
-            running = zlib.crc32(chunk, running) if crc is None else crc
-            output.write(chunk)
+            running = zlib_ng.crc32(chunk, running) if crc is None else crc
+            output.write_borrowed(chunk)
         if output.position - start != size:
             raise ValueError(f"the member {name!r} was to have {size:,} bytes, and got {output.position - start:,}")
         if crc is None:
