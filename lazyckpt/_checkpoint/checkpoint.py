@@ -1,6 +1,7 @@
 """A checkpoint as a read-only mapping."""
 
 import copy
+import json
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
@@ -9,14 +10,19 @@ import msgspec
 
 from lazyckpt._base.errors import CheckpointError, blame
 from lazyckpt._base.sizes import parse_size
+from lazyckpt._base.warnings import warn
 from lazyckpt._checkpoint.patterns import Pattern, UnknownName, matching
-from lazyckpt._checkpoint.table import Provenance, TensorTable
+from lazyckpt._checkpoint.table import Lineage, Provenance, TensorTable
 from lazyckpt._distributed import joining
 from lazyckpt._formats.opening import open_source
 from lazyckpt._frameworks.registry import get_framework, torch_module
 from lazyckpt._index.records import Index, Record
+from lazyckpt._model.config import with_fields
+from lazyckpt._model.files import Changes, Model
+from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState, Stats
 from lazyckpt._tensor import materialize
+from lazyckpt._tensor.given import as_lazy
 from lazyckpt._tensor.tensor import LazyTensor, view_of
 from lazyckpt._tree.copying import Rebuilder
 from lazyckpt._tree.names import subtrees, unique
@@ -35,7 +41,7 @@ C = TypeVar("C", bound="Checkpoint")
 class Checkpoint(Mapping[str, LazyTensor]):
     """Names to lazy tensors, in the saved order. `lazyckpt.open` gives one.
 
-    `Checkpoint(mapping)` makes one from lazy tensors of any files.
+    `Checkpoint(mapping)` makes one from lazy tensors of any files, and from copies of tensors in memory.
     """
 
     #: The format's name, or `None` for one made from a mapping.
@@ -43,14 +49,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
     #: The format's own metadata.
     metadata: dict[str, Any]
 
-    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
-        entries = dict(tensors.items())
-        for name, tensor in entries.items():
-            if not isinstance(name, str) or not isinstance(tensor, LazyTensor):
-                raise TypeError(f"expected names and lazy tensors, but {name!r} is a {type(tensor).__name__}")
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
         self.format = None
         self.metadata = {}
-        self._table = TensorTable(entries, Index("", {}))
+        self._table = TensorTable(_lazy_entries(tensors), Index("", {}))
         self._tree: Any = msgspec.UNSET
 
     def __getitem__(self, name: str) -> LazyTensor:
@@ -90,6 +92,17 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def nbytes(self) -> int:
         """The sum of the tensors' `nbytes`."""
         return sum(tensor.nbytes for tensor in self._table.tensors())
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """A copy of the model's config as this view has it, from the `config.json` beside the weights.
+
+        It is `None` if there is no such file, and also, with a warning, if the view's tensors do not fit it.
+        """
+        fit = self._table.fit()
+        if fit is not None and fit.problem is not None:
+            warn(f"config.json is left out, since it does not fit the tensors: {fit.problem}", stacklevel=2)
+        return None if fit is None or fit.problem else copy.deepcopy(dict(fit.config))
 
     @property
     def globals(self) -> tuple[str, ...]:
@@ -147,11 +160,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
             return with_table(self, table.derive(table.entries, table.index.tree))
         heads = (prefix + ".", prefix.removesuffix("/") + "/")
         start = next((head for head in heads if any(name.startswith(head) for name in table.entries)), heads[0])
-        entries = {name[len(start) :]: entry for name, entry in table.entries.items() if name.startswith(start)}
+        old_names = {name[len(start) :]: name for name in table.entries if name.startswith(start)}
         trees = [] if table.index.tree is msgspec.UNSET else subtrees(table.index.tree, prefix)
-        if not entries and not trees:
+        if not old_names and not trees:
             raise UnknownName(prefix, f"{table.provenance.name} has nothing under {prefix!r}", table.entries)
-        return with_table(self, table.derive(entries, _merged(trees) if trees else msgspec.UNSET))
+        return with_table(self, table.renamed(old_names, _merged(trees) if trees else msgspec.UNSET))
 
     def rename(self, function: Callable[[str], str | None]) -> Self:
         """The same tensors under the names that `function` gives. `None` drops one."""
@@ -162,7 +175,31 @@ class Checkpoint(Mapping[str, LazyTensor]):
                 raise TypeError(f"the new name for {name!r} is a {type(new).__name__}, not text or None")
             if new is not None and origins.setdefault(new, name) != name:
                 raise ValueError(f"both {origins[new]!r} and {name!r} would be renamed to {new!r}")
-        return with_table(self, self._table.derive({new: self._table.entries[name] for new, name in origins.items()}))
+        return with_table(self, self._table.renamed(origins))
+
+    def replace(self, tensors: Mapping[str, Any] | None = None, *, config: Mapping[str, Any] | None = None) -> Self:
+        """A view with these tensors added or replaced, and these fields of the config changed.
+
+        A tensor may be lazy or in memory, in which case it is copied. `None` removes one. A field of a nested config
+        has a dotted name. With `config`, even an empty one, the result's config is taken to fit its tensors.
+        """
+        table = self._table
+        if tensors:
+            removed = {name for name, tensor in tensors.items() if tensor is None}
+            for name in removed - table.entries.keys():
+                raise UnknownName(name, f"{table.provenance.name} has no tensor {name!r} to remove", table.entries)
+            given = _lazy_entries({name: tensor for name, tensor in tensors.items() if name not in removed})
+            table = table.with_tensors({n: e for n, e in {**table.entries, **given}.items() if n not in removed})
+        else:
+            table = table.derive(table.entries, table.index.tree)
+        if config is not None:
+            if not isinstance(config, Mapping):
+                raise TypeError(f"config is a dict of the fields to change, not a {type(config).__name__}")
+            fit = table.fit()
+            changed = json.loads(json.dumps(with_fields(fit.config if fit else {}, config)))
+            files = table.files.changed(Changes({}, changed or None))
+            table = msgspec.structs.replace(table, files=files, lineage=Lineage())
+        return with_table(self, table)
 
     def dequantize(self, dtype: Any = "bfloat16", *, config: Any = None) -> Self:
         """The unquantized model: its quantized weights as `dtype`, its other tensors as they are, and no scales.
@@ -174,8 +211,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
         table = self._table
         with blame(table.provenance.name):
-            records = dequantized(table.records(), dtype, config, table.provenance.open_state or OpenState())
-            return with_table(self, table.with_computed(records))
+            open_state = table.provenance.open_state or OpenState()
+            return transformed(self, Changes(dequantized(model_of(self).records, dtype, config, open_state)))
 
     def merge_lora(self, adapter: Any, *, scale: float = 1.0, config: Any = None) -> Self:
         """The model with a PEFT adapter merged in. `adapter` is a `Checkpoint`, or anything that `open` takes.
@@ -188,12 +225,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         open_state = table.provenance.open_state or OpenState()
         if not isinstance(adapter, Mapping):  # its files share this checkpoint's options, and close with it
             target, index = open_source(adapter, open_state, table.provenance.limits)
-            adapter = from_index(index, Provenance(target.name))
+            adapter = from_index(index, Provenance(target.name, location=location_in(target, index)))
         elif not isinstance(adapter, Checkpoint):
             adapter = Checkpoint(adapter)
         with blame(adapter._table.provenance.name):
-            records = merged(table.records(), adapter._table.records(), scale, config, open_state)
-            return with_table(self, table.with_computed(records))
+            changes = Changes(merged(model_of(self).records, model_of(adapter).records, scale, config, open_state))
+            return transformed(self, changes)
 
     @overload
     def load(
@@ -204,6 +241,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         dtype: Any = ...,
         progress: bool = ...,
         group: Any = ...,
+        copy: bool = ...,
     ) -> "dict[str, ndarray]": ...
     @overload
     def load(
@@ -214,10 +252,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
         dtype: Any = ...,
         progress: bool = ...,
         group: Any = ...,
+        copy: bool = ...,
     ) -> "dict[str, Tensor]": ...
     @overload
     def load(
-        self, framework: str, *, device: Any = ..., dtype: Any = ..., progress: bool = ..., group: Any = ...
+        self,
+        framework: str,
+        *,
+        device: Any = ...,
+        dtype: Any = ...,
+        progress: bool = ...,
+        group: Any = ...,
+        copy: bool = ...,
     ) -> dict[str, Any]: ...
     def load(
         self,
@@ -227,6 +273,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         dtype: Any = None,
         progress: bool = False,
         group: Any = None,
+        copy: bool = True,
     ) -> dict[str, Any]:
         """Read all the tensors in one plan, each into memory of its own. Tied tensors stay tied.
 
@@ -234,9 +281,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
         weight's codes and scales. `dtype(name, tensor)` chooses for each.
         `device` is one device, a function of the name, or a map from prefixes of names to devices.
         All ranks of the torch process `group` make the call, and each fetches a share for the others.
+        With `copy=False`, results are maps of a local file where they can be: private for torch, read-only for numpy.
         """
         with joining(group) as ranks:
-            return self._table.load(get_framework(framework, device), dtype, progress, ranks)
+            return self._table.load(get_framework(framework, device), dtype, progress, ranks, copy)
 
     @overload
     def stream(
@@ -343,6 +391,13 @@ class _Values(ValuesView[LazyTensor]):
         return self._mapping._table.tensors()
 
 
+def _lazy_entries(tensors: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    for name in tensors:
+        if not isinstance(name, str):
+            raise TypeError(f"expected names and tensors, but the name {name!r} is a {type(name).__name__}")
+    return dict(zip(tensors, as_lazy(tensors.items())))
+
+
 def _merged(trees: Sequence[Any]) -> Any:
     if len(trees) == 1:
         return trees[0]
@@ -361,8 +416,25 @@ def table_of(checkpoint: Checkpoint) -> TensorTable:
 def with_table(checkpoint: C, table: TensorTable) -> C:
     """A view with the checkpoint's format and metadata, and a table that was derived from the checkpoint's."""
     view = copy.copy(checkpoint)
-    view._table = table
+    view._table, view._tree, view.metadata = table, msgspec.UNSET, dict(checkpoint.metadata)
     return view
+
+
+def model_of(checkpoint: Checkpoint) -> Model:
+    """The tensors, files and metadata that a transformation is given."""
+    return checkpoint._table.model(checkpoint.metadata)
+
+
+def transformed(checkpoint: C, changes: Changes) -> C:
+    """The view that a transformation's result describes."""
+    view = with_table(checkpoint, checkpoint._table.transformed(changes))
+    view.metadata = {key: value for key, value in view.metadata.items() if key not in changes.dropped_metadata}
+    return view
+
+
+def location_in(target: object, index: Index) -> Location | None:
+    """The file or folder beside or within which an opened source has its companion files."""
+    return index.folder or (target if isinstance(target, Location) else None)
 
 
 def from_index(index: Index, provenance: Provenance) -> Checkpoint:

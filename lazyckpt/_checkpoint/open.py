@@ -6,7 +6,7 @@ from typing import Any
 
 from lazyckpt._base.limits import Limits
 from lazyckpt._base.sizes import parse_size
-from lazyckpt._checkpoint.checkpoint import Checkpoint, from_index
+from lazyckpt._checkpoint.checkpoint import Checkpoint, from_index, location_in
 from lazyckpt._checkpoint.table import Provenance
 from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.opening import open_index, open_source
@@ -79,5 +79,4 @@ def open_target(target: Location | Source | ShardSet, limits: Limits, format: st
 
 def checkpoint_of(target: Location | Source | ShardSet, index: Index, limits: Limits) -> Checkpoint:
     """The checkpoint of a source whose index has been read."""
-    location = index.folder or (target if isinstance(target, Location) else None)
-    return from_index(index, Provenance(target.name, limits, target.open_state, location))
+    return from_index(index, Provenance(target.name, limits, target.open_state, location_in(target, index)))

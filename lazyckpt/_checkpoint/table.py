@@ -1,5 +1,6 @@
 """The table behind a `Checkpoint`. Higher layers reach it through `table_of`, and use nothing else that is private."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from lazyckpt._frameworks.base import Framework
 from lazyckpt._index.encodings.tiles import as_record
 from lazyckpt._index.records import Deferred, Index, Pending, Record
 from lazyckpt._index.view import View
+from lazyckpt._model.files import Changes, Model, ModelFiles, Origin
+from lazyckpt._model.layers import Fit, fitted
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.state import OpenState
 from lazyckpt._tensor import materialize
@@ -38,6 +41,17 @@ class Provenance(msgspec.Struct, frozen=True):
     location: Location | None = None
 
 
+class Lineage(msgspec.Struct, frozen=True):
+    """How a view's tensors came from those that its config describes."""
+
+    #: The names that the config describes. `None` if they are the view's own.
+    described: tuple[str, ...] | None = None
+    #: For each name that a rename gave, the name among `described`.
+    renamed: Mapping[str, str] = {}
+    #: Why the config does not fit even `described`.
+    problem: str | None = None
+
+
 class TensorTable(msgspec.Struct, frozen=True, eq=False):
     """A checkpoint's entries by name, and what is known about their files."""
 
@@ -49,31 +63,86 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False):
     #: Whether the checkpoint came from `open`, and is not a view.
     is_whole: bool = False
     read_ahead: ReadAhead | None = None
+    #: The config and the companion files. The config is not yet fitted to a selection; `fit` does that.
+    files: ModelFiles = msgspec.field(default_factory=ModelFiles)
+    lineage: Lineage = Lineage()
 
     @classmethod
     def of_index(cls, index: Index, provenance: Provenance) -> "TensorTable":
         state = provenance.open_state
         read_ahead = ReadAhead(index.records, state) if state and state.is_remote and state.read_ahead else None
-        return cls(index.records, replace(index, records={}), provenance, True, read_ahead)
+        files = ModelFiles(Origin(provenance.location))
+        return cls(index.records, replace(index, records={}), provenance, True, read_ahead, files)
 
     def derive(self, entries: Mapping[str, Entry], tree: Any = msgspec.UNSET) -> "TensorTable":
         """The table of a view with these entries. `tree` is their structure, in the form of `index.tree`."""
         read_ahead = None if self.read_ahead is None else self.read_ahead.over(entries)
         index = replace(self.index, tree=tree, checksums=(), remarks=())
-        return TensorTable(entries, index, self.provenance, False, read_ahead)
+        lineage = self.lineage
+        if lineage.described is None and self.has_files:
+            lineage = replace(lineage, described=tuple(self.entries))
+        return TensorTable(entries, index, self.provenance, False, read_ahead, self.files, lineage)
+
+    def renamed(self, old_names: Mapping[str, str], tree: Any = msgspec.UNSET) -> "TensorTable":
+        """The table of a view of some entries under new names. `old_names` maps each new name to the present one."""
+        table = self.derive({new: self.entries[old] for new, old in old_names.items()}, tree)
+        renamed = {new: self.lineage.renamed.get(old, old) for new, old in old_names.items()}
+        return replace(table, lineage=replace(table.lineage, renamed=renamed))
 
     def subset(self, names: Iterable[str], tree: Any = msgspec.UNSET) -> "TensorTable":
         return self.derive({name: self.entries[name] for name in names}, tree)
 
-    def with_tensors(self, tensors: Mapping[str, LazyTensor]) -> "TensorTable":
+    def with_tensors(self, tensors: Mapping[str, Entry]) -> "TensorTable":
         """The table of a flat view with other tensors, which may be from other files."""
-        return replace(self.derive({}), entries=tensors, read_ahead=None)
-
-    def with_computed(self, records: Mapping[str, Record]) -> "TensorTable":
-        """The table of a view of computed records. These do not lead to the shards, so the shards' indexes are kept."""
-        table = self.derive(records)
-        table.index.shards = tuple(self.indexes()[1:]) or self.index.shards
+        table = replace(self.derive({}), entries=tensors, read_ahead=None)
+        if not table.shards():
+            table.index.shards = self._shard_indexes()
         return table
+
+    def _shard_indexes(self) -> tuple[Index, ...]:
+        """The shards' formats and metadata, to be kept by a view whose entries may not lead to the shards."""
+        return self.index.shards or tuple(Index(each.format, {}, each.metadata) for each in self.indexes()[1:])
+
+    @property
+    def has_files(self) -> bool:
+        """Whether there may be a config. A checkpoint that was made from a mapping or from bytes has none at first."""
+        return self.files.origin.location is not None or self.files.new_config is not None
+
+    def fit(self) -> Fit | None:
+        """The config as it is for these tensors. `None` if there is no config."""
+        if (config := self.files.config) is None:
+            return None
+        described, renamed = self.lineage.described, self.lineage.renamed
+        if described is None:
+            return Fit(config, self.lineage.problem)
+        fit = fitted(config, dict.fromkeys(described), {name: renamed.get(name, name) for name in self.entries})
+        return Fit(fit.config, self.lineage.problem or fit.problem)
+
+    def settled(self) -> "TensorTable":
+        """The same table with its config fitted, so that later views start from these tensors."""
+        if self.lineage.described is None:
+            return self
+        fit = self.fit()
+        files = self.files.changed(Changes({}, fit.config)) if fit and fit.config != self.files.config else self.files
+        return replace(self, files=files, lineage=Lineage(problem=fit.problem if fit else None))
+
+    def model(self, metadata: Mapping[str, Any]) -> Model:
+        """The input of a transformation. A table of a mapping has the files that lie beside its tensors."""
+        records, files = self.records(), self.settled().files
+        if files.origin.location is None:
+            files = dataclasses.replace(files, origin=Origin(records=records.values()))
+        in_shards = {key: value for shard in self._shard_indexes() for key, value in shard.metadata.items()}
+        return Model(records, files, {**in_shards, **metadata})
+
+    def transformed(self, changes: Changes) -> "TensorTable":
+        """The table of a transformation's result."""
+        settled, table = self.settled(), self.derive(changes.records)
+        table.index.shards = tuple(
+            replace(shard, metadata={k: v for k, v in shard.metadata.items() if k not in changes.dropped_metadata})
+            for shard in self._shard_indexes()
+        )
+        files = settled.files.changed(changes if self.has_files else changes._replace(config=None))
+        return replace(table, files=files, lineage=settled.lineage)
 
     def shards(self) -> list[Deferred]:
         """The files that hold the tensors, and whose own indexes are read on demand."""
@@ -122,7 +191,14 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False):
         yield from zip(self.entries, self.tensors())
 
     def load(
-        self, framework: Framework, dtype: Any = None, progress: bool = False, group: "Group | None" = None
+        self,
+        framework: Framework,
+        dtype: Any = None,
+        progress: bool = False,
+        group: "Group | None" = None,
+        copy: bool = True,
     ) -> dict[str, Any]:
         """Read all the tensors in one plan."""
-        return dict(zip(self.entries, materialize.read(self.read_spec(framework, dtype), progress, group=group)))
+        return dict(
+            zip(self.entries, materialize.read(self.read_spec(framework, dtype), progress, group=group, copy=copy))
+        )

@@ -113,6 +113,24 @@ def with_dtype(config: Config, name: str) -> Config:
     return parts[0]
 
 
+def with_fields(config: Config, fields: Mapping[str, Any]) -> Config:
+    """A copy with these fields set. A dotted name, or some fields for a nested model's config, reach within."""
+    result = dict(config)
+    for name, value in fields.items():
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"the fields of a config have names, and {name!r} is not one")
+        key, _, rest = (name, "", "") if name in result else name.partition(".")
+        old = result.get(key)
+        if rest and not isinstance(old, Mapping | None):
+            raise ValueError(f"{name!r} cannot be set, since the config's {key} is {old!r}")
+        if rest:
+            value = with_fields(old or {}, {rest: value})
+        elif isinstance(old, Mapping) and isinstance(value, Mapping) and "model_type" in old.keys() - value.keys():
+            value = with_fields(old, value)
+        result[key] = value
+    return result
+
+
 def untied(config: Config) -> Config:
     """A copy for a model with a head of its own. The key is always set, since its absence may mean a tied head."""
     parts = _copy_for_editing(config, _is_text_model)

@@ -95,8 +95,8 @@ def test_one_made_from_several_files(saved):
     joined = lazyckpt.Checkpoint({"z": second[""][1:], "a": first[""]})
     assert_reads_as(joined, {"z": b[1:], "a": a})
     assert joined.stats.bytes_read == first.stats.bytes_read + second.stats.bytes_read
-    with pytest.raises(TypeError, match="'a' is a Tensor"):
-        lazyckpt.Checkpoint({"a": a})
+    with pytest.raises(TypeError, match="'a' is a list"):
+        lazyckpt.Checkpoint({"a": [1.0]})
 
 
 def test_pickles_are_small_references_pinned_to_a_version(saved):
