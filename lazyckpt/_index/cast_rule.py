@@ -3,11 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lazyckpt._base.warnings import warn
 from lazyckpt._index.dtypes import DType, parse_dtype
+from lazyckpt._index.keep_float32 import kept_in_float32
 
 _BITSANDBYTES_STATE = ".quant_state.bitsandbytes__"
 # The last part of a name, for what turns codes into values: `weight_scale_inv`, `scales`, MLX's `biases`, `SCB`...
@@ -50,6 +51,24 @@ class CastRule:
                 "and each weight loses its fraction"
             )
         return self.single
+
+
+class SavingRule(CastRule):
+    """The rule for a file that is written, which also leaves alone what the model needs in float32.
+
+    `config` gives the model's config, and is called only for a type that is narrower than float32.
+    """
+
+    def __init__(self, dtype: Any, config: Callable[[], Mapping[str, Any] | None]) -> None:
+        super().__init__(dtype)
+        self._config = config
+
+    def look_at(self, tensors: Iterable[Described]) -> None:
+        if not self.single or self.single.itemsize >= 4:
+            return super().look_at(tensors)
+        types = dict(tensors)
+        super().look_at(types.items())
+        self._spared |= kept_in_float32(types, self._config(), self.single.name)
 
 
 def is_wide_float(dtype: DType | None) -> bool:
