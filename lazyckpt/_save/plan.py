@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
+from lazyckpt._base.errors import FormatError
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._formats.registry import OutputFormat
 from lazyckpt._formats.writing import FolderWriter, OutputContents
-from lazyckpt._index.cast_rule import CastRule
+from lazyckpt._index.cast_rule import SavingRule
 from lazyckpt._save.collect import collect, expansions, split
 from lazyckpt._save.commit.files import Replacement
 from lazyckpt._save.commit.folders import FolderReplacement
@@ -68,6 +70,7 @@ def _contents_of(obj: Any, output_format: OutputFormat, options: Options) -> Out
     if options.metadata and not writer.takes_metadata:
         raise ValueError(f"{output_format.name} has no place for metadata")
 
+    rule = SavingRule(options.dtype, partial(_config_of, obj))
     obj = obj.tree if isinstance(obj, TreeOf) else obj
     given, index = dict(options.metadata or {}), None
     if isinstance(obj, Checkpoint):
@@ -75,10 +78,19 @@ def _contents_of(obj: Any, output_format: OutputFormat, options: Options) -> Out
         if options.metadata is None:
             given = carried_metadata(obj, output_format)
     prepared, given = writer.prepare(obj, given, index)
-    nested, rule = writer.nested and not shard_size, CastRule(options.dtype)
+    nested = writer.nested and not shard_size
     whole = collect(prepared, writer, output_format.name, nested, rule, options.tied, options.keep_objects)
     whole.metadata = given
     return whole
+
+
+def _config_of(obj: Any) -> Mapping[str, Any] | None:
+    """The config of the model that is saved, if it comes from a folder that has a readable one."""
+    checkpoint = obj.checkpoint if isinstance(obj, TreeOf) else obj
+    if isinstance(checkpoint, Checkpoint):
+        with suppress(FormatError):
+            return table_of(checkpoint).files.config
+    return None
 
 
 def plan_save(obj: Any, destination: Destination, options: Options) -> "SavePlan":
