@@ -215,7 +215,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
             return transformed(self, Changes(dequantized(model_of(self).records, dtype, config, open_state)))
 
     def merge_lora(self, adapter: Any, *, scale: float = 1.0, config: Any = None) -> Self:
-        """The model with a PEFT adapter merged in. `adapter` is a `Checkpoint`, or anything that `open` takes.
+        """The model with a LoRA adapter merged in. `adapter` is a `Checkpoint`, or anything that `open` takes.
 
         `scale` multiplies the adapter's own scaling. `config` stands in for its `adapter_config.json`.
         """
@@ -229,8 +229,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         elif not isinstance(adapter, Checkpoint):
             adapter = Checkpoint(adapter)
         with blame(adapter._table.provenance.name):
-            changes = Changes(merged(model_of(self).records, model_of(adapter).records, scale, config, open_state))
-            return transformed(self, changes)
+            return transformed(self, merged(model_of(self), model_of(adapter), scale, config, open_state))
 
     @overload
     def load(

@@ -17,7 +17,7 @@ from lazyckpt._model.config import Edit, untied, with_vocabulary_size, without_q
 from lazyckpt._model.names import ADAPTER_CONFIG, QUANTIZER_FILES
 from lazyckpt._storage.source import Source
 from lazyckpt._tensor.tensor import record_of
-from lazyckpt._weights.lora.merging import EMBEDDING, HEAD
+from lazyckpt._weights.lora.target import EMBEDDING, HEAD
 
 _ADAPTER = "an adapter, which would be applied on top of the merged one"
 

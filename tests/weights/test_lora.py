@@ -143,9 +143,10 @@ def test_a_tied_head_does_not_change_in_silence(tmp_path):
     adapt(tmp_path / "added", llama(tie_word_embeddings=True), target_modules=["embed_tokens"])
     with pytest.warns(UserWarning, match="the head changes too"):
         lazyckpt.open(tmp_path / "added/base").merge_lora(tmp_path / "added/adapter")
-    adapt(tmp_path / "saved", llama(tie_word_embeddings=True), modules_to_save=["embed_tokens"])
-    with pytest.raises(lazyckpt.CheckpointError, match="head, which is tied to it"):
-        lazyckpt.open(tmp_path / "saved/base").merge_lora(tmp_path / "saved/adapter")
+    adapted = adapt(tmp_path / "saved", llama(tie_word_embeddings=True), modules_to_save=["embed_tokens"])
+    view = lazyckpt.open(tmp_path / "saved/base").merge_lora(tmp_path / "saved/adapter")
+    assert view.config["tie_word_embeddings"] is False
+    assert_merged(view, adapted)
 
 
 def quantize(folder):

@@ -1,1 +1,1 @@
-"""PEFT's low-rank adapters, merged into the weights that they adapt."""
+"""Low-rank adapters of PEFT, diffusers and kohya, merged into the weights that they adapt."""

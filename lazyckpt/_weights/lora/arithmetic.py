@@ -1,6 +1,7 @@
 """A weight plus a product of two thin matrices; and DoRA, which then gives each output a length of its own."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from lazyckpt._base.threads import Lock
 from lazyckpt._index.dtypes import FLOAT32, DType
 from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.encodings.formula import Formula
+from lazyckpt._index.encodings.tiles import as_view, concatenated
 from lazyckpt._index.records import Box, Encoding, Fetch, Record
 from lazyckpt._weights.floats import AT_ONCE, round_into, to_float32
 from lazyckpt._weights.scaling import scaled
@@ -37,6 +39,18 @@ def with_column_lengths(weight: Record, left: Record, right: Record, scaling: fl
 def added(vector: Record, other: Record, scaling: float) -> Record:
     """`vector + scaling * other`."""
     return Record(vector.dtype.native, vector.shape, encoding=_Added(vector, other, scaling))
+
+
+def with_rows(matrix: Record, indices: Sequence[int], rows: Record) -> Record:
+    """The matrix with `rows` in place of those at `indices`, which are distinct."""
+    old, new = as_view(matrix), as_view(as_type(rows, matrix.dtype))
+    order = np.argsort(indices)
+    places, pieces, start = np.asarray(indices)[order], [], 0
+    for run in np.split(np.arange(len(order)), np.flatnonzero((np.diff(places) != 1) | (np.diff(order) != 1)) + 1):
+        place, row = int(places[run[0]]), int(order[run[0]])
+        pieces += [old.index(slice(start, place)), new.index(slice(row, row + len(run)))]
+        start = place + len(run)
+    return concatenated([piece for piece in (*pieces, old.index(slice(start, None))) if piece.size])
 
 
 class _Added(Formula):
