@@ -14,6 +14,7 @@ from lazyckpt._frameworks.torch.tensors import is_ordinary, parse_device
 from lazyckpt._index.dtypes import parse_dtype
 from lazyckpt._modules.load_into import MismatchError, load_through, some
 from lazyckpt._modules.matching import Write, tie
+from lazyckpt._modules.offload.experts import find_experts
 from lazyckpt._modules.offload.parts import PartReader, share_for
 from lazyckpt._modules.offload.placeholder import Placeholder, refusal
 from lazyckpt._modules.offload.weights import Weight, choose_resident
@@ -99,10 +100,6 @@ def _move_the_rest(root: Module, device: Any) -> None:
             put(module, attribute, moved[id(tensor)])
 
 
-def _part_reader(own: Mapping[Module, Sequence[Weight]]) -> PartReader | None:
-    return None
-
-
 class Offloaded:
     """The handle that `Checkpoint.offload` returns. Leaving its `with` block calls `remove`."""
 
@@ -121,7 +118,7 @@ class Offloaded:
             for module in dict.fromkeys(slot.module for slot in weight.slots):
                 own.setdefault(module, []).append(weight)
         whole, share = weights, 0
-        if sum(weight.nbytes for weight in weights) > budget and (reader := _part_reader(own)):
+        if sum(weight.nbytes for weight in weights) > budget and (reader := find_experts(own)):
             in_parts = {weight for each in reader.weights.values() for weight in each}
             whole = [weight for weight in weights if weight not in in_parts]
             own = {module: [weight for weight in mine if weight not in in_parts] for module, mine in own.items()}

@@ -1,0 +1,182 @@
+"""Offloaded mixtures of experts give the values of transformers' `eager` experts, and read only those that are routed."""
+
+import contextlib
+
+import accelerate
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import lazyckpt
+from lazyckpt.transformers import from_pretrained
+from tests.integrations.pretrained import TOKENS, outputs, tiny_config
+
+EXPERTS, EXPERT = 32, 3 * 32 * 256 * 4  # in a layer; and the bytes of one
+PROMPT = torch.arange(3, 99)[None]
+
+
+def saved(folder, kind="qwen3_moe", **settings):
+    torch.manual_seed(0)
+    fields = tiny_config(kind).to_dict()
+    sizes = dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"], EXPERTS)
+    sizes["moe_intermediate_size" if "moe_intermediate_size" in fields else "intermediate_size"] = 256
+    config = tiny_config(kind, **{name: size for name, size in sizes.items() if name in fields} | settings)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+def in_memory(source, **options):
+    return from_pretrained(AutoModelForCausalLM, source, experts_implementation="eager", **options)
+
+
+def reference_of(folder, **options):
+    model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", **options)
+    for parameter in model.parameters():  # the last bit of a product depends on the alignment of a mapped weight
+        parameter.data = parameter.data.clone()
+    return model
+
+
+def layers_of(model):
+    return [module for module in model.modules() if hasattr(module, "is_transposed")]
+
+
+def matrices_of(layer):
+    return [weight for weight in layer.parameters() if weight.ndim == 3]
+
+
+def budget_for(model, experts):
+    """Room for all the other weights, and for so many experts."""
+    matrices = [matrices_of(layer) for layer in layers_of(model)]
+    others = sum(each.nbytes for each in model.state_dict().values()) - sum(w.nbytes for m in matrices for w in m)
+    return others + experts * sum(weight[0].nbytes for weight in matrices[0])
+
+
+@contextlib.contextmanager
+def routed_bytes(model):
+    """The size of each expert that is routed to within the block, by its layer and number."""
+    sizes = {}
+
+    def note(layer, args, kwargs):
+        size = sum(weight[0].nbytes for weight in matrices_of(layer))
+        routing = [*args, *kwargs.values()][1]
+        sizes.update({(layer, expert): size for expert in routing.flatten().tolist() if expert < layer.num_experts})
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers_of(model):
+            stack.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        yield sizes
+
+
+def logits(model, tokens):
+    return outputs(model, {"input_ids": torch.as_tensor(tokens), "use_cache": False})
+
+
+def bytes_read(checkpoint, model, tokens):
+    before = checkpoint.stats.bytes_read
+    logits(model, tokens)
+    return checkpoint.stats.bytes_read - before
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("experts"))
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return reference_of(folder)
+
+
+@pytest.mark.parametrize("experts", [1, 2, 3, 9, 40])
+def test_a_prompt_runs_in_waves_and_reads_each_routed_expert_once(folder, reference, experts):
+    with lazyckpt.open(folder) as checkpoint, routed_bytes(reference) as routed:
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, experts))
+        before = checkpoint.stats.bytes_read
+        assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
+        assert len(routed) > EXPERTS
+        assert checkpoint.stats.bytes_read - before <= sum(routed.values()) + budget_for(reference, 1)
+    with lazyckpt.open(folder) as checkpoint, torch.inference_mode():
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, experts))
+        options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+        ours, theirs = (each.generate(TOKENS, **options).logits for each in (model, reference))
+        assert torch.equal(torch.stack(ours), torch.stack(theirs))
+
+
+def test_a_token_from_s3_reads_its_experts_alone(folder, reference, s3):
+    with lazyckpt.open(s3.put(folder)) as checkpoint:
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, 16))
+        with routed_bytes(reference) as first:
+            assert torch.equal(logits(model, [[5]]), logits(reference, [[5]]))
+        with routed_bytes(reference) as second:
+            logits(reference, [[6]])
+        assert bytes_read(checkpoint, model, [[6]]) == EXPERT * len(second.keys() - first.keys()) > 0
+
+
+def test_experts_that_are_used_often_outlast_a_run_of_others(folder, reference):
+    with lazyckpt.open(folder) as checkpoint:
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, 8))
+        for _ in range(10):
+            logits(model, [[5]])
+        assert sum(bytes_read(checkpoint, model, [[token]]) for token in range(6, 14)) > 8 * EXPERT
+        assert bytes_read(checkpoint, model, [[5]]) == 0
+
+
+def test_a_cache_that_is_smaller_than_a_token_still_saves(tmp_path):
+    reference = reference_of(saved(tmp_path, num_hidden_layers=8))
+    with lazyckpt.open(tmp_path) as checkpoint:
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, 10))
+        reads = [bytes_read(checkpoint, model, [[5]]) for _ in range(4)]
+        assert max(reads[1:]) <= (16 - 8) * EXPERT  # two of the ten are for the layer that runs
+
+
+def test_an_expert_that_is_still_held_is_not_overwritten(folder, reference):
+    class Keep(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and args[1].shape == (32, 256):
+                kept.append((args[1][1:], args[1][1:].clone()))
+            return function(*args, **(kwargs or {}))
+
+    kept = []
+    model = from_pretrained(AutoModelForCausalLM, folder, offload=budget_for(reference, 2))
+    with Keep():
+        logits(model, PROMPT)
+    assert len(kept) > EXPERTS
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_a_pass_that_raises_leaves_the_model_usable(folder, reference):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    model = from_pretrained(AutoModelForCausalLM, folder, offload=budget_for(reference, 4))
+    with layers_of(model)[1].act_fn.register_forward_hook(fail), pytest.raises(KeyboardInterrupt):
+        logits(model, PROMPT)
+    assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
+
+
+def test_experts_are_cast(folder):
+    reference = reference_of(folder, dtype="bfloat16")
+    model = from_pretrained(AutoModelForCausalLM, folder, offload=budget_for(reference, 4), dtype="bfloat16")
+    assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
+
+
+def test_checkpoint_offload_routes_too_and_leaves_the_config_alone(reference, tmp_path):
+    lazyckpt.save(reference.state_dict(), tmp_path / "fused.pt")
+    with accelerate.init_empty_weights():
+        model = AutoModelForCausalLM.from_config(tiny_config("qwen3_moe", num_experts=32, moe_intermediate_size=256))
+    implementation = model.get_experts_implementation()
+    with lazyckpt.open(tmp_path / "fused.pt") as checkpoint:
+        with checkpoint.offload(model.eval(), max_memory=budget_for(reference, 4)):
+            assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
+            assert bytes_read(checkpoint, model, [[5]]) <= 4 * EXPERT
+            assert model.get_experts_implementation() == implementation
+        assert all(layer.config is model.config for layer in layers_of(model))
+
+
+def test_a_budget_under_one_expert_is_refused(folder):
+    with pytest.raises(lazyckpt.LimitError, match="max_memory"):
+        from_pretrained(AutoModelForCausalLM, folder, offload=EXPERT - 1)
