@@ -45,6 +45,7 @@ def check(cls, folder, url, inputs=None):
     sizes = [parameter.nbytes for parameter in reference.parameters()]
     model = from_pretrained(cls, url, offload=max(sum(sizes) // 2, 3 * max(sizes) // 2 + 4096))
     assert any(parameter.is_meta for parameter in model.parameters())
+    reference.set_experts_implementation("eager")
     assert torch.equal(outputs(model, inputs), outputs(reference, inputs))
 
 

@@ -1,11 +1,15 @@
-"""Offloaded mixtures of experts give the values of transformers' `eager` experts, and read only those that are routed."""
+"""Offloaded mixtures of experts give the values of transformers' `eager` experts, and read only the routed ones."""
 
 import contextlib
+import inspect
+import io
+import json
 
 import accelerate
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save, save_file
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import lazyckpt
 from lazyckpt.transformers import from_pretrained
@@ -180,3 +184,65 @@ def test_checkpoint_offload_routes_too_and_leaves_the_config_alone(reference, tm
 def test_a_budget_under_one_expert_is_refused(folder):
     with pytest.raises(lazyckpt.LimitError, match="max_memory"):
         from_pretrained(AutoModelForCausalLM, folder, offload=EXPERT - 1)
+
+
+def test_dequantized_experts_are_read_alone(folder, tmp_path):
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        rows, columns = tensors[name].shape
+        tensors[name + "_scale_inv"] = torch.rand(rows // 16, columns // 16) + 0.5
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    save_file(tensors, tmp_path / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    settings = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"quantization_config": scheme}))
+    reference = in_memory(tmp_path, dequantize=True)
+    with lazyckpt.open(tmp_path) as checkpoint:
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, 8), dequantize=True)
+        assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
+        assert 0 < bytes_read(checkpoint, model, [[5]]) <= 4 * EXPERT * 0.3  # a byte for four, and the scales
+
+
+def test_merged_experts_are_read_alone(folder, reference):
+    adapter = {}
+    with lazyckpt.open(folder) as checkpoint:
+        for name in [name for name in checkpoint if ".experts." in name]:
+            (rows, columns), path = checkpoint[name].shape, f"base_model.model.{name.removesuffix('.weight')}"
+            adapter[f"{path}.lora_A.weight"] = 0.1 * torch.randn(2, columns)
+            adapter[f"{path}.lora_B.weight"] = 0.1 * torch.randn(rows, 2)
+        settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2}
+        merged = checkpoint.merge_lora(lazyckpt.open(io.BytesIO(save(adapter))), config=settings)
+        expected = logits(in_memory(merged), PROMPT)
+        assert not torch.equal(expected, logits(reference, PROMPT))
+        model = from_pretrained(AutoModelForCausalLM, merged, offload=budget_for(reference, 8))
+        assert torch.equal(logits(model, PROMPT), expected)
+        assert 0 < bytes_read(checkpoint, model, [[5]]) <= 4 * EXPERT * 1.1
+
+
+#: Settings that make the rest of a model as tiny as its experts.
+_SMALL = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_SMALL |= {"moe_shared_expert_intermediate_size": 16, "index_n_heads": 2, "index_head_dim": 16}
+_SMALL |= {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 1}
+_SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+ARCHITECTURES = (
+    "afmoe cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5_moe exaone_moe flex_olmo glm4_moe glm4_moe_lite "
+    "glm_moe_dsa gpt_oss granitemoe granitemoeshared hunyuan_v1_moe hy_v3 jamba laguna mellum minimax minimax_m2 "
+    "mixtral nemotron_h olmoe phimoe qwen2_moe qwen3_moe qwen3_next solar_open"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ARCHITECTURES.split())
+def test_an_architecture_runs_on_less_than_a_layer(kind, tmp_path):
+    fields = inspect.signature(CONFIG_MAPPING[kind].__init__).parameters
+    reference = reference_of(saved(tmp_path, kind, **{name: _SMALL[name] for name in _SMALL.keys() & fields}))
+    budget = budget_for(reference, 8)
+    assert budget < sum(weight.nbytes for weight in matrices_of(layers_of(reference)[0]))
+    with lazyckpt.open(tmp_path) as checkpoint:
+        model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget)
+        assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
+        for token in (5, 6, 7):
+            before = checkpoint.stats.bytes_read
+            with routed_bytes(reference) as routed:
+                assert torch.equal(logits(model, [[token]]), logits(reference, [[token]]))
+            assert checkpoint.stats.bytes_read - before <= sum(routed.values()) < budget

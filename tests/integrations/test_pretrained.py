@@ -269,7 +269,7 @@ def test_other_formats_find_the_configuration_beside_them(name, llama, tmp_path)
 
 
 def test_an_offloaded_model_reads_nothing_until_it_runs(mixtral, s3):
-    reference = AutoModelForCausalLM.from_pretrained(mixtral, dtype="bfloat16")
+    reference = AutoModelForCausalLM.from_pretrained(mixtral, dtype="bfloat16", experts_implementation="eager")
     with lazyckpt.open(s3.put(mixtral)) as checkpoint:
         before = checkpoint.stats.bytes_read
         model = from_pretrained(AutoModelForCausalLM, checkpoint, offload="150KB", dtype="bfloat16", device_map="cpu")
@@ -281,6 +281,7 @@ def test_an_offloaded_model_reads_nothing_until_it_runs(mixtral, s3):
 def test_offload_combines_with_dequantize_and_warns_of_what_stays(quantized):
     folder, reference = quantized
     model = from_pretrained(AutoModelForCausalLM, folder, dequantize=True, offload="300KB")
+    reference.set_experts_implementation("eager")
     assert torch.equal(outputs(model), outputs(reference))
     with pytest.warns(UserWarning, match="'score.weight'.*beyond the budget"):
         from_pretrained(transformers.AutoModelForSequenceClassification, folder, dequantize=True, offload="300KB")

@@ -46,9 +46,9 @@ def _eager_forward(cls: type) -> Callable[..., Any] | None:
     """The `forward` that `use_experts_implementation` wrapped, or `None` if the class has none."""
     interface = sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS
     for forward in (vars(base).get("forward") for base in cls.__mro__):
-        if inspect.isfunction(forward) and hasattr(forward, "__wrapped__"):
-            if any(each is interface for each in inspect.getclosurevars(forward).nonlocals.values()):
-                return forward.__wrapped__  # type: ignore[no-any-return]
+        closure = inspect.getclosurevars(forward).nonlocals if inspect.isfunction(forward) else {}
+        if any(each is interface for each in closure.values()):
+            return getattr(forward, "__wrapped__", None)
     return None
 
 
