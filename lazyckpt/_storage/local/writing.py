@@ -37,23 +37,21 @@ class _LocalOutput(StreamOutput):
         self.can_patch &= not in_place
         # A mount of a bucket takes a sync as the word to upload the file.
         self._syncs_early = not in_place and not system.is_network_filesystem(os.fstat(file.fileno()).st_dev)
-        self._handed_over = self._synced = 0  # how far the disk has been asked to write, and to empty its own cache
+        self._flushed = 0  # how far the disk has been asked to write
         self._syncing: Background[None] | None = None
 
     def _append(self, data: memoryview) -> None:
         super()._append(data)
         end, fd = self.position + len(data), self._file.fileno()
-        if end - self._handed_over >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+        if self._syncs_early:
+            if end - self._flushed >= tuning.sync_every and (not self._syncing or self._syncing.done.is_set()):
+                self.wait()
+                self._syncing, self._flushed = Background(partial(os.fsync, fd), awaited=True), end
+        elif end - self._flushed >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # This starts writing the new pages. Together with early syncs, it slowed a save by a quarter.
             with suppress(OSError):
-                os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)  # which starts writing the new pages
-            self._handed_over = end
-        if (
-            self._syncs_early
-            and end - self._synced >= tuning.sync_every
-            and (not self._syncing or self._syncing.done.is_set())
-        ):
-            self.wait()
-            self._syncing, self._synced = Background(partial(os.fsync, fd), awaited=True), end
+                os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)
+            self._flushed = end
 
     def wait(self) -> None:
         """Wait for the sync that is under way, and raise its error: the system reports that only once."""
