@@ -1,3 +1,4 @@
+import copy
 import errno
 import os
 import random
@@ -5,6 +6,7 @@ import resource
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -142,6 +144,73 @@ def test_the_bound_drops_what_was_used_longest_ago(endpoint, folder, cache):
     assert (cache / "notes").exists()
 
 
+@pytest.fixture
+def layers(endpoint, folder):
+    """The URLs of two models of 4 MB, in 20 layers."""
+    for name in "ab":
+        lazyckpt.save({f"{n}.weight": torch.randn(250, 200) for n in range(20)}, folder / f"{name}.safetensors")
+    return [f"{endpoint.url}/models/{name}.safetensors" for name in "ab"]
+
+
+def fetched(endpoint, read):
+    endpoint.log.clear()
+    read()
+    return endpoint.totals[1]
+
+
+def read_each(checkpoint, numbers=range(20)):
+    return [checkpoint[f"{n}.weight"].numpy() for n in numbers]
+
+
+@pytest.mark.parametrize("size", [1_000_000, 2_000_000, 3_500_000])
+@pytest.mark.parametrize("read", [read_each, lazyckpt.Checkpoint.load])
+@pytest.mark.parametrize("reopen", [False, True])
+def test_a_cache_that_is_too_small_saves_in_proportion(endpoint, folder, layers, cache, size, read, reopen):
+    checkpoint = lazyckpt.open(layers[0], cache=cache, cache_size=size)
+    read(checkpoint)
+    for _ in range(3):
+        checkpoint = lazyckpt.open(layers[0], cache=cache, cache_size=size) if reopen else checkpoint
+        assert fetched(endpoint, lambda: read(checkpoint)) <= 4_000_000 - 0.75 * size  # noqa: B023
+        assert sum(path.stat().st_size for path in entries(cache)) <= size
+    assert_all_same(checkpoint.load(), lazyckpt.open(folder / "a.safetensors").load())
+
+
+def test_an_offloaded_pass_fetches_what_neither_memory_nor_the_cache_holds(endpoint, folder, cache):
+    model = torch.nn.Sequential(*(torch.nn.Linear(250, 250, bias=False) for _ in range(20)))
+    lazyckpt.save(model.state_dict(), folder / "deep.safetensors")
+    row, costs = torch.ones(1, 250), []
+    for options in ({}, {"cache": cache, "cache_size": 2_000_000}):
+        with lazyckpt.open(f"{endpoint.url}/models/deep.safetensors", **options) as checkpoint, torch.no_grad():
+            empty = copy.deepcopy(model).to("meta")
+            checkpoint.offload(empty, max_memory=2_000_000)
+            costs.append([fetched(endpoint, partial(empty, row)) for _ in range(6)][2:])
+            assert_same(empty(row), model(row))
+    assert sum(costs[1]) <= sum(costs[0]) - 4 * 1_500_000
+
+
+def test_what_is_read_once_makes_way_for_what_is_read_again(endpoint, layers, cache):
+    checkpoint = lazyckpt.open(layers[0], cache=cache, cache_size=1_500_000, read_ahead=0)
+    read_each(checkpoint, range(10))
+    costs = [fetched(endpoint, partial(read_each, checkpoint, range(14, 20))) for _ in range(3)]
+    assert costs[0] == 1_200_000 and costs[2] == 0
+
+
+def test_an_old_model_makes_way_for_a_new_one(endpoint, layers, cache):
+    for url in layers:
+        lazyckpt.open(url, cache=cache, cache_size=4_500_000).load()
+    assert fetched(endpoint, lazyckpt.open(layers[1], cache=cache, cache_size=4_500_000).load) == 0
+
+
+def test_a_full_cache_is_not_walked_for_each_miss(endpoint, layers, cache, monkeypatch):
+    checkpoint = lazyckpt.open(layers[0], cache=cache, cache_size=1_000_000, read_ahead=0)
+    for _ in range(2):
+        read_each(checkpoint)
+    walks, walk = [], os.walk
+    monkeypatch.setattr(os, "walk", lambda root: walks.append(root) or walk(root))
+    read_each(checkpoint)
+    assert len(walks) <= 2
+
+
 def test_a_cache_that_cannot_be_written_does_not_stop_a_read(endpoint, weights, cache):
     checkpoint = lazyckpt.open(URL, cache=cache)
     cache.rename(cache.with_name("moved"))
@@ -152,7 +221,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_read(endpoint, weights, 
 def test_a_folder_that_cannot_be_made_is_a_clear_error(cache):
     cache.touch()
     with pytest.raises(OSError, match="cache's folder cannot be made .*Not a directory.*name another"):
-        caching.Cache(str(cache), 1000).make_folder()
+        caching.cache_at(str(cache), 1000).make_folder()
 
 
 def test_a_read_only_cache_gives_what_is_sound(endpoint, weights, cache, monkeypatch):
@@ -252,7 +321,7 @@ def test_what_another_process_adds_and_removes_is_noticed(endpoint, table, cache
 def test_processes_that_know_different_entries_give_right_bytes(tmp_path, monkeypatch, gap):
     monkeypatch.setattr(tuning, "cache_gap", gap)
     rng, known = random.Random(gap), {}
-    data, shared = rng.randbytes(20_000), caching.Cache(str(tmp_path), 15_000)
+    data, shared = rng.randbytes(20_000), caching.cache_at(str(tmp_path), 15_000)
     monkeypatch.setattr(caching, "zone_at", lambda at: known.setdefault((rng.randrange(3), at), zones.Zone(at)))
     for _ in range(500):
         start = rng.randrange(len(data))

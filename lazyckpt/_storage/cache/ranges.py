@@ -3,44 +3,43 @@
 The layout is `lazyckpt-v1/<digest of the file and its version>-<zone>/<start>-<stop>`. A zone is a stretch of the
 file, which keeps each folder short. An entry is the range in blocks, each followed by a CRC-32 that also covers its
 offset. It is written under another name and renamed when whole, and is never changed, so processes need no lock.
-`zones.py` finds the entries that a range needs.
+`index.py` finds the entries that a range needs, and `room.py` decides which are kept.
 """
 
-import functools
 import hashlib
 import os
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from lazyckpt._base.threads import Lock, check_cancelled
+from lazyckpt._base.threads import check_cancelled
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage.cache.index import Zone, holes, zone_at
+from lazyckpt._storage.cache.room import mark_used, remove, room_in
 from lazyckpt._storage.remote.scatter import ScatterBuffer
 from lazyckpt._storage.retry import log
 
 LAYOUT = "lazyckpt-v1"
 _CRC_SIZE = 4
-_ABANDONED = 3600  # seconds after which an unfinished entry has no writer
 
 Fetch = Callable[[ScatterBuffer, int], None]
 
 
-@functools.cache
 def cache_at(folder: str, bound: int) -> "Cache":
-    """The process's one cache object for a folder, which tracks how much room is left there."""
-    return Cache(folder, bound)
+    """The cache in a folder, for a checkpoint that is being opened."""
+    return Cache(folder, bound, time.time_ns())
 
 
 class Cache:
-    def __init__(self, folder: str, bound: int) -> None:
-        self._folder, self._bound = folder, bound
+    """One checkpoint's use of a cache's folder. `opened` is in nanoseconds since the epoch."""
+
+    def __init__(self, folder: str, bound: int, opened: int) -> None:
+        self._folder, self._bound, self._opened = folder, bound, opened
         self.root = os.path.join(folder, LAYOUT)
-        self._allowance = 0  # bytes that may be written before the folder is measured again
-        self._lock = Lock()
+        self._room = room_in(self.root, bound)
 
     def make_folder(self) -> None:
         try:
@@ -80,69 +79,55 @@ class Cache:
         start = scatter.position
         if start >= stop:
             return
-        path = zone.path(start, stop)
-        blocks = len(range(start, stop, tuning.cache_block))
-        file = self._create(f"{path}.{uuid.uuid4().hex}.part", stop - start + blocks * _CRC_SIZE)
+        file, end = self._create(zone, start, stop)
         if file is None:
             return fetch(scatter, stop)
-        writer = _EntryWriter(file, start, stop)
+        writer = _EntryWriter(file, start, end)
         try:
             scatter.tap = writer.write
             fetch(scatter, stop)
             with suppress(OSError):
                 file.close()
                 if not writer.failed:
-                    os.replace(file.name, path)
-                    for needless in zone.add(start, stop):
-                        _remove(zone.path(*needless))
+                    mark_used(file.name)
+                    os.replace(file.name, zone.path(start, end))
+                    for needless in zone.add(start, end):
+                        remove(zone.path(*needless))
         finally:
             scatter.tap = None
             with suppress(OSError):
                 file.close()
-            _remove(file.name)
+            remove(file.name)
 
-    def _create(self, path: str, size: int) -> BinaryIO | None:
-        """A file of its final size, so that whoever measures the folder counts all of it."""
-        if size > self._bound:
-            return None
-        with self._lock:
+    def _create(self, zone: Zone, start: int, stop: int) -> tuple[BinaryIO | None, int]:
+        """A file for as much of the range as there is room for, and where that part ends.
+
+        The file has its final size, so that whoever measures the folder counts all of it.
+        """
+        with self._room.lock:
+            size = _entry_size(stop - start)
+            if (room := self._room.claim((zone.folder, start), size, self._opened)) < size:
+                stop = start + room - (_entry_size(room) - room)
+            if stop <= start:
+                return None, start
+            path = f"{zone.path(start, stop)}.{uuid.uuid4().hex}.part"
             try:
-                if size > self._allowance:
-                    self._allowance = max(size, self._bound // 16)
-                    self._shrink(self._bound - self._allowance, self._bound - size)
-                self._allowance -= size
-                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.makedirs(zone.folder, exist_ok=True)
                 # The bytes may be of a private bucket.
                 with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                    file.truncate(size)
-                return open(path, "r+b")
+                    file.truncate(_entry_size(stop - start))
+                return open(path, "r+b"), stop
             except OSError as error:  # a full or read-only cache does not stop a read
                 log.debug("not caching in %s: %s", self._folder, error)
-                _remove(path)
-                return None
-
-    def _shrink(self, goal: int, needed: int) -> None:
-        """Remove the entries that were used longest ago, down to `goal` bytes, if there are over `needed`."""
-        entries = sorted(self._entries())
-        total = sum(size for _, size, _ in entries)
-        if total <= needed:
-            self._allowance, goal = min(self._allowance, self._bound - total), needed
-        for used, size, path in entries:
-            if total > goal or (path.endswith(".part") and time.time() - used > _ABANDONED):
-                _remove(path)
-                total -= size
-                with suppress(OSError):
-                    os.rmdir(os.path.dirname(path))
-
-    def _entries(self) -> Iterator[tuple[float, int, str]]:
-        for folder, _, names in os.walk(self.root):
-            for name in names:
-                with suppress(OSError):  # another process has removed it
-                    status = os.stat(path := os.path.join(folder, name))
-                    yield status.st_mtime, status.st_size, path
+                remove(path)
+                return None, start
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cache_at, (self._folder, self._bound)
+        return Cache, (self._folder, self._bound, self._opened)
+
+
+def _entry_size(length: int) -> int:
+    return length + len(range(0, length, tuning.cache_block)) * _CRC_SIZE
 
 
 class _EntryWriter:
@@ -158,7 +143,7 @@ class _EntryWriter:
 
     def write(self, data: memoryview) -> None:
         try:
-            while data and not self.failed:
+            while data and self._position < self._stop and not self.failed:
                 part, data = data[: self._block_end - self._position], data[self._block_end - self._position :]
                 self._file.write(part)
                 self._crc = zlib.crc32(part, self._crc)
@@ -181,15 +166,10 @@ def _read(path: str, first: int, last: int, scatter: ScatterBuffer, stop: int) -
             block = memoryview(file.read(size + _CRC_SIZE))
             if block[size:] != zlib.crc32(block[:size], _seed(start)).to_bytes(_CRC_SIZE, "little"):
                 log.debug("removing the damaged cache entry %s", path)
-                return _remove(path)
+                return remove(path)
             scatter.write(block[scatter.position - start : min(size, stop - start)])
-        os.utime(path)
+        mark_used(path)
 
 
 def _seed(offset: int) -> int:
     return zlib.crc32(offset.to_bytes(8, "little"))
-
-
-def _remove(path: str) -> None:
-    with suppress(OSError):
-        os.remove(path)
