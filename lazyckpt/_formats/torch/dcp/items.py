@@ -37,6 +37,8 @@ from lazyckpt._storage.streams.range import SubRange
 from lazyckpt._tree.values import Opaque
 
 _ZSTD = "stream.zstd/1"
+#: torchao's classes for training in float8, as torchtitan uses them. Their `_tensor` is the plain weight.
+_FLOAT8_WRAPPERS = tuple(f"WeightWith{kind}Float8CastTensor" for kind in ("Dynamic", "Delayed", "Static"))
 _PIECE_UNITS = 20_000  # a piece's pickle is one tensor, which takes a few hundred
 _ONE_REQUEST = 3 * MIB  # a remote piece up to this size is sooner read with its header and copied than found first
 _SMALL = 64 * KIB  # values up to this size are fetched whole, together with their neighbours
@@ -140,6 +142,10 @@ class _SavedPiece(msgspec.Struct):
         return record
 
     def _checked(self, record: Any) -> Record:
+        if isinstance(record, Opaque):
+            if record.name.rpartition(".")[2] not in _FLOAT8_WRAPPERS or not isinstance(record.state, dict):
+                raise FormatError(f"the piece at {self.start} is a {record.name}, whose values only that class knows")
+            record = record.state.get("_tensor")
         if not isinstance(record, Record) or (record.dtype.native, record.shape) != (self.dtype.native, self.shape):
             raise FormatError(f"the piece at {self.start} is not the tensor that the metadata describes")
         return record
