@@ -12,6 +12,7 @@ from lazyckpt._formats.detection import CONCURRENT_FILES, enforce_tensor_limits,
 from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.registry import FORMATS
+from lazyckpt._formats.torch import slices
 from lazyckpt._index.records import Index
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
@@ -64,6 +65,7 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
         names = wanted or names
     names = [name for name in filenames.standard_names(names) if isinstance(entries[name], ShardSet)][:1] or names
     if len(names) > 1:
+        slices.refuse_ranks(names)
         raise FormatError(
             f"the folder has several checkpoints and none under a standard name: {listed(names, _MAX_SHOWN)}; "
             "name one, or pass a list of them if they are shards"
@@ -166,6 +168,7 @@ def no_checkpoint(
     if states := [name for name in listing if filenames.is_training_state(name)]:
         message += f". Training state, such as {states[0]}, opens only by its own name"
     if within := models_within(folder):
+        slices.refuse_ranks(within)
         message += f". These sub-folders hold models, so name one of them: {listed(within, _MAX_SHOWN)}"
     return NoCheckpoint(message)
 

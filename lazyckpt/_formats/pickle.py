@@ -7,10 +7,13 @@ from lazyckpt._base.errors import FormatError
 from lazyckpt._formats.containers.pickle import indexing, joblib
 from lazyckpt._formats.containers.pickle.machine import Machine
 from lazyckpt._formats.probe import Probe
-from lazyckpt._index.records import Index
+from lazyckpt._index.dtypes import DTYPES
+from lazyckpt._index.records import Index, Record
 from lazyckpt._tree.values import Opaque
 
 HEAD = 512  # bytes by which it is recognised
+_PADDLE_EXTENSIONS = (".pdparams", ".pdopt", ".pdema", ".pdtensor")
+_PADDLE_NAMES = "StructuredToParameterName@@"  # an entry that Paddle adds to a state dict
 _START = re.compile(
     rb"""
     \x80[\2-\5] (?! .{0,80}\x03f32 (?<!\x8c\x03f32) )   # a ToRSh file of 128 tensors starts alike
@@ -30,7 +33,17 @@ def read_index(probe: Probe) -> Index:
     cursor, vocabulary = indexing.begin(probe)
     tree = Machine(cursor, vocabulary, _stored_elsewhere, interruptions=joblib.INTERRUPTIONS).run()
     format = "pickle" if joblib.WRAPPERS.isdisjoint(vocabulary.globals) else "joblib"
-    return indexing.index_of(format, tree, vocabulary, remarks=indexing.leftover(cursor))
+    index = indexing.index_of(format, tree, vocabulary, remarks=indexing.leftover(cursor))
+    if probe.source.name.endswith(_PADDLE_EXTENSIONS) or (isinstance(tree, dict) and _PADDLE_NAMES in tree):
+        _restore_bfloat16(index)
+    return index
+
+
+def _restore_bfloat16(index: Index) -> None:
+    """numpy has no bfloat16, so Paddle saves those bits as uint16, and loads every uint16 array as bfloat16."""
+    for record in index.records.values():
+        if isinstance(record, Record) and record.dtype == DTYPES["uint16"]:
+            record.dtype = DTYPES["bfloat16"]
 
 
 def _stored_elsewhere(identity: Any) -> Opaque:

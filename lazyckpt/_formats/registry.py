@@ -46,7 +46,12 @@ class Format(NamedTuple):
         return importlib.import_module(_module_of(self.name))
 
 
-_MODULES = {"torchscript": "torch.script", "torch-ranks": "torch.fsdp", "deepspeed-zero": "torch.deepspeed"}
+_MODULES = {
+    "torchscript": "torch.script",
+    "torch-ranks": "torch.fsdp",
+    "deepspeed-zero": "torch.deepspeed",
+    "meta-llama": "torch.meta",
+}
 
 
 def _module_of(format: str) -> str:
@@ -99,6 +104,7 @@ FORMATS = {
         Format("flax-msgpack", is_secondary=True),
         Format("archive", names_files=True, is_secondary=True),
         Format("deepspeed-zero", is_folder=True),
+        Format("meta-llama", is_folder=True),
         Format("torch-ranks", is_folder=True),
     )
 }

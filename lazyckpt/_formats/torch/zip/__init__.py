@@ -18,6 +18,11 @@ from lazyckpt._index.records import Blob, Checksum, Index, Record
 def find_root(archive: Archive) -> bytes | None:
     """The folder that holds the pickle. Its name is arbitrary, and zipping again may nest or drop it."""
     names = archive.members
+    if next(iter(names), b"").partition(b"/")[0] + b"/.data/extern_modules" in names:
+        raise FormatError(
+            "it is a torch.package archive, which lazyckpt does not read; if you trust the code in it, load it with "
+            "torch.package.PackageImporter and save the model's state_dict()"
+        )
     found = [name for name in names if name[-9:] in (b"data.pkl", b"/data.pkl")]
     roots = [name[:-8] for name in found if not name.startswith(b"__MACOSX/")]
     depth = min((root.count(b"/") for root in roots), default=0)
