@@ -1,5 +1,6 @@
-"""Loading Dense from disk into torch tensors that have memory of their own."""
+"""Loading Dense from disk into torch tensors: with memory of their own, and as maps."""
 
+import mmap
 from collections.abc import Callable
 from functools import partial
 
@@ -81,6 +82,34 @@ def race_restarts(turns: int) -> None:
     race("Load Dense four times, starting cold", entrants, inputs.is_dense, turns, 2 * inputs.DENSE_ROOM)
 
 
+def mapped(path: str) -> dict:
+    with lazyckpt.open(path) as checkpoint:
+        return checkpoint.load("torch", copy=False)
+
+
+def touched(read: Callable[[str], dict], path: str) -> dict:
+    """Read a byte of every page, so that no reader leaves work for later."""
+    tensors = read(path)
+    for tensor in tensors.values():
+        tensor.view(torch.uint8).numpy().reshape(-1)[:: mmap.PAGESIZE].max()
+    return tensors
+
+
+def race_without_a_copy(turns: int) -> None:
+    path = inputs.path("dense", "safetensors")
+    readers = [
+        ("lazyckpt, `copy=False`", mapped, None),
+        ("Run:ai", with_runai, "runai_model_streamer"),
+        ("safetensors", load_file, None),
+    ]
+    for state, prepare in (("cold", inputs.evict), ("warm", inputs.warm)):
+        entrants = [
+            Entrant(name, partial(touched, read, str(path)), needs, partial(prepare, path))
+            for name, read, needs in readers
+        ]
+        race(f"Load Dense without a copy, {state}", entrants, inputs.is_dense, turns, inputs.DENSE_ROOM)
+
+
 def run(turns: int) -> None:
     expected = inputs.expected_digest("dense")
     states = {"cold": inputs.evict, "warm": inputs.warm}
@@ -96,6 +125,7 @@ def run(turns: int) -> None:
         room = inputs.DENSE_ROOM * (2 if state == "cold" else 1)  # the page cache needs as much again
         race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, room)
     race_restarts(turns)
+    race_without_a_copy(turns)
 
     path = inputs.path("dense", "pt")
     size = lazyckpt.open(path).nbytes

@@ -1,4 +1,4 @@
-"""From a model in distant S3 to its first logits."""
+"""From a model in distant S3, or in the page cache, to its first logits."""
 
 import tempfile
 from functools import partial
@@ -61,15 +61,34 @@ def weights_digest() -> int:
     return inputs.digest(with_lazyckpt()[0].state_dict().items())
 
 
-def run(turns: int) -> None:
+def is_model(expected: torch.Tensor, result: tuple[LlamaForCausalLM, torch.Tensor]) -> bool:
+    return torch.equal(result[1], expected) and inputs.is_dense(result[0].state_dict())
+
+
+def race_cached(turns: int) -> None:
     logging.disable_progress_bar()
+    folder = dense_llama()
+    loaders = {
+        "lazyckpt, `copy=False`": partial(from_pretrained, AutoModelForCausalLM, copy=False),
+        "lazyckpt": partial(from_pretrained, AutoModelForCausalLM),
+        "transformers": AutoModelForCausalLM.from_pretrained,
+    }
+
+    def with_loader(name: str) -> tuple[LlamaForCausalLM, torch.Tensor]:
+        return first_logits(loaders[name](folder))
+
+    warm = partial(inputs.warm, folder / "model.safetensors")
+    entrants = [Entrant(name, partial(with_loader, name), before=warm) for name in loaders]
+    is_right = partial(is_model, with_loader("transformers")[1])
+    race("Dense as a Llama, from a cached folder to its first logits", entrants, is_right, turns, inputs.DENSE_ROOM)
+
+
+def run(turns: int) -> None:
+    race_cached(turns)
     reference, expected = first_logits(AutoModelForCausalLM.from_pretrained(dense_llama()))
     size = sum(parameter.nbytes for parameter in reference.parameters())
     del reference
-
-    def is_right(result: tuple[LlamaForCausalLM, torch.Tensor]) -> bool:
-        return torch.equal(result[1], expected) and inputs.is_dense(result[0].state_dict())
-
+    is_right = partial(is_model, expected)
     entrants = [
         Entrant("lazyckpt", with_lazyckpt),
         Entrant("s3fs, then `from_pretrained`", with_s3fs),
