@@ -212,7 +212,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         table = self._table
         with blame(table.provenance.name):
             open_state = table.provenance.open_state or OpenState()
-            return transformed(self, Changes(dequantized(model_of(self).records, dtype, config, open_state)))
+            return transformed(self, dequantized(model_of(self), dtype, config, open_state))
 
     def merge_lora(self, adapter: Any, *, scale: float = 1.0, config: Any = None) -> Self:
         """The model with a LoRA adapter merged in. `adapter` is a `Checkpoint`, or anything that `open` takes.

@@ -14,7 +14,7 @@ def overview(table: TensorTable, metadata: dict[str, Any]) -> Overview:
 
 def quantization(table: TensorTable) -> str | None:
     """How the weights are quantized, in words. `None` if they are not."""
-    return describe(table.records())
+    return describe(table.model(table.index.metadata))
 
 
 def foreign_names(table: TensorTable) -> list[str]:

@@ -1,9 +1,41 @@
 """Taking the options of a quantizer or an adapter one by one, so that an unknown option is an error."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lazyckpt._base.errors import CheckpointError, FormatError
+
+
+def is_off(value: Any) -> bool:
+    """Whether a setting is null, false or empty. Zero is not off, since it may be an axis or a zero point."""
+    return value is None or (isinstance(value, bool | str | list | tuple | Mapping) and not value)
+
+
+def by_layer(settings: Mapping[str, Any], layers: Iterable[str]) -> dict[str, Any]:
+    """Each layer's own settings, where it has any.
+
+    A file's names and those in its settings may differ by a prefix, such as `model.diffusion_model.`.
+    """
+    layers = list(layers)
+    found = {layer: settings[layer] for layer in layers if layer in settings}
+    unused = settings.keys() - found.keys()
+    by_ending = defaultdict(list)
+    for key in unused:
+        for ending in _endings(key):
+            by_ending[ending].append(key)
+    users: dict[str, str] = {}
+    for layer in layers:
+        if layer not in found and (keys := by_ending[layer] or [end for end in _endings(layer) if end in unused][:1]):
+            if any(settings[key] != settings[keys[0]] for key in keys) or users.setdefault(keys[0], layer) != layer:
+                raise CheckpointError(f"{layer!r} has no settings under its own name, and {keys[0]!r} may be another's")
+            found[layer] = settings[keys[0]]
+    return found
+
+
+def _endings(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(1, len(parts))]
 
 
 class OptionReader:
@@ -44,10 +76,10 @@ class OptionReader:
         rest, self._left = self._left, {}
         return rest
 
-    def finish(self, harmless: str = "", off: tuple[Any, ...] = (None, {}, [])) -> None:
+    def finish(self, harmless: str = "", off: tuple[Any, ...] = ()) -> None:
         """Refuse all that is left, except the keys in `harmless` and any whose value says that it is off."""
         for key, value in self.rest().items():
-            if key not in harmless.split() and value not in off:
+            if key not in harmless.split() and not is_off(value) and value not in off:
                 raise self.unsupported(key, value, "it may change the weights")
 
     def unsupported(self, key: str, value: Any, reason: str) -> CheckpointError:

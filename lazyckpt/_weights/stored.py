@@ -13,8 +13,10 @@ from lazyckpt._index.records import Record
 _OF_ACTIVATIONS = (
     *(f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point", "global_scale")),
     *("activation_scale", "input_scale_ub", "scale_input"),
+    *("k_scale", "v_scale", "kv_scale"),  # of the cache, which some quantizers keep with the projection
 )
 _OF_ATTENTION = tuple(f".{of}_{kind}" for of in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point"))
+_OF_CACHE = (".k_proj.k_bias", ".v_proj.v_bias")  # Model Optimizer's offsets
 #: The layers that GPT-2 and its kin store as (inputs, outputs). transformers calls them `Conv1D`.
 CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -65,13 +67,22 @@ class QuantizedTensors:
         layer = name[: name.rfind(".") + 1]
         self._taken.update(start + ending for start in (layer, f"{name}_") for ending in _OF_ACTIVATIONS)
 
+    def drop_input_scales(self) -> None:
+        """Drop the scales of inputs also for layers whose weights are not quantized."""
+        for layer in self.stems(".weight"):
+            self._taken.update(f"{layer}.{end}" for end in _OF_ACTIVATIONS if "input" in end)
+
     def drop_attention_scales(self) -> None:
         """Drop the scales of a quantized cache of keys and values."""
-        self._taken.update(name for name in self.records if name.endswith(_OF_ATTENTION))
+        self._taken.update(name for name in self.records if name.endswith(_OF_ATTENTION + _OF_CACHE))
 
     def is_conv1d(self, layer: str) -> bool:
         """Whether the unquantized model has this layer's weight transposed."""
         return self._model_type in _CONV1D_MODELS and layer.rstrip(".").rpartition(".")[2] in CONV1D_LAYERS
+
+    def weights(self) -> list[str]:
+        """The names of the weights that have been given."""
+        return [name for name, _ in self._given.values()]
 
     def result(self) -> dict[str, Record]:
         kept = (item for item in self.records.items() if item[0] in self._given or item[0] not in self._taken)

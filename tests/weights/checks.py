@@ -2,12 +2,21 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
+import lazyckpt
+
+SAMPLES = Path(__file__).parent / "samples"
 SLICES = [np.s_[1:], np.s_[..., 5:], np.s_[..., 1::3], np.s_[::-1], np.s_[-1], np.s_[..., [3, 0, 3]], np.s_[1, ..., 2]]
+
+
+def sample(name):
+    checkpoint = lazyckpt.open(SAMPLES / f"{name}.safetensors")
+    return checkpoint, json.loads(checkpoint.metadata["config"])
 
 
 def model_folder(folder, tensors, config):

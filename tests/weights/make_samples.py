@@ -1,6 +1,7 @@
 """Writes `samples/` with the quantizers that are too heavy to be installed for the tests.
 
     pip install --no-deps --target writers auto-gptq==0.7.1 autoawq==0.2.9 bitsandbytes==0.51.0 mlx mlx-cpu
+    pip install --no-deps --target writers comfy-kitchen==0.2.44
     PYTHONPATH=writers python tests/weights/make_samples.py
 
 Each file holds one quantized layer. Its metadata has the config, and the type, shape and SHA-256 of the weight that
@@ -86,6 +87,28 @@ def mlx(name, shape, **config):
     write(f"mlx-{name}", tensors, config, torch.from_numpy(np.array(weight)))
 
 
+def comfy(name, layout, shape, mark, **options):
+    """A rotation's sums depend on their order, so that sample has whole numbers, whose sums are exact."""
+    layout = getattr(importlib.import_module("comfy_kitchen.tensor"), layout)
+    codes, params = layout.quantize(torch.randn(shape) * torch.rand(shape[0], 1), **options)
+    if options.get("convrot"):
+        params.scale.copy_(params.scale.log2().round().exp2())
+    tensors = {f"weight{end}": part for end, part in layout.state_dict_tensors(codes, params).items()}
+    tensors["comfy_quant"] = torch.tensor(list(json.dumps(mark).encode()), dtype=torch.uint8)
+    write(f"comfy-{name}", tensors, None, layout.dequantize(codes, params)[: shape[0], : shape[1]])
+
+
+def comfy_samples():
+    torch.manual_seed(0)
+    rotated = {"convrot": True, "convrot_groupsize": 64}
+    comfy("fp8", "TensorCoreFP8Layout", (6, 32), {"format": "float8_e4m3fn"})
+    comfy("nvfp4", "TensorCoreNVFP4Layout", (140, 80), {"format": "nvfp4", "orig_shape": [140, 80]})
+    comfy("mxfp8", "TensorCoreMXFP8Layout", (64, 160), {"format": "mxfp8"})
+    comfy("int8", "TensorWiseINT8Layout", (6, 32), {"format": "int8_tensorwise"})
+    mark = {"format": "int8_tensorwise", **rotated}
+    comfy("int8-rotated", "TensorWiseINT8Layout", (6, 192), mark, per_channel=True, **rotated)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     for bits, desc_act in [(2, False), (3, True), (4, False), (4, True), (8, False)]:
@@ -98,3 +121,4 @@ if __name__ == "__main__":
     for bits in (3, 4, 5, 6):
         mlx(bits, (2, 4, 96), bits=bits, group_size=32)
     mlx("mxfp4", (6, 64), bits=4, group_size=32, mode="mxfp4")
+    comfy_samples()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import gguf
 import pytest
@@ -16,15 +15,9 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 import lazyckpt
 from lazyckpt._cli.main import main
 from tests.reference import assert_same
-from tests.weights.checks import assert_slices_agree, model_folder
+from tests.weights.checks import SAMPLES, assert_slices_agree, model_folder, sample
 
-SAMPLES = Path(__file__).parent / "samples"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
-
-
-def sample(name):
-    checkpoint = lazyckpt.open(SAMPLES / f"{name}.safetensors")
-    return checkpoint, json.loads(checkpoint.metadata["config"])
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SAMPLES.iterdir()))
@@ -262,13 +255,15 @@ def test_an_unquantized_checkpoint_stays_as_it_is(saved):
         ("gptq-4", {"quant_method": "aqlm"}, "quant_method='aqlm'"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ("gptq-4", {"rotation": "hadamard"}, "rotation='hadamard'"),
-        ("gptq-4", {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic="),
+        ("gptq-4", {"dynamic": {"+:.*": {"bits": 8}}}, "does not fit the tensors"),
+        ("gptq-4", {"dynamic": {"layer": {"rotation": "hadamard"}}}, "rotation='hadamard'"),
+        ("gptq-4", {"method": "qqq"}, "method='qqq'"),
+        ("gptq-4", {"axis": 0}, "axis=0"),
         ("gptq-4", {"group_size": 16}, "does not fit the tensors"),
         ("gptq-4", {"group_size": 0}, "group_size=0"),
         ("gptq-4", {"bits": 8}, "does not fit the tensors"),
         ("gptq-4-act-order", {"desc_act": False}, "g_idx is out of order"),
         ("awq", {"version": "gemv"}, "version='gemv'"),
-        ("awq", {"zero_point": False}, "zero_point=False"),
         ("bitsandbytes-nf4", {"load_in_8bit": True}, "load_in_8bit=True"),
         ("mlx-4", {"mode": "mxfp8"}, "mode='mxfp8'"),
         ("mlx-4", {"rotated": True}, "rotated=True"),

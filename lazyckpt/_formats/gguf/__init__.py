@@ -10,7 +10,7 @@ from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.fields import Fields, read_metadata
-from lazyckpt._formats.gguf import types
+from lazyckpt._formats.gguf import tensor_scales, types
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Sibling, Siblings
 from lazyckpt._formats.text import text_or_bytes
@@ -53,11 +53,11 @@ def read_index(probe: Probe) -> Index:
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise FormatError("general.alignment is not a power of two")
     start = header.position + -header.position % alignment
-    return _in_true_shapes(_records(directory, probe.source, start, big_endian), metadata, probe.source)
+    return _index(_records(directory, probe.source, start, big_endian), metadata, probe.source)
 
 
-def _in_true_shapes(records: dict[str, Any], metadata: dict[str, Any], source: Source) -> Index:
-    """Restore the shapes that ComfyUI's converter notes when it cuts tensors into rows of whole blocks."""
+def _index(records: dict[str, Any], metadata: dict[str, Any], source: Source) -> Index:
+    """Make the index, with NVFP4's scales and with the true shapes, which ComfyUI's converter notes in the metadata."""
     remarks = []
     for name, stored in records.items():
         if (noted := metadata.get(_TRUE_SHAPE + name)) is None:
@@ -73,7 +73,7 @@ def _in_true_shapes(records: dict[str, Any], metadata: dict[str, Any], source: S
                 f"{source.name}: the metadata's {_TRUE_SHAPE}{name} does not fit the tensor, "
                 f"which keeps its stored shape {stored.shape}"
             )
-    return Index("gguf", records, metadata, remarks=tuple(remarks))
+    return Index("gguf", tensor_scales.applied(records), metadata, remarks=tuple(remarks))
 
 
 def _records(directory: dict[str, Any], source: Source, start: int, big_endian: bool) -> dict[str, Record]:
@@ -119,4 +119,4 @@ def join_parts(source: Source, index: Index, limits: Limits) -> Index:
         says = [part.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
         if says != [n, count, total] or len(records) != total:
             raise FormatError(f"the {count} files beside it are not the parts of one model")
-    return _in_true_shapes(records, parts[0].metadata, source)
+    return _index(records, parts[0].metadata, source)

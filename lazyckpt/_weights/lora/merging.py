@@ -15,8 +15,8 @@ from lazyckpt._index.encodings.tiles import as_record, as_view
 from lazyckpt._index.records import Record, Shape
 from lazyckpt._model.files import Changes, Model
 from lazyckpt._storage.state import OpenState
-from lazyckpt._weights.dequantize import quantized_part
 from lazyckpt._weights.floats import transposed
+from lazyckpt._weights.leftovers import quantized_part
 from lazyckpt._weights.lora import arithmetic, companions
 from lazyckpt._weights.lora.adapter import Adapter, Layer, read_adapter
 from lazyckpt._weights.lora.settings import LoraSettings

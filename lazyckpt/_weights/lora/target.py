@@ -9,7 +9,7 @@ from lazyckpt._index.encodings.tiles import as_record, as_view, stacked
 from lazyckpt._index.records import Record
 from lazyckpt._model.files import Model
 from lazyckpt._model.transformers_names import LoadedModel, loaded_models
-from lazyckpt._weights.dequantize import quantized_part
+from lazyckpt._weights.leftovers import quantized_part
 from lazyckpt._weights.lora.adapter import Adapter
 
 Records = Mapping[str, Record]

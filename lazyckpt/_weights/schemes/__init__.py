@@ -1,1 +1,1 @@
-"""One module for each way to store quantized weights. `table.py` lists them."""
+"""One module for each way to store quantized weights. `registry.py` lists those that a config names."""

@@ -5,6 +5,7 @@ from lazyckpt._weights.floats import transposed
 from lazyckpt._weights.options import OptionReader
 from lazyckpt._weights.packing import unpacked
 from lazyckpt._weights.scaling import scaled
+from lazyckpt._weights.schemes.gptq import Overrides
 from lazyckpt._weights.stored import QuantizedTensors
 
 _ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -19,17 +20,22 @@ def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
     size = options.size("group_size", options.take("q_group_size", 128))
     for key in ("version", "format", "checkpoint_format"):
         options.choice(key, ("gemm",), "gemm")
-    options.choice("zero_point", (True,), True)
+    options.choice("zero_point", (True, False), True)  # the layout has zero points even then, which are all 8
     options.choice("desc_act", (False,), False)
     options.choice("pack_dtype", ("int32",), "int32")
     if (backend := options.take("backend")) == "llm-awq":
         raise options.unsupported("backend", backend, "it packs the codes in another way")
+    overrides = Overrides(options)
     options.finish(_HARMLESS)
     for layer in stored.stems("qweight"):
         with stored.blame(f"{layer}qweight"):
+            own = overrides.of(layer)
+            own.choice("bits", (4,), 4)
+            block = (own.size("group_size", size or -1), 1)
+            own.finish(_HARMLESS)
             codes = unpacked(stored.take(f"{layer}qweight", "int32"), 4, order=_ORDER)
             zeros = unpacked(stored.take(f"{layer}qzeros", "int32"), 4, order=_ORDER)
-            weight = scaled(codes, stored.take(f"{layer}scales"), (size, 1), stored.dtype, zeros=zeros)
+            weight = scaled(codes, stored.take(f"{layer}scales"), block, stored.dtype, zeros=zeros)
             stored.give(f"{layer}weight", transposed(weight), f"{layer}qweight")
     for layer in stored.stems(".scales"):
         if f"{layer}.qweight" not in stored.records:

@@ -12,9 +12,9 @@ _HARMLESS = """activation_scheme activation_scale_ub dequantize ignored_layers m
     modules_to_not_convert"""
 
 
-def dequantize(stored: QuantizedTensors, options: OptionReader) -> None:
-    block = options.block("weight_block_size", (128, 128))
-    options.choice("fmt", ("e4m3", "e5m2"), "e4m3")
+def dequantize(stored: QuantizedTensors, options: OptionReader, usual_block: tuple[int, int] = (128, 128)) -> None:
+    block = options.block("weight_block_size", usual_block)
+    options.choice("fmt", ("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), "e4m3")
     options.choice("scale_fmt", ("float", "ue8m0"), "float")
     options.choice("expert_dtype", ("fp8", "fp4"), "fp8")
     if options.take("kv_cache_scheme"):

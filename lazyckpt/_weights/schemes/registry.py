@@ -17,7 +17,9 @@ SCHEMES = {
     "gptq": "gptq",
     "mlx": "mlx",
     "modelopt": "modelopt",
+    "modelopt_mixed": "modelopt",
     "mxfp4": "mxfp4",
+    "mxfp8": "mxfp8",
 }
 
 
@@ -26,8 +28,8 @@ def scheme(method: str) -> Callable[[QuantizedTensors, OptionReader], None]:
 
 
 def method_of(settings: Config) -> object:
-    """The `quant_method`. Three writers leave it out, and are known by their other keys."""
-    if method := settings.get("quant_method"):
+    """The `quant_method`. GPTQModel also calls it `method`. Three writers leave it out, and are known by other keys."""
+    if method := settings.get("quant_method") or settings.get("method"):
         return getattr(method, "value", method)
     if "quant_algo" in settings:
         return "modelopt"
