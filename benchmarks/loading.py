@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -95,19 +96,17 @@ def touched(read: Callable[[str], dict], path: str) -> dict:
     return tensors
 
 
-def race_without_a_copy(turns: int) -> None:
+def race_without_a_copy(state: str, prepare: Callable[[Path], None], turns: int) -> None:
     path = inputs.path("dense", "safetensors")
     readers = [
         ("lazyckpt, `copy=False`", mapped, None),
         ("Run:ai", with_runai, "runai_model_streamer"),
         ("safetensors", load_file, None),
     ]
-    for state, prepare in (("cold", inputs.evict), ("warm", inputs.warm)):
-        entrants = [
-            Entrant(name, partial(touched, read, str(path)), needs, partial(prepare, path))
-            for name, read, needs in readers
-        ]
-        race(f"Load Dense without a copy, {state}", entrants, inputs.is_dense, turns, inputs.DENSE_ROOM)
+    entrants = [
+        Entrant(name, partial(touched, read, str(path)), needs, partial(prepare, path)) for name, read, needs in readers
+    ]
+    race(f"Load Dense without a copy, {state}", entrants, inputs.is_dense, turns, inputs.DENSE_ROOM)
 
 
 def run(turns: int) -> None:
@@ -124,8 +123,8 @@ def run(turns: int) -> None:
             entrants.append(Entrant(name, partial(read, str(path)), before=partial(prepare, path)))
         room = inputs.DENSE_ROOM * (2 if state == "cold" else 1)  # the page cache needs as much again
         race(f"Load Dense, {state}", entrants, inputs.is_dense, turns, room)
+        race_without_a_copy(state, prepare, turns)
     race_restarts(turns)
-    race_without_a_copy(turns)
 
     path = inputs.path("dense", "pt")
     size = lazyckpt.open(path).nbytes
