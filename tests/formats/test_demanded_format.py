@@ -57,8 +57,8 @@ def test_a_later_shard_is_refused_when_it_is_needed(tmp_path, no_pickle_is_read)
 @pytest.mark.parametrize("torch_name", ["pytorch_model.bin", "weights.pt"])
 @pytest.mark.parametrize("max_shard_size", [None, 400])
 def test_a_folder_with_both_kinds_gives_the_one_asked_for(tmp_path, safe_name, torch_name, max_shard_size):
-    lazyckpt.save(ONES, tmp_path / safe_name, max_shard_size=max_shard_size)
     lazyckpt.save(ZEROS, tmp_path / torch_name, max_shard_size=max_shard_size)
+    lazyckpt.save(ONES, tmp_path / safe_name, max_shard_size=max_shard_size)
     assert_all_same(lazyckpt.open(tmp_path, format="safetensors").load(), ONES)
     assert_all_same(lazyckpt.open(tmp_path, format="torch-zip").load(), ZEROS)
 
