@@ -23,6 +23,7 @@ RACES = [
     "gpu",
     "device_path",
     "converting",
+    "uploading",
     "dequantizing",
     "tiles",
     "ranks",

@@ -22,7 +22,7 @@ from benchmarks import bare, inputs
 from benchmarks.harness import Entrant, peak_memory, race
 from benchmarks.loading import load_digest, with_lazyckpt, with_runai
 from lazyckpt._storage.state import Stats
-from tests.endpoint import Endpoint
+from tests.endpoint import Endpoint, Exchange
 from tests.servers import aws_environment, running_s3, write_certificates
 
 LATENCY, RATE = 0.030, 80e6  # seconds before each reply, and bytes a second for each connection
@@ -40,21 +40,24 @@ def aimed_at(endpoint: str, **more: str) -> contextlib.AbstractContextManager:
     return mock.patch.dict(os.environ, kept | aws_environment(endpoint) | runai | more, clear=True)
 
 
-def serve_shaped(root: str, pipe: Connection, latency: float, rate: float | None) -> None:
+def serve_shaped(root: str, pipe: Connection, latency: float, rate: float | None, exchange: type[Exchange]) -> None:
     """Sends its address, and then its totals whenever it is asked."""
     with Endpoint(root, latency, rate) as server, contextlib.suppress(EOFError):
+        server.RequestHandlerClass = exchange
         pipe.send(server.url)
         while pipe.recv():
             pipe.send(server.totals)
 
 
 @contextlib.contextmanager
-def shaped(latency: float = LATENCY, rate: float | None = RATE) -> Iterator[Connection]:
+def shaped(
+    latency: float = LATENCY, rate: float | None = RATE, exchange: type[Exchange] = Exchange
+) -> Iterator[Connection]:
     """In a process of its own, so that it does not share our interpreter lock."""
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as root:
         Path(root, BUCKET).symlink_to(inputs.FOLDER.resolve())
-        arguments = (root, theirs, latency, rate)
+        arguments = (root, theirs, latency, rate, exchange)
         process = multiprocessing.get_context("spawn").Process(target=serve_shaped, args=arguments, daemon=True)
         process.start()
         theirs.close()  # so that a server which dies is noticed

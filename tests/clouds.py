@@ -1,4 +1,4 @@
-"""Azure and GCS on loopback: Microsoft's Azurite, and a stand-in for the JSON API of Google Cloud Storage."""
+"""Azure and GCS on loopback: Microsoft's Azurite, and a stand-in for the API of Google Cloud Storage."""
 
 import base64
 import itertools
@@ -107,13 +107,15 @@ class GcsServer(Endpoint):
     def __init__(self, root):
         super().__init__(root)
         self.RequestHandlerClass = GcsExchange
-        self.objects, self.history, self.uploads = {}, {}, {}
+        self.objects, self.history, self.marks = {}, {}, {}
+        self.has_xml_api = True
         self.most_kept = None  # of the bytes of one request of a resumable upload
         self.names_generations = True
         self.writing = threading.Lock()
         self._numbers = itertools.count(1_700_000_000_000_000)
 
-    def write(self, key, data):
+    def write(self, key, data, mark=None):
+        self.marks[key] = mark
         generation = str(next(self._numbers))
         self.objects[key] = self.history[key, generation] = generation, bytes(data)
         return self.resource(key)
@@ -121,17 +123,12 @@ class GcsServer(Endpoint):
     def resource(self, key):
         generation, data = self.objects[key]
         return {"kind": "storage#object", "bucket": "models", "name": key, "generation": generation} | {
-            "size": str(len(data))
+            "size": str(len(data)),
+            "metadata": {"lazyckpt-upload": self.marks[key]} if self.marks[key] else {},
         }
 
 
 class GcsExchange(Exchange):
-    def do_PUT(self):
-        self.body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.do_GET()
-
-    do_POST = do_PUT
-
     def answer(self, document, status=200):
         self.reply(status, json.dumps(document), {"Content-Type": "application/json"})
 
@@ -139,6 +136,8 @@ class GcsExchange(Exchange):
         self.answer({"error": {"code": status, "message": message}}, status)
 
     def serve(self, cut_after=None):
+        if self.key.startswith("models/"):
+            return self.multipart() if self.server.has_xml_api else self.refuse(404, "Not Found")
         route = r"(/download|/upload)?/storage/v1/b/([^/]+)/o(?:/([^/]+))?(?:/rewriteTo/b/models/o/([^/]+))?"
         service, bucket, key, target = (
             unquote(part or "") for part in re.fullmatch(route, urlsplit(self.path).path).groups()
@@ -157,15 +156,34 @@ class GcsExchange(Exchange):
             del server.objects[key]
             self.reply(204)
         elif target and "rewriteToken" not in self.query:
-            self.answer({"done": False, "rewriteToken": "a token"})
+            self.answer({"done": False, "rewriteToken": "a token", "totalBytesRewritten": 0, "objectSize": 1})
         elif target:
-            self.answer({"done": True, "resource": server.write(target, found[1])})
+            self.answer(
+                {"done": True, "resource": server.write(target, found[1]), "totalBytesRewritten": 1, "objectSize": 1}
+            )
         elif self.query.get("alt") == "media":
             self.download(*found, cut_after)
         else:
             self.answer(server.resource(key))
 
-    list = store = delete = serve
+    list = store = post = delete = serve
+
+    def is_damaged(self, data=None):
+        import google_crc32c
+
+        digest = google_crc32c.value(bytes(data or self.body)).to_bytes(4)
+        return self.headers["X-Goog-Hash"] != f"crc32c={base64.b64encode(digest).decode()}"
+
+    def multipart(self):
+        """The XML API's uploads are those of S3."""
+        if self.command == "DELETE":
+            return Exchange.delete(self)
+        if "uploads" in self.query:
+            self.server.marks["next", self.key] = self.headers["X-Goog-Meta-Lazyckpt-Upload"]
+        return Exchange.post(self) if self.command == "POST" else Exchange.store(self)
+
+    def write(self, parts):
+        self.server.write(self.key.removeprefix("models/"), b"".join(parts), self.server.marks["next", self.key])
 
     def download(self, generation, data, cut_after):
         named = self.server.names_generations
@@ -199,6 +217,8 @@ class GcsExchange(Exchange):
     def upload(self):
         server = self.server
         if self.query["uploadType"] == "media":
+            if "X-Goog-Hash" in self.headers and self.is_damaged():
+                return self.refuse(400, "Provided CRC32C doesn't match calculated CRC32C.")
             with server.writing:
                 generation = server.objects.get(self.query["name"], "0")[0]
                 if self.query.get("ifGenerationMatch", generation) != generation:
@@ -217,5 +237,7 @@ class GcsExchange(Exchange):
             return self.refuse(400, "Invalid request.")
         kept += self.body[len(kept) - int(start) :][: server.most_kept]
         if total == str(len(kept)):
+            if self.is_damaged(kept):
+                return self.refuse(400, "Provided CRC32C doesn't match calculated CRC32C.")
             return self.answer(server.write(self.query["name"], kept))
         self.reply(308, "", {"Range": f"bytes=0-{len(kept) - 1}"})

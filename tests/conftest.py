@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.clouds import azure, azurite, gcs  # noqa: F401
-from tests.servers import s3, s3_server  # noqa: F401
+from tests.servers import s3, s3_server, s3_tls, s3_tls_server  # noqa: F401
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,7 @@
 """A folder served on loopback, as S3 buckets and as a web site at once. It keeps count, and can misbehave."""
 
+import base64
+import hashlib
 import json
 import re
 import select
@@ -8,12 +10,15 @@ import ssl
 import sys
 import threading
 import time
+import uuid
 from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
+
+from zlib_ng import zlib_ng
 
 STEP = 1 << 20
 FOLDER = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>"
@@ -40,26 +45,90 @@ class Exchange(BaseHTTPRequestHandler):
         self.key, self.query = unquote(parts.path).lstrip("/"), dict(parse_qsl(parts.query, keep_blank_values=True))
         self.is_listing, self.answered = "list-type" in self.query or "prefix" in self.query, False
         self.seen = Seen(self.key, self.path, self.headers, self.is_listing)
+        self.seen.received = len(self.body) if self.command == "PUT" else 0
         self.server.log.append(self.seen)
         time.sleep(self.server.latency)
         self.server.intercept(self)
         if not self.answered:
             reading = self.list if self.is_listing else self.serve
-            {"PUT": self.store, "DELETE": self.delete}.get(self.command, reading)()
+            {"PUT": self.store, "POST": self.post, "DELETE": self.delete}.get(self.command, reading)()
 
     do_HEAD = do_DELETE = do_GET
 
     def do_PUT(self):
-        self.body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.body = self.receive(int(self.headers.get("Content-Length", 0)))
         self.do_GET()
 
-    def store(self):
+    do_POST = do_PUT
+
+    def receive(self, length):
+        began, body = time.monotonic(), self.rfile.read(length)
+        if len(body) < length:
+            raise ConnectionError
+        self.keep_rate(began, length)
+        return body
+
+    def keep_rate(self, began, count):
+        if self.server.rate:
+            time.sleep(max(0, began + count / self.server.rate - time.monotonic()))
+
+    def is_damaged(self):
+        digests = {
+            "x-amz-checksum-crc32": lambda: zlib_ng.crc32(self.body).to_bytes(4),
+            "Content-MD5": lambda: hashlib.md5(self.body).digest(),
+        }
+        given = [name for name in digests if name in self.headers]
+        return any(base64.b64decode(self.headers[name]) != digests[name]() for name in given)
+
+    def store(self, conditions=True):
+        data, reply = self.body, ""
+        if source := self.headers.get("x-amz-copy-source"):
+            if not (path := self.server.root / unquote(urlsplit(source).path).lstrip("/")).is_file():
+                return self.fail(404, "NoSuchKey")
+            if conditions and self.headers.get("x-amz-copy-source-if-match", etag(path)) != etag(path):
+                return self.fail(412, "PreconditionFailed")
+            span = self.headers.get("x-amz-copy-source-range", f"bytes=0-{path.stat().st_size - 1}")
+            first, last = map(int, re.findall(r"-?\d+", span.replace("-", " ", 1)))
+            with path.open("rb") as file:
+                file.seek(first)
+                data, reply = file.read(last + 1 - first), "<{0}><ETag>copy</ETag></{0}>"
+        elif self.is_damaged():
+            return self.fail(400, "BadDigest")
+        if "uploadId" not in self.query:
+            self.reply(200, reply.format("CopyObjectResult"), {"ETag": self.write([data])})
+        elif (parts := self.server.uploads.get(self.query["uploadId"])) is None:
+            self.fail(404, "NoSuchUpload")
+        else:
+            parts[int(self.query["partNumber"])] = data
+            self.reply(200, reply.format("CopyPartResult"), {"ETag": '"part"'})
+
+    def write(self, parts):
+        """Make the object, and give its ETag."""
         (path := self.server.root / self.key).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(self.body)
-        self.reply(200, "", {"ETag": etag(path)})
+        with path.open("wb") as file:
+            file.writelines(parts)
+        return etag(path)
+
+    def post(self):
+        """Begin or complete a multipart upload. Like Cloudflare's R2, it insists on equal parts."""
+        if "uploads" in self.query:
+            self.server.uploads[name := uuid.uuid4().hex] = {}
+            return self.reply(200, f"<Result><UploadId>{name}</UploadId></Result>")
+        if (received := self.server.uploads.get(self.query["uploadId"])) is None:
+            return self.fail(404, "NoSuchUpload")
+        parts = [received[int(number)] for number in re.findall(rb"<PartNumber>(\d+)<", self.body)]
+        if any(len(part) != len(parts[0]) for part in parts[:-1]) or len(parts[-1]) > len(parts[0]):
+            return self.fail(400, "InvalidPart")
+        del self.server.uploads[self.query["uploadId"]]
+        self.reply(
+            200, f"<CompleteMultipartUploadResult><ETag>{self.write(parts)}</ETag></CompleteMultipartUploadResult>"
+        )
 
     def delete(self):
-        (self.server.root / self.key).unlink(missing_ok=True)
+        if "uploadId" in self.query:
+            self.server.uploads.pop(self.query["uploadId"], None)
+        else:
+            (self.server.root / self.key).unlink(missing_ok=True)
         self.reply(204)
 
     def do_CONNECT(self):
@@ -121,8 +190,7 @@ class Exchange(BaseHTTPRequestHandler):
         with path.open("rb") as file:
             for offset in range(start, stop, STEP):
                 count = min(STEP, stop - offset)
-                if self.server.rate:
-                    time.sleep(max(0, began + (offset + count - start) / self.server.rate - time.monotonic()))
+                self.keep_rate(began, offset + count - start)
                 self.seen.sent += count  # first, so that it is counted by the time that the client has it
                 self.connection.sendfile(file, offset, count)
 
@@ -147,7 +215,7 @@ class Exchange(BaseHTTPRequestHandler):
 class Seen:
     def __init__(self, key, target, headers, is_listing):
         self.key, self.target, self.headers, self.is_listing = key, target, headers, is_listing
-        self.sent = 0
+        self.sent = self.received = 0
 
 
 class Endpoint(ThreadingHTTPServer):
@@ -168,12 +236,18 @@ class Endpoint(ThreadingHTTPServer):
 
     def reset(self, root):
         self.root, self.page, self.log, self.connections = Path(root), 1000, [], []
+        self.uploads = {}  # the parts of each unfinished multipart upload, by number
         self.then()
 
     @property
     def totals(self):
         """The requests, and the bytes of files sent."""
         return len(self.log), sum(seen.sent for seen in self.log)
+
+    @property
+    def received(self):
+        """The bytes of files that clients have sent."""
+        return sum(seen.received for seen in self.log)
 
     def then(self, *answers):
         """Give the next requests these answers, one each, and serve those after them."""
@@ -225,6 +299,8 @@ class Hub:
                 for path in folder.iterdir()
             ]
             exchange.reply(200, json.dumps(items))
+        elif "/resolve/" in exchange.key and "xet-fileinfo" in exchange.headers.get("Accept", ""):
+            exchange.reply(200, "{}")  # a description of the file, which does not say where its bytes are
         elif match := re.fullmatch(r"org/model/resolve/(.+)", exchange.key):
             exchange.reply(302, "", {"Location": f"{self.files.url}/{quote(match[1])}?Signature={self.signature}"})
         else:

@@ -108,11 +108,33 @@ def write_certificates(folder):
 @pytest.fixture
 def s3(s3_server, monkeypatch):
     """A new bucket, with the environment set to reach it."""
+    aim_at(s3_server, monkeypatch)
+    yield from new_bucket(s3_server)
+
+
+@pytest.fixture(scope="session")
+def s3_tls_server(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("minio is not installed")
+    bundle = write_certificates(certs := tmp_path_factory.mktemp("certs"))
+    with running_s3(tmp_path_factory.mktemp("s3"), certs) as endpoint:
+        yield endpoint, bundle
+
+
+@pytest.fixture
+def s3_tls(s3_tls_server, monkeypatch):
+    """The same, on MinIO over TLS."""
+    endpoint, bundle = s3_tls_server
+    aim_at(endpoint, monkeypatch)
+    monkeypatch.setenv("AWS_CA_BUNDLE", bundle)
+    yield from new_bucket(endpoint)
+
+
+def new_bucket(endpoint):
     import s3fs
 
-    aim_at(s3_server, monkeypatch)
     s3fs.S3FileSystem.clear_instance_cache()
     fs, name = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False), uuid.uuid4().hex
     fs.mkdir(name)
-    yield Bucket(s3_server, f"s3://{name}", fs)
+    yield Bucket(endpoint, f"s3://{name}", fs)
     s3fs.S3FileSystem.clear_instance_cache()

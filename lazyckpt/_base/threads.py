@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -89,6 +90,61 @@ def check_cancelled() -> None:
     for stop in _stops():
         if stop.is_set():
             raise Cancelled
+
+
+class _Deferred(threading.Event):
+    """Reads as set once a deadline has passed and one of some other events is set."""
+
+    def __init__(self, events: tuple[threading.Event, ...], seconds: float) -> None:
+        super().__init__()
+        self._events, self._deadline = events, time.monotonic() + seconds
+
+    def is_set(self) -> bool:
+        return time.monotonic() > self._deadline and any(event.is_set() for event in self._events)
+
+
+@contextmanager
+def grace(seconds: float) -> Iterator[None]:
+    """A block that is not cancelled in its first seconds, such as one that cleans up after a cancellation."""
+    stops = _stops()
+    _local.stops = (_Deferred(stops, seconds),)
+    try:
+        yield
+    finally:
+        _local.stops = stops
+
+
+class Slots:
+    """A bound on how much goes on at once. A wait for it can be cancelled, and all are free in a forked child."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._reset()
+
+    def _reset(self) -> None:
+        self._free, self._changed, self._process = self.count, threading.Condition(), os.getpid()
+
+    def take(self, count: int = 1) -> None:
+        if self._process != os.getpid():
+            self._reset()
+        with self._changed:
+            while self._free < count:
+                check_cancelled()
+                self._changed.wait(POLL)
+            self._free -= count
+
+    def give(self, count: int = 1) -> None:
+        with self._changed:
+            self._free += count
+            self._changed.notify(count)
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        self.take()
+        try:
+            yield
+        finally:
+            self.give()
 
 
 def pause(seconds: float) -> None:

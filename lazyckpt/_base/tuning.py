@@ -21,6 +21,7 @@ class Tuning:
     min_stall_rate = 16  # a second; below it, a connection counts as dead
     max_skipped = 32 * MIB  # of a reply that starts before the range that was asked for
     presigned_retry_after = 30.0  # reads go through s3fs for this long after S3 has refused a presigned URL
+    upload_part = 8 * MIB  # each connection holds one; 5 MiB is the least that S3 takes
     copied_part = 256 * MIB  # of a copy within S3
 
     # The disk cache. The first two are part of its layout.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
-from lazyckpt._base.threads import Lock
+from lazyckpt._base.threads import Lock, Slots
 
 if TYPE_CHECKING:
     from lazyckpt._storage.cache.ranges import Cache
@@ -47,6 +47,7 @@ class OpenState:
             raise ValueError(f"connections must be at least 1, not {connections}")
         #: How many requests for data may be in flight.
         self.connections = connections
+        self.read_slots, self.upload_slots = Slots(connections), Slots(connections)
         self.is_saving = is_saving
         self.mmap = mmap
         self.direct_io = direct_io

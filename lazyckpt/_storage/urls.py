@@ -17,8 +17,8 @@ _CHAIN = re.compile(r"::\w+://")  # fsspec's way to put one filesystem within an
 _SCHEMES: dict[str, tuple[str, str | None]] = {
     "s3://": ("s3.backend", "s3.backend"),
     "s3a://": ("s3.backend", "s3.backend"),
-    "gs://": ("gcs", "gcs"),
-    "gcs://": ("gcs", "gcs"),
+    "gs://": ("gcs.backend", "gcs.backend"),
+    "gcs://": ("gcs.backend", "gcs.backend"),
     "az://": ("azure", "azure"),
     "abfs://": ("azure", "azure"),
     "abfss://": ("azure", "azure"),

@@ -52,7 +52,7 @@ def test_parts_go_up_side_by_side(s3, monkeypatch):
     ("expected", "actual"), [(0, 10**11), (14 * 10**10,) * 2, (5 * 2**40,) * 2, (10**12, 4 * 10**12)]
 )
 def test_any_object_fits_in_ten_thousand_parts(expected, actual):
-    sizes = [uploading.part_size(expected, number) for number in range(1, 10_001)]
+    sizes = [uploading.part_size(expected, number, tuning.upload_part) for number in range(1, 10_001)]
     assert sum(sizes) >= actual
     assert 5 * 2**20 <= min(sizes) <= max(sizes) <= 5 * 2**30
 

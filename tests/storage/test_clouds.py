@@ -13,7 +13,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 
 import lazyckpt
 from lazyckpt._base.tuning import tuning
-from lazyckpt._storage import retry, upload
+from lazyckpt._storage import retry
 from lazyckpt._storage.remote.http.rest import RestBackend
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
@@ -27,7 +27,7 @@ PART = 256 << 10
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(tuning, "first_retry_pause", 0.001)
-    monkeypatch.setattr(upload, "part_size", lambda expected, number: PART)
+    monkeypatch.setattr(tuning, "upload_part", PART)
 
 
 @pytest.fixture(params=["gcs", "azure"])
@@ -146,8 +146,8 @@ def test_shards_replace_shards_even_those_that_are_being_read(store):
 def test_a_save_that_fails_midway_loses_nothing(store, monkeypatch):
     old, real, sent = put(store), RestBackend.ask, []
 
-    def ask(backend, path, method, url, headers=None, body=b"", also=0):
-        if len(body) == PART and sent.append(url) is None and len(sent) > 2:
+    def ask(backend, path, method, url, headers=None, body=(), also=0):
+        if sum(map(len, body)) == PART and sent.append(url) is None and len(sent) > 2:
             raise ConnectionError
         return real(backend, path, method, url, headers or {}, body, also)
 
@@ -164,7 +164,7 @@ def test_a_save_that_fails_midway_loses_nothing(store, monkeypatch):
 def test_a_save_bears_the_loss_of_any_reply(store, monkeypatch):
     real, seen = RestBackend.ask, set()
 
-    def ask(backend, path, method, url, headers=None, body=b"", also=0):
+    def ask(backend, path, method, url, headers=None, body=(), also=0):
         answer = real(backend, path, method, url, headers or {}, body, also)
         if (request := (method, url, str(headers))) not in seen:
             seen.add(request)
@@ -203,7 +203,7 @@ def test_gcs_faults_are_waited_out(gcs):
     tensors = put(gcs)
     gcs.server.then(lambda x: x.refuse(429, "slow"), lambda x: None, lambda x: x.serve(cut_after=1000))
     assert_all_same(load(gcs), tensors)
-    gcs.server.most_kept = PART // 3
+    gcs.server.most_kept, gcs.server.has_xml_api = PART // 3, False
     gcs.server.then(*[lambda x: None, lambda x: x.refuse(503, "busy")] * 3)
     big = location_of(f"{gcs.url}/big.bin", OpenState(storage_options=gcs.options, is_saving=True))
     with big.create(0) as output:
@@ -345,7 +345,7 @@ def test_azure_tokens_over_tls(azurite, tmp_path, monkeypatch):
         ContainerClient(f"https://{host}", "models", key, connection_verify=bundle).create_container()
         options = {"account_host": host, "credential": (login := Login())}
         url = f"abfss://models@{clouds.ACCOUNT}.dfs.core.windows.net/run/m.safetensors"
-        monkeypatch.setattr(upload, "part_size", lambda expected, number: 8 << 20)
+        monkeypatch.setattr(tuning, "upload_part", 8 << 20)
         tensors = tensors_of(0, size=1_000_000)
         assert lazyckpt.save(tensors, url, storage_options=options) == [url]
         assert_all_same(lazyckpt.open(url, storage_options=options).load("torch"), tensors)
@@ -368,12 +368,17 @@ def test_azure_listings_in_pages_and_copies_that_take_time(endpoint, monkeypatch
     clouds.set_environment(monkeypatch, ("AZURE_",))
     options = {"connection_string": clouds.connection_string(endpoint.url)}
     folder = location_of("az://models", OpenState(storage_options=options, is_saving=True))
-    page = "<Results><Blobs><Blob><Name>{}</Name></Blob></Blobs><NextMarker>{}</NextMarker></Results>"
-    endpoint.then(lambda x: x.reply(200, page.format("a", "next")), lambda x: x.reply(200, page.format("b", "")))
+    page = (
+        "<EnumerationResults><Blobs><Blob><Name>{}</Name><Properties><BlobType>BlockBlob</BlobType></Properties>"
+        "</Blob></Blobs><NextMarker>{}</NextMarker></EnumerationResults>"
+    )
+    pages, xml = (page.format("a", "next"), page.format("b", "")), {"Content-Type": "application/xml"}
+    endpoint.then(*[lambda x, text=text: x.reply(200, text, xml) for text in pages])
     assert folder.scan() == {"a": False, "b": False}
     assert "marker=next" in endpoint.log[1].target
     states = ("pending", "pending", ending)
-    endpoint.then(*[lambda x, state=state: x.reply(202, "", {"x-ms-copy-status": state}) for state in states])
+    answers = zip((202, 200, 200), ({"x-ms-copy-status": state} for state in states), strict=True)
+    endpoint.then(*[lambda x, status=status, about=about: x.reply(status, "", about) for status, about in answers])
     if ending == "success":
         folder.child("a").copy_to(folder.child("c"))
     else:

@@ -56,7 +56,10 @@ def resolves(hub):
     return [seen for seen in hub.log if "/resolve/" in seen.key]
 
 
-def test_a_file_is_resolved_once_and_without_a_range(hub, endpoint, weights):
+@pytest.mark.parametrize("uses_xet", [False, True])
+def test_a_file_is_resolved_once_and_without_a_range(hub, endpoint, weights, monkeypatch, uses_xet):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", not uses_xet, raising=False)
+
     def bind(exchange):
         hub.repository.signature = exchange.headers.get("Range", "any")
         hub.repository(exchange)

@@ -53,7 +53,8 @@ def test_keys_that_are_renewed_during_a_save(endpoint, folder, tmp_path, monkeyp
 def test_an_access_point_is_one_bucket(endpoint, monkeypatch, rest, key):
     calls, arn = [], "arn:aws:s3:us-east-1:123456789012:accesspoint/lab"
     monkeypatch.setattr(Session, "call", lambda _, method, **given: calls.append((method, given)) or {})
-    assert lazyckpt.save(TENSORS, f"s3://{arn}{rest}") == [f"s3://{arn}/{key}"]
+    options = {"requester_pays": True}  # so that the bytes too go through s3fs, and nothing is sent
+    assert lazyckpt.save(TENSORS, f"s3://{arn}{rest}", storage_options=options) == [f"s3://{arn}/{key}"]
     assert [(given["Bucket"], given["Key"]) for method, given in calls if method == "put_object"] == [(arn, key)]
 
 

@@ -5,12 +5,12 @@ import base64
 import functools
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import formatdate
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
-from xml.etree import ElementTree
 
 from lazyckpt._base.errors import blame, require
 from lazyckpt._base.threads import pause, wait_for
@@ -18,11 +18,10 @@ from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import retry
 from lazyckpt._storage.remote.backend import RangeReply, Version, prefix_of
 from lazyckpt._storage.remote.files import RemoteLocation
-from lazyckpt._storage.remote.http.connections import Response
-from lazyckpt._storage.remote.http.rest import RestBackend
+from lazyckpt._storage.remote.http.rest import Answer, RestBackend, trusted
 from lazyckpt._storage.retry import RemoteError, TransientError
 from lazyckpt._storage.state import OpenState
-from lazyckpt._storage.upload import Upload
+from lazyckpt._storage.upload import Buffers, Upload, content_md5
 
 _API_VERSION = "2021-12-02"
 _SCOPE = "https://storage.azure.com/.default"
@@ -69,6 +68,13 @@ class _Account:
         """The query of a shared access signature, if that is the credential. Its owner may renew it at any time."""
         return getattr(self._credential, "signature", self._query).removeprefix("?")
 
+    def container(self, name: str) -> Any:
+        """The client of Azure's library."""
+        return self._fs.service_client.get_container_client(name)
+
+    def run(self, work: Any) -> Any:
+        return wait_for(asyncio.run_coroutine_threadsafe(work, self._fs.loop))
+
     def authorized(self, method: str, url: str, headers: Mapping[str, str]) -> dict[str, str]:
         from azure.core.pipeline import PipelineContext, PipelineRequest
         from azure.core.rest import HttpRequest
@@ -76,7 +82,7 @@ class _Account:
         dated = {**headers, "x-ms-version": _API_VERSION, "x-ms-date": formatdate(usegmt=True)}
         request = PipelineRequest(HttpRequest(method, url, headers=dated), PipelineContext(None))
         if self._bearer:
-            wait_for(asyncio.run_coroutine_threadsafe(self._bearer.on_request(request), self._fs.loop))
+            self.run(self._bearer.on_request(request))
         elif hasattr(self._credential, "on_request"):  # an account key
             self._credential.on_request(request)
         return dict(request.http_request.headers)
@@ -111,16 +117,40 @@ class AzureBackend(RestBackend):
     def identity(self, path: str) -> str:
         return f"{self.account.endpoint}/{self._container}/{path}"
 
-    def _refusal(self, path: str, response: Response) -> Exception:
-        response.text()
-        status, code = response.status, re.sub(r"\W", "", response.headers.get("x-ms-error-code", ""))[:64]
+    def _refusal(self, path: str, reply: Answer) -> Exception:
+        status, code = reply.status, re.sub(r"\W", "", reply.headers.get("x-ms-error-code", ""))[:64]
         if code == "ContainerNotFound":
             return retry.missing(self.name(path), "No such container")
         if code == "PublicAccessNotPermitted":  # a 409
             return retry.denied(self.name(path), f"Access was refused (HTTP {status} {code})", self.advice)
+        if code == "Md5Mismatch" or b"contentMD5 doesn't match" in reply.body:  # as Azurite says it
+            return TransientError(f"the bytes were damaged on the way (HTTP {status} {code})")
         if code in ("BlobArchived", "BlobBeingRehydrated"):
             return RemoteError("the blob is in the archive tier; rehydrate it first")
-        return retry.refusal(status, self.name(path), self.advice, code, response.headers.get("retry-after"))
+        return retry.refusal(status, self.name(path), self.advice, code, reply.headers.get("retry-after"))
+
+    def _reply_in(self, error: Exception) -> Answer | None:
+        from azure.core import exceptions
+
+        response = getattr(error, "response", None)
+        if response is not None and response.status_code >= 300:
+            return Answer(response.status_code, response.headers, b"")
+        broken = exceptions.ServiceRequestError, exceptions.ServiceResponseError, exceptions.DecodeError
+        if response is not None or isinstance(error, (*broken, exceptions.IncompleteReadError, TimeoutError)):
+            raise TransientError(retry.described(error).partition("\n")[0]) from None
+        return None
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Those of each call of the library, which hold it to the terms of our own requests."""
+        waits = {"connection_timeout": self._timeout, "read_timeout": self._timeout}
+        version = {"headers": {"x-ms-version": _API_VERSION}}  # an emulator may not know the newest
+        return {"retry_total": 0, "permit_redirects": False, "connection_verify": trusted(), **waits, **version}
+
+    def _request(self, path: str, method: str, *arguments: Any) -> Any:
+        """Call a method of the library's client for a blob."""
+        call: Callable[..., Any] = getattr(self.account.container(self._container).get_blob_client(path), method)
+        return self._call_library(path, lambda: self.account.run(call(*arguments, **self._options)))
 
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         wanted = {"x-ms-range": f"bytes={start}-{stop - 1}"}
@@ -137,20 +167,23 @@ class AzureBackend(RestBackend):
         return reply
 
     def _list(self, path: str, deep: bool) -> Iterator[tuple[str, Version | None]]:
-        query = {"prefix": prefix_of(path), "delimiter": "" if deep else "/"}
-        folders = []
+        from azure.storage.blob import BlobProperties
+
+        async def page(marker: str | None) -> tuple[list[Any], str | None]:
+            container = self.account.container(self._container)
+            listing = container.list_blobs if deep else container.walk_blobs
+            pages = listing(prefix_of(path) or None, **self._options).by_page(marker)
+            return [item async for item in await anext(pages)], pages.continuation_token
+
+        marker, folders = None, []
         while True:
-            url = self.url("", restype="container", comp="list", **{key: text for key, text in query.items() if text})
-            try:
-                page = ElementTree.fromstring(self.ask(path, "GET", url).body)
-            except ElementTree.ParseError:
-                raise TransientError("the server's listing is not XML") from None
-            for blob in page.iterfind("Blobs/Blob"):
-                size, tag = blob.findtext("Properties/Content-Length"), blob.findtext("Properties/Etag", "")
-                yield blob.findtext("Name", ""), Version(int(size or 0), tag.strip('"'))
-            folders += [folder.findtext("Name", "") for folder in page.iterfind("Blobs/BlobPrefix")]
-            query["marker"] = page.findtext("NextMarker", "")
-            if not query["marker"]:
+            items, marker = self._ask_library(path, partial(self.account.run, page(marker)))
+            for item in items:
+                if isinstance(item, BlobProperties):
+                    yield item.name, Version(item.size or 0, (item.etag or "").strip('"'))
+                else:
+                    folders.append(item.name)
+            if not marker:
                 break
         yield from ((folder, None) for folder in folders)
 
@@ -160,29 +193,31 @@ class AzureBackend(RestBackend):
     def put_if(self, path: str, data: bytes, tag: str | None) -> None:
         url, kind = self.url(path), {"x-ms-blob-type": "BlockBlob"}
         if tag is None:
-            self.call(path, "PUT", url, kind | {"If-None-Match": "*"}, data, also=409)
+            self.call(path, "PUT", url, kind | {"If-None-Match": "*"}, [data], also=409)
         else:
             with suppress(FileNotFoundError):
-                self.call(path, "PUT", url, kind | {"If-Match": f'"{tag}"'}, data, also=412)
+                self.call(path, "PUT", url, kind | {"If-Match": f'"{tag}"'}, [data], also=412)
 
     def copy(self, source: str, target: str) -> None:
         """The server may go on copying after it has answered."""
-        answer = self.call(target, "PUT", self.url(target), {"x-ms-copy-source": self.url(source)})
-        started = answer.headers.get("x-ms-copy-id")
-        while (status := answer.headers.get("x-ms-copy-status")) == "pending":
+        started = self._request(target, "start_copy_from_url", self.url(source))
+        status, identifier = started["copy_status"], started["copy_id"]
+        while status == "pending":
             pause(tuning.first_retry_pause * 5)
-            answer = self.call(target, "HEAD", self.url(target))
-        if status != "success" or answer.headers.get("x-ms-copy-id") != started:
+            progress = self._request(target, "get_blob_properties").copy
+            status, identifier = progress.status, progress.id
+        if status != "success" or identifier != started["copy_id"]:
             with blame(self.name(target)):
                 raise RemoteError(f"the server did not finish copying {self.name(source)} here")
 
     def remove(self, path: str) -> None:
-        self.call(path, "DELETE", self.url(path))
+        self._request(path, "delete_blob")
 
     def remove_folder(self, path: str) -> None:
         super().remove_folder(path)
-        if self.call(path, "HEAD", self.url(path), also=404).headers.get("x-ms-meta-hdi_isfolder") == "true":
-            self.remove(path)  # a Data Lake folder outlasts its files
+        with suppress(FileNotFoundError):
+            if self._request(path, "get_blob_properties").metadata.get("hdi_isfolder") == "true":
+                self.remove(path)  # a Data Lake folder outlasts its files
 
 
 class _BlockUpload(Upload):
@@ -191,23 +226,27 @@ class _BlockUpload(Upload):
     max_parts = 50_000
 
     def __init__(self, backend: AzureBackend, path: str, expected_size: int) -> None:
-        super().__init__(expected_size)
+        super().__init__(expected_size, backend.open_state)
         self._backend = backend
         self._path = path
         self._id = secrets.token_hex(15)  # or two writers of one blob would commit each other's blocks
 
-    def _put(self, data: bytes, headers: Mapping[str, str], **query: str) -> None:
-        self._backend.call(self._path, "PUT", self._backend.url(self._path, **query), headers, data)
+    def _put(self, body: Buffers, headers: Mapping[str, str], **query: str) -> None:
+        def attempt() -> None:
+            url = self._backend.url(self._path, **query)  # which holds a signature that may have been renewed
+            self._backend.ask(self._path, "PUT", url, {**headers, "Content-MD5": content_md5(body)}, body)
 
-    def _put_whole(self, data: bytes) -> None:
-        self._put(data, {"x-ms-blob-type": "BlockBlob"})
+        retry.retried(self._backend.name(self._path), attempt)
 
-    def _put_part(self, number: int, offset: int, data: bytes, is_last: bool) -> str:
+    def _put_whole(self, body: Buffers) -> None:
+        self._put(body, {"x-ms-blob-type": "BlockBlob"})
+
+    def _put_part(self, number: int, offset: int, body: Buffers, is_last: bool) -> str:
         block = base64.b64encode(f"{self._id}{number:06}".encode()).decode()
-        self._put(data, {}, comp="block", blockid=block)
+        self._put(body, {}, comp="block", blockid=block)
         return block
 
     def _complete(self, receipts: list[str]) -> None:
         blocks = "".join(f"<Latest>{block}</Latest>" for block in receipts)
         document = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
-        self._put(document.encode(), {}, comp="blocklist")
+        self._put([document.encode()], {}, comp="blocklist")

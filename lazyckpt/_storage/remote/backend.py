@@ -12,11 +12,18 @@ from lazyckpt._base.sizes import KIB, MIB
 from lazyckpt._storage.output import OutputFile
 from lazyckpt._storage.retry import RemoteError, Unsupported
 from lazyckpt._storage.source import Costs
-from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.state import CONNECTIONS, OpenState
 
 #: A request costs tens of milliseconds and a connection gives under 100 MB/s, so many run at once.
 NETWORK = Costs(
-    gap=96 * KIB, piece=8 * MIB, workers=32, peek=128 * KIB, wide_gap=MIB, ahead=4 * KIB, longest=64 * MIB, remote=True
+    gap=96 * KIB,
+    piece=8 * MIB,
+    workers=CONNECTIONS,
+    peek=128 * KIB,
+    wide_gap=MIB,
+    ahead=4 * KIB,
+    longest=64 * MIB,
+    remote=True,
 )
 _READ_ONLY = "this storage can only be read"
 
@@ -49,7 +56,6 @@ class Backend(ABC):
     again. The methods that write are those of `Location`. Each may take many requests, so it retries them itself.
     """
 
-    costs = NETWORK
     #: Whether a file that is being replaced stays whole until the new one is.
     replaces_atomically = False
     #: Whether it has `put_if`.
@@ -57,6 +63,7 @@ class Backend(ABC):
 
     def __init__(self, open_state: OpenState) -> None:
         self.open_state = open_state
+        self.costs = msgspec.structs.replace(NETWORK, workers=open_state.connections)
         open_state.is_remote = True
 
     @abstractmethod

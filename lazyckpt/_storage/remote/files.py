@@ -65,11 +65,12 @@ class RemoteLocation(Location):
     def _first_bytes(self) -> tuple[Version, bytearray]:
         """Fetch the size, the version and the bytes that the formats look at first, in one request."""
         wanted = 1 if self.open_state.cache else self.backend.costs.peek  # the cache may have the rest
-        reply = self.backend.get(self.path, 0, wanted, None)
-        head = bytearray(0 if reply.start else min(wanted, reply.stop))
-        scatter = ScatterBuffer(0, [memoryview(head)])
-        with closing(reply.body), suppress(TransientError):  # what is missing is fetched when it is read
-            scatter.pull(reply.body.readinto, len(head))
+        with self.open_state.read_slots.one():
+            reply = self.backend.get(self.path, 0, wanted, None)
+            head = bytearray(0 if reply.start else min(wanted, reply.stop))
+            scatter = ScatterBuffer(0, [memoryview(head)])
+            with closing(reply.body), suppress(TransientError):  # what is missing is fetched when it is read
+                scatter.pull(reply.body.readinto, len(head))
         self.open_state.count(scatter.position, requests=0)
         return reply.version, head[: scatter.position]
 
@@ -177,9 +178,11 @@ class RemoteFile(Source):
         backoff = Backoff(self.name)
         while (start := scatter.position) < stop:
             self._admit(start, 0)
-            fault, began = None, time.monotonic()
+            fault = None
             try:
-                self._receive(self._backend.get(self._path, start, stop, self._version), scatter, stop)
+                with self.open_state.read_slots.one():
+                    began = time.monotonic()
+                    self._receive(self._backend.get(self._path, start, stop, self._version), scatter, stop)
             except FileNotFoundError:
                 raise retry.changed("removed") from None
             except TransientError as error:

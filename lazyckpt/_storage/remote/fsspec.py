@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from lazyckpt._base.threads import Lock, interruptible
 from lazyckpt._storage import retry
 from lazyckpt._storage.output import OutputFile, StreamOutput, temporary_name
-from lazyckpt._storage.remote.backend import NETWORK, Backend, RangeReply, Version
+from lazyckpt._storage.remote.backend import Backend, RangeReply, Version
 from lazyckpt._storage.remote.files import RemoteLocation
 from lazyckpt._storage.remote.scatter import BytesBody
 from lazyckpt._storage.retry import RemoteError, TransientError
@@ -45,7 +45,7 @@ class FsspecBackend(Backend):
         super().__init__(open_state)
         fs, path = self._open()
         self.given: str = path.rstrip("/") or path
-        self.costs = replace(NETWORK, workers=16 if fs.async_impl else 2)
+        self.costs = replace(self.costs, workers=max(1, self.costs.workers // 2) if fs.async_impl else 2)
         self.replaces_atomically = fs.protocol in _ATOMIC
         retry.log.debug("%s: reading through fsspec's %s", self.name(self.given), type(fs).__name__)
 

@@ -179,9 +179,9 @@ class HubBackend(HttpBackend):
                 hub = require("huggingface_hub", "hf")
                 where = {"repo_type": self._kind, "revision": self.commit, "endpoint": self._endpoint}
                 url = hub.hf_hub_url(self._repo, path, **where)
-                about = self._ask(
-                    path, partial(hub.get_hf_file_metadata, url, token=self._api().token, timeout=self._timeout())
-                )
+                # Left to itself, the library asks for a Xet file's description, which has no URL of the bytes.
+                options = {"token": self._api().token, "timeout": self._timeout(), "headers": {"Accept": "*/*"}}
+                about = self._ask(path, partial(hub.get_hf_file_metadata, url, **options))
                 # The Hub never changes a commit, but a mirror may serve another in its place.
                 if about.commit_hash not in (None, self.commit) or download.digest not in (None, about.etag):
                     raise retry.changed()

@@ -14,7 +14,7 @@ from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.upload import Upload
 
 SAVE_TIMEOUT = 120  # seconds; a server is silent while it joins or copies parts
-_CONCURRENT_DELETES = 16
+CONCURRENT_DELETES = 16
 
 
 class StoreBackend(Backend):
@@ -68,4 +68,4 @@ class StoreBackend(Backend):
         # The deepest go first: where folders are real they are listed too, and only an empty one can be removed.
         by_depth = sorted(((key.count("/"), key) for key in keys), reverse=True)
         for _, level in itertools.groupby(by_depth, lambda pair: pair[0]):
-            run_parallel(RemoteLocation.remove, [RemoteLocation(self, key) for _, key in level], _CONCURRENT_DELETES)
+            run_parallel(RemoteLocation.remove, [RemoteLocation(self, key) for _, key in level], CONCURRENT_DELETES)

@@ -13,7 +13,7 @@ import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
@@ -169,7 +169,7 @@ class Client:
                 raise RemoteError("the server redirects to an address that is not valid") from None
         raise RemoteError(f"the server redirects more than {_MAX_REDIRECTS} times")
 
-    def send(self, method: str, url: str, headers: Mapping[str, str], body: Bytes = b"") -> Response:
+    def send(self, method: str, url: str, headers: Mapping[str, str], body: Sequence[Bytes] = ()) -> Response:
         """Send a request, which must be safe to repeat. The headers give the length of its body."""
         parts = urlsplit(url)
         route = self._route(parts)
@@ -179,7 +179,7 @@ class Client:
             sock = kept or self._connect(route)
             try:
                 sock.sendall(request)
-                _send_body(sock, memoryview(body), self._timeout)
+                _send_body(sock, body, self._timeout)
                 response = Response(url, route, sock, self._timeout, self._pace, method)
             except BaseException as error:
                 sock.close()
@@ -251,18 +251,19 @@ def _request(method: str, parts: SplitResult, route: Route, headers: Mapping[str
     return "\r\n".join(lines).encode("latin-1", "replace")
 
 
-def _send_body(sock: socket.socket, body: memoryview, timeout: float) -> None:
+def _send_body(sock: socket.socket, body: Sequence[Bytes], timeout: float) -> None:
     waited = 0.0
-    while body:
-        check_cancelled()
-        try:
-            body, waited = body[sock.send(body[:_SEND_SIZE]) :], 0
-        except TimeoutError:
-            waited += POLL
-            if waited >= timeout:
-                raise TransientError(f"timed out: the server took no bytes for {timeout:g} seconds") from None
-        except ConnectionError:
-            return  # a server may refuse a request before it has the body, and its reply says why
+    for rest in map(memoryview, body):
+        while rest:
+            check_cancelled()
+            try:
+                rest, waited = rest[sock.send(rest[:_SEND_SIZE]) :], 0
+            except TimeoutError:
+                waited += POLL
+                if waited >= timeout:
+                    raise TransientError(f"timed out: the server took no bytes for {timeout:g} seconds") from None
+            except (ConnectionError, ssl.SSLEOFError):
+                return  # a server may refuse a request before it has the body, and its reply says why
 
 
 def _connect(route: Route, timeout: float) -> socket.socket:

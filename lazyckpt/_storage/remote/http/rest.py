@@ -1,4 +1,5 @@
-"""The base of GCS and Azure: an fsspec filesystem finds the credentials, and requests go over our connections."""
+"""The base of GCS and Azure. An fsspec filesystem finds the credentials, data goes over our connections, and the
+cloud's own library lists, copies and deletes."""
 
 import os
 from abc import abstractmethod
@@ -8,16 +9,21 @@ from typing import Any, NamedTuple, TypeVar
 
 from lazyckpt._base.threads import Lock, interruptible
 from lazyckpt._storage import retry
-from lazyckpt._storage.output import Bytes
 from lazyckpt._storage.remote.backend import RangeReply, ranged
 from lazyckpt._storage.remote.http.connections import Client, Response
 from lazyckpt._storage.remote.store import SAVE_TIMEOUT, StoreBackend
 from lazyckpt._storage.retry import RemoteError, TransientError, Unsupported
 from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.upload import Buffers
 
 R = TypeVar("R")
 
 _TRUST_ADVICE = "set SSL_CERT_FILE to the bundle that vouches for it"
+
+
+def trusted() -> str | bool:
+    """The bundle of certificates that the environment names, or true for the usual ones."""
+    return os.environ.get("SSL_CERT_FILE") or os.environ.get("REQUESTS_CA_BUNDLE") or True
 
 
 class Answer(NamedTuple):
@@ -29,7 +35,7 @@ class Answer(NamedTuple):
 
 
 class RestBackend(StoreBackend):
-    """An object store whose requests all go over our connections."""
+    """An object store whose data goes over our connections."""
 
     #: Tells the user what to set to get access.
     advice: str
@@ -55,8 +61,18 @@ class RestBackend(StoreBackend):
         """The headers, with those added that prove who is asking."""
 
     @abstractmethod
-    def _refusal(self, path: str, response: Response) -> Exception:
-        """Close an error reply and return the exception for it."""
+    def _refusal(self, path: str, reply: Answer) -> Exception:
+        """The exception for an error reply."""
+
+    @abstractmethod
+    def _reply_in(self, error: Exception) -> Answer | None:
+        """The reply that an error of the cloud's library stands for. Raises `TransientError` if none arrived."""
+
+    @property
+    def _timeout(self) -> float:
+        given = self.open_state.storage_options.get(self.timeout_option)
+        usual = SAVE_TIMEOUT if self.open_state.is_saving else retry.TIMEOUT
+        return given if given and isinstance(given, int | float) else usual
 
     @property
     def account(self) -> Any:
@@ -65,11 +81,7 @@ class RestBackend(StoreBackend):
     def _connection(self) -> tuple[Any, Client]:
         with self._lock:
             if os.getpid() not in self._connected:
-                usual = SAVE_TIMEOUT if self.open_state.is_saving else retry.TIMEOUT
-                given = self.open_state.storage_options.get(self.timeout_option)
-                timeout = given if given and isinstance(given, int | float) else usual
-                bundle = os.environ.get("SSL_CERT_FILE") or os.environ.get("REQUESTS_CA_BUNDLE") or True
-                client = Client(bundle, timeout, partial(self.open_state.count, 0), _TRUST_ADVICE)
+                client = Client(trusted(), self._timeout, partial(self.open_state.count, 0), _TRUST_ADVICE)
                 sign_in = partial(self._signing_in, "", partial(interruptible, self._make_account))
                 self._connected[os.getpid()] = retry.retried(self._root, sign_in), client
             return self._connected[os.getpid()]
@@ -81,28 +93,49 @@ class RestBackend(StoreBackend):
         except (ImportError, TypeError):
             raise
         except Exception as error:
-            cause = retry.described(error).partition("\n")[0]
-            if type(error).__name__ in ("TransportError", "ServiceRequestError", "ServiceResponseError"):
-                raise TransientError(f"the credentials could not be renewed ({cause})") from None
-            raise retry.denied(self.name(path), f"No usable credentials ({cause})", self.advice) from None
+            raise self._without_credentials(path, error) from None
+
+    def _without_credentials(self, path: str, error: Exception) -> Exception:
+        cause = retry.described(error).partition("\n")[0]
+        if type(error).__name__ in ("TransportError", "ServiceRequestError", "ServiceResponseError"):
+            return TransientError(f"the credentials could not be renewed ({cause})")
+        return retry.denied(self.name(path), f"No usable credentials ({cause})", self.advice)
+
+    def _ask_library(self, path: str, request: Callable[[], R]) -> R:
+        """Make one attempt at a request of the cloud's library. Its retries are off: ours end in time."""
+        self.open_state.count(0)
+        try:
+            return request()
+        except (ImportError, TypeError):
+            raise
+        except Exception as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise RemoteError(f"the server's certificate is not trusted; {_TRUST_ADVICE}") from None
+            if reply := self._reply_in(error):
+                raise (_on_hold() if reply.status == 412 else self._refusal(path, reply)) from None
+            if type(error).__module__.startswith(("google.auth", "azure.identity", "azure.core")):
+                raise self._without_credentials(path, error) from None
+            raise RemoteError(f"the request failed ({retry.described(error)})") from None
+
+    def _call_library(self, path: str, request: Callable[[], R]) -> R:
+        """`_ask_library`, repeated while it fails in a way that may pass."""
+        return retry.retried(self.name(path), partial(self._ask_library, path, request))
 
     def _send(
-        self, path: str, method: str, url: str, headers: Mapping[str, str], body: Bytes = b"", also: int = 0
+        self, path: str, method: str, url: str, headers: Mapping[str, str], body: Buffers = (), also: int = 0
     ) -> Response:
         """Make one attempt. Raises unless the status is 2xx or `also`."""
         client = self._connection()[1]
-        fields = {**headers, "Content-Length": str(len(body))} if method in ("PUT", "POST") else dict(headers)
+        fields = {**headers, "Content-Length": str(sum(map(len, body)))} if method in ("PUT", "POST") else dict(headers)
         fields = self._signing_in(path, partial(self._authorized, method, url, fields))
         response = client.send(method, url, fields, body)
         if response.status // 100 == 2 or response.status == also:
             return response
-        if response.status == 412 and method != "GET":  # not a changed source, but a lease or a hold
-            response.text()
-            raise Unsupported("the server answered HTTP 412; the file may be leased or on hold")
-        raise self._refusal(path, response)
+        reply = Answer(response.status, response.headers, response.text().encode())
+        raise _on_hold() if reply.status == 412 and method != "GET" else self._refusal(path, reply)
 
     def ask(
-        self, path: str, method: str, url: str, headers: Mapping[str, str] = {}, body: Bytes = b"", also: int = 0
+        self, path: str, method: str, url: str, headers: Mapping[str, str] = {}, body: Buffers = (), also: int = 0
     ) -> Answer:
         """Make one attempt at a request whose reply is small."""
         response = self._send(path, method, url, headers, body, also)
@@ -119,3 +152,8 @@ class RestBackend(StoreBackend):
             response.close()
             raise RemoteError("the file is stored with a Content-Encoding, so no range can be read; download it first")
         return ranged(response.status, headers, tag, response)
+
+
+def _on_hold() -> Unsupported:
+    """The exception for a 412 that does not stand for a changed source."""
+    return Unsupported("the server answered HTTP 412; the file may be leased or on hold")

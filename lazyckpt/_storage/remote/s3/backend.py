@@ -1,4 +1,4 @@
-"""S3 and its likes. s3fs makes the calls, except that reads use a signed URL and our own connections where they can."""
+"""S3 and its likes. s3fs makes the calls, except that data goes by signed URLs over our connections where it can."""
 
 import os
 import re
@@ -14,18 +14,20 @@ from lazyckpt._base.threads import Lock
 from lazyckpt._base.tuning import tuning
 from lazyckpt._storage import retry
 from lazyckpt._storage.remote.backend import RangeReply, Version, prefix_of, ranged
-from lazyckpt._storage.remote.files import RemoteLocation
-from lazyckpt._storage.remote.http.connections import Client
+from lazyckpt._storage.remote.files import RemoteFile, RemoteLocation
+from lazyckpt._storage.remote.http.connections import Client, Response
 from lazyckpt._storage.remote.s3 import errors
 from lazyckpt._storage.remote.s3 import session as s3_session
 from lazyckpt._storage.remote.s3.errors import REGION_HEADER, ErrorReply
 from lazyckpt._storage.remote.s3.session import Session
-from lazyckpt._storage.remote.s3.uploads import MultipartUpload
+from lazyckpt._storage.remote.s3.uploads import MultipartUpload, checksum
 from lazyckpt._storage.remote.scatter import BytesBody
 from lazyckpt._storage.remote.stall import Meter, Pace
 from lazyckpt._storage.remote.store import SAVE_TIMEOUT, StoreBackend
 from lazyckpt._storage.retry import TransientError, Unsupported, log
+from lazyckpt._storage.source import Source
 from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.upload import Buffers
 
 R = TypeVar("R")
 
@@ -58,16 +60,21 @@ class S3Backend(StoreBackend):
         self._region: str | None = None  # set if the bucket turns out to be in another
         self._session: Session | None = None
         self._client: Client | None = None  # None if the options need the bytes to come through s3fs
-        self._detour_until = 0.0
+        self._detour_until: dict[str, float] = {}  # by operation
+        #: Whether the store may copy parts. It is asked no more once it has refused.
+        self.copies_parts = True
         self._pace = Pace(retry.TIMEOUT)  # of the bytes that come through s3fs
         self._signed: dict[str, tuple[str, float]] = {}
         self._lock = Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_client": None, "_signed": {}, "_detour_until": 0.0}
+        return {**vars(self), "_session": None, "_client": None, "_signed": {}, "_detour_until": {}}
 
     def identity(self, path: str) -> str:
-        return f"{self._with_session(path, lambda session: session.client.meta.endpoint_url)} {self.name(path)}"
+        return f"{self._endpoint()} {self.name(path)}"
+
+    def _endpoint(self) -> str:
+        return self._with_session("", lambda session: session.client.meta.endpoint_url)
 
     def get(self, path: str, start: int, stop: int, pinned: Version | None) -> RangeReply:
         wanted = {"Range": f"bytes={start}-{stop - 1}"}
@@ -91,31 +98,59 @@ class S3Backend(StoreBackend):
         if tag is None:
             with suppress(SourceChangedError):  # which a 412 becomes
                 self.call(path, "put_object", Body=data, IfNoneMatch="*")
-        else:
+            return
+        # A 412 after which the object is unchanged is no race. Ceph's gateway takes only a bare tag, and a store that
+        # takes neither is left with the look before the write.
+        for condition in ({"IfMatch": f'"{tag}"'}, {"IfMatch": tag}, {}):
             with suppress(SourceChangedError, FileNotFoundError):
-                self.call(path, "put_object", Body=data, IfMatch=f'"{tag}"')
+                self.call(path, "put_object", Body=data, **condition)
+                return
+            if self._current_tag(path) != tag:
+                return
+
+    def _current_tag(self, path: str) -> str | None:
+        try:
+            return _tag(self.call(path, "head_object").get("ETag"))
+        except FileNotFoundError:
+            return None
 
     def copy(self, source: str, target: str) -> None:
         size = self.call(source, "head_object")["ContentLength"]
+        MultipartUpload(self, target, size).copy_object(size, self._as_copy_source(source))
+
+    def copy_source(self, source: Source) -> dict[str, Any] | None:
+        """The parameters with which this store copies from the pinned version of a file. `None` if it is elsewhere."""
+        file = source.location
+        if not (isinstance(source, RemoteFile) and isinstance(file, RemoteLocation) and file.version):
+            return None
+        if not (isinstance(file.backend, S3Backend) and file.version.tag):
+            return None
+        if file.backend._endpoint() != self._endpoint():
+            return None
+        return {**file.backend._as_copy_source(file.path), "CopySourceIfMatch": f'"{file.version.tag}"'}
+
+    def _as_copy_source(self, path: str) -> dict[str, Any]:
         # A customer's key has to be given twice: to decrypt the source, and to encrypt the copy.
-        key = {f"CopySource{name}": value for name, value in self._extras().items() if name in _CUSTOMER_KEY}
-        self._upload(target, size, **key).copy_from({"Bucket": self._bucket, "Key": source})
+        key = {f"CopySource{name}": value for name, value in self.extras.items() if name in _CUSTOMER_KEY}
+        return {"CopySource": {"Bucket": self._bucket, **self._object(path)}, **key}
 
     def remove(self, path: str) -> None:
         self.call(path, "delete_object")
 
-    def call(self, path: str, method: str, **parameters: Any) -> Any:
-        """A call about one object, repeated while it fails in a way that may pass."""
-        work = partial(self._call, method=method, Key=path, **parameters)
+    def call(self, path: str, method: str, data: Buffers | None = None, **parameters: Any) -> Any:
+        """A call about one object, repeated while it fails in a way that may pass. `data` is the body of an upload."""
+        if data is None:
+            work = partial(self._call, method=method, Key=path, **parameters)
+        else:
+            work = partial(self._put, path, method, data, parameters)
         return retry.retried(self.name(path), partial(self._with_session, path, work))
 
-    def _extras(self) -> Mapping[str, Any]:
+    @property
+    def extras(self) -> Mapping[str, Any]:
         return self.open_state.storage_options.get("s3_additional_kwargs") or {}
 
-    def _upload(self, path: str, expected_size: int, **parameters: Any) -> MultipartUpload:
-        """s3fs leaves the `parameters` out of the calls that do not take them."""
-        call = partial(self.call, path, **parameters)
-        return MultipartUpload(call, expected_size, self._extras().get("ChecksumAlgorithm"))
+    def _upload(self, path: str, expected_size: int) -> MultipartUpload:
+        return MultipartUpload(self, path, expected_size)
 
     def _with_session(self, path: str, work: Callable[[Session], R]) -> R:
         """Follow the bucket to its region. If access is refused, look once for credentials that have changed."""
@@ -157,29 +192,71 @@ class S3Backend(StoreBackend):
             session = self._session
             if session is None or session is stale or session.pid != os.getpid():
                 options = {key: value for key, value in self.open_state.storage_options.items() if key != "version_id"}
-                if self.open_state.is_saving:
-                    options["config_kwargs"] = {"read_timeout": SAVE_TIMEOUT, **(options.get("config_kwargs") or {})}
+                config = {"max_pool_connections": self.open_state.connections}
+                config |= {"read_timeout": SAVE_TIMEOUT} if self.open_state.is_saving else {}
+                options["config_kwargs"] = config | (options.get("config_kwargs") or {})
                 session = s3_session.session_for(options, self._region, stale)
                 self._signed, self._pace = {}, Pace(session.timeout)
                 if reason := session.obstacle():
-                    log.debug("%s: reading through s3fs, because of %s", self.name(""), reason)
+                    log.debug("%s: %s through s3fs, because of %s", self.name(""), self._activity, reason)
                     self._client = None
                 else:
-                    log.debug("%s: reading over direct connections", self.name(""))
+                    log.debug("%s: %s over direct connections", self.name(""), self._activity)
                     count = partial(self.open_state.count, 0)
                     self._client = Client(session.verify(), session.timeout, count, errors.TRUST_ADVICE)
                 self._session = session
             return session
 
+    @property
+    def _activity(self) -> str:
+        return "writing" if self.open_state.is_saving else "reading"
+
     def _get(self, path: str, wanted: Mapping[str, str], session: Session) -> RangeReply:
+        def send(client: Client, session: Session, renew: bool) -> RangeReply | Response:
+            response = client.get(self._url(session, path, renew), wanted)
+            if response.status not in (200, 206, 416):
+                return response
+            return ranged(response.status, response.headers, _tag(response.headers.get("etag")), response)
+
+        return self._direct(session, path, "GetObject", send, partial(self._get_through_s3fs, path, wanted))
+
+    def _put(self, path: str, method: str, body: Buffers, parameters: Mapping[str, Any], session: Session) -> Any:
+        def send(client: Client, session: Session, renew: bool) -> dict[str, str] | Response:
+            parameter, header, value = checksum(body, session.client.meta.config)
+            url = session.sign({"Bucket": self._bucket, "Key": path, parameter: value, **parameters}, method)
+            response = client.send("PUT", url, {header: value, "Content-Length": str(sum(map(len, body)))}, body)
+            if response.status // 100 != 2:
+                return response
+            response.read()
+            return {"ETag": response.headers.get("etag", "")}
+
+        def through_s3fs(session: Session) -> Any:
+            return self._call(session, method, Key=path, Body=b"".join(body), **parameters)
+
+        if session.has_extras(method):
+            return through_s3fs(session)
+        return self._direct(session, path, session.client.meta.method_to_api_mapping[method], send, through_s3fs)
+
+    def _direct(
+        self,
+        session: Session,
+        path: str,
+        operation: str,
+        send: Callable[[Client, Session, bool], R | Response],
+        through_s3fs: Callable[[Session], R],
+    ) -> R:
+        """Make a request by a signed URL if that works, and else through s3fs.
+
+        `send` is told whether to sign anew, and returns the response itself if that is a refusal.
+        """
         for attempt in range(2):
-            if (client := self._client) is None or time.monotonic() < self._detour_until:
-                return self._get_through_s3fs(session, path, wanted)
-            response = client.get(self._url(session, path, renew=attempt > 0), wanted)
-            status, headers = response.status, response.headers
-            if status in (200, 206, 416):
-                return ranged(status, headers, _tag(headers.get("etag")), response)
-            refused = errors.parse_reply(status, headers, response.text())
+            if (client := self._client) is None or time.monotonic() < self._detour_until.get(operation, 0):
+                return through_s3fs(session)
+            result = send(client, session, attempt > 0)
+            if not isinstance(result, Response):
+                return result
+            status = result.status
+            refused = errors.parse_reply(status, result.headers, result.text(), operation)
             failure = errors.refusal(refused, self.name(path))
             if status not in _MISDIRECTED or not isinstance(failure, PermissionError | Unsupported):
                 raise failure
@@ -189,9 +266,10 @@ class S3Backend(StoreBackend):
                 raise failure
         # A policy can forbid signed URLs alone, so s3fs has the last word. The refusal may also have been a passing
         # one, so they get another chance later.
-        reply = self._get_through_s3fs(session, path, wanted)
-        log.debug("%s: reading through s3fs for a while, because a signed URL drew HTTP %s", self.name(""), status)
-        self._detour_until = time.monotonic() + tuning.presigned_retry_after
+        reply = through_s3fs(session)
+        message = "%s: %s through s3fs for a while, because a signed URL drew HTTP %s"
+        log.debug(message, self.name(""), self._activity, status)
+        self._detour_until[operation] = time.monotonic() + tuning.presigned_retry_after
         return reply
 
     def _url(self, session: Session, path: str, renew: bool) -> str:
@@ -211,7 +289,7 @@ class S3Backend(StoreBackend):
         self.open_state.count(0)
         return session.call(method, Bucket=self._bucket, **parameters)
 
-    def _get_through_s3fs(self, session: Session, path: str, wanted: Mapping[str, str]) -> RangeReply:
+    def _get_through_s3fs(self, path: str, wanted: Mapping[str, str], session: Session) -> RangeReply:
         parameters = {name.replace("-", ""): value for name, value in wanted.items()}
         try:
             result = self._call(session, "get_object", **self._object(path), **parameters)

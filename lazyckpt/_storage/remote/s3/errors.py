@@ -39,11 +39,11 @@ class ErrorReply(NamedTuple):
         return is_bare or self.status in (301, 307) or self.code == "IllegalLocationConstraintException"
 
 
-def parse_reply(status: int, headers: Any, body: str) -> ErrorReply:
+def parse_reply(status: int, headers: Any, body: str, operation: str) -> ErrorReply:
     """Parse the error reply to a signed URL."""
     fields = dict(re.findall(f"<(Code|Region)>({_CODE})</", body))
     return ErrorReply(
-        status, fields.get("Code", ""), headers.get(REGION_HEADER) or fields.get("Region"), headers, "GetObject"
+        status, fields.get("Code", ""), headers.get(REGION_HEADER) or fields.get("Region"), headers, operation
     )
 
 

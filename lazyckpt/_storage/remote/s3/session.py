@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 from lazyckpt._base.errors import require
 from lazyckpt._base.threads import Lock, wait_for
 from lazyckpt._storage import retry
-from lazyckpt._storage.remote.backend import NETWORK
 from lazyckpt._storage.remote.http.routing import by_scheme
 
 R = TypeVar("R")
@@ -59,17 +58,17 @@ class Session:
     def __init__(self, options: Mapping[str, Any], region: str | None) -> None:
         self.pid = os.getpid()
         # One attempt for each call: the retries are ours, where they resume, are counted, and end in time.
-        config: dict[str, Any] = {"max_pool_connections": NETWORK.workers, "read_timeout": retry.TIMEOUT}
-        config |= {"http_session_cls": _unredirected()}
+        config: dict[str, Any] = {"read_timeout": retry.TIMEOUT, "http_session_cls": _unredirected()}
         config |= {**(options.get("config_kwargs") or {}), "retries": {"total_max_attempts": 1}}
         client = {**(options.get("client_kwargs") or {}), **({"region_name": region} if region else {})}
         ours = {"config_kwargs": config, "client_kwargs": client, "cache_regions": False, "skip_instance_cache": True}
         self.fs = require("s3fs", "s3").S3FileSystem(**{**options, **ours, "asynchronous": False})
         self.fs.retries = 1
         self.client = self.run(self.fs.set_session())
-        self.client.meta.events.register("before-parameter-build.s3.GetObject", _prefer_regional)
         self.client.meta.events.register("before-call.s3", _stay_in_region)
-        self.client.meta.events.register("choose-signer.s3.GetObject", _sign_with_version_4)
+        for operation in ("GetObject", "PutObject", "UploadPart"):  # those whose URLs are signed
+            self.client.meta.events.register(f"before-parameter-build.s3.{operation}", _prefer_regional)
+            self.client.meta.events.register(f"choose-signer.s3.{operation}", _sign_with_version_4)
         self.timeout: float = config["read_timeout"] or retry.TIMEOUT
 
     def run(self, work: Coroutine[Any, Any, R]) -> R:
@@ -82,8 +81,8 @@ class Session:
     def call(self, method: str, **parameters: Any) -> Any:
         return self.run(self.fs._call_s3(method, self.fs.req_kw, **parameters))
 
-    def sign(self, parameters: Mapping[str, str]) -> str:
-        return self.run(self.client.generate_presigned_url("get_object", dict(parameters), SIGNATURE_SECONDS))
+    def sign(self, parameters: Mapping[str, Any], method: str = "get_object") -> str:
+        return self.run(self.client.generate_presigned_url(method, dict(parameters), SIGNATURE_SECONDS))
 
     def verify(self) -> Any:
         """The certificates to trust, looked up in botocore's order."""
@@ -94,17 +93,22 @@ class Session:
             chosen = self.fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
         return chosen and get_cert_path(chosen)
 
+    def has_extras(self, method: str) -> bool:
+        """Whether any of the `s3_additional_kwargs` applies to a call."""
+        meta = self.client.meta
+        accepted = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape.members
+        return not accepted.keys().isdisjoint(self.fs.s3_additional_kwargs)
+
     def obstacle(self) -> str | None:
         """An option that a signed URL on a connection of our own could not honour."""
         from botocore.utils import get_environ_proxies
 
         fs, config = self.fs, self.fs.config_kwargs
-        accepted = self.client.meta.service_model.operation_model("GetObject").input_shape.members
         endpoint = self.client.meta.endpoint_url
         found = {
             "a proxy": config.get("proxies") or urlsplit(endpoint).scheme in by_scheme(get_environ_proxies(endpoint)),
             "requester pays": fs.req_kw,
-            "s3_additional_kwargs": accepted.keys() & fs.s3_additional_kwargs.keys(),
+            "s3_additional_kwargs": self.has_extras("get_object"),
             "a session of the caller's": fs.storage_options.get("session"),
             "another signature version": config.get("signature_version", "s3v4") != "s3v4",
             "connection options": config.keys() & {"client_cert", "connector_args"},
