@@ -86,7 +86,7 @@ def test_the_server_notices_damage_and_gets_the_bytes_again(store, monkeypatch, 
     assert next(counter) == -(-size // tuning.upload_part) + 1
 
 
-@pytest.mark.parametrize("error", [ConnectionError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_failure_aborts_every_upload_of_a_save(store, monkeypatch, error):
     """The other upload learns of it by being cancelled."""
     store.write("a", b"old")
