@@ -47,7 +47,7 @@ def with_s3fs(path: str, target: str) -> None:
 
 
 def convert(target: str) -> None:
-    lazyckpt.convert(url("dense", "pt"), target)
+    lazyckpt.convert(url("dense", "pt"), target, overwrite=True)
 
 
 def load_and_upload(target: str) -> None:

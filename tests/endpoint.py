@@ -22,6 +22,7 @@ from zlib_ng import zlib_ng
 
 STEP = 1 << 20
 FOLDER = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>"
+BEGUN = "<InitiateMultipartUploadResult><UploadId>{}</UploadId></InitiateMultipartUploadResult>"
 FILE = "<Contents><Key>{}</Key><Size>{}</Size><ETag>{}</ETag></Contents>"
 
 
@@ -113,7 +114,7 @@ class Exchange(BaseHTTPRequestHandler):
         """Begin or complete a multipart upload. Like Cloudflare's R2, it insists on equal parts."""
         if "uploads" in self.query:
             self.server.uploads[name := uuid.uuid4().hex] = {}
-            return self.reply(200, f"<Result><UploadId>{name}</UploadId></Result>")
+            return self.reply(200, BEGUN.format(name))
         if (received := self.server.uploads.get(self.query["uploadId"])) is None:
             return self.fail(404, "NoSuchUpload")
         parts = [received[int(number)] for number in re.findall(rb"<PartNumber>(\d+)<", self.body)]
