@@ -82,10 +82,10 @@ def test_field_names_that_look_like_python():
     assert lazyckpt.open(npy_bytes(array))[""].numpy().dtype == array.dtype
 
 
-def test_a_header_is_capped_at_what_version_1_holds():
-    wide, wider = (np.ones(1, [(f"f{n}", "u1") for n in range(count)]) for count in (3000, 4000))
-    assert lazyckpt.open(npy_bytes(wide, (1, 0)))[""].numpy().dtype == wide.dtype
-    with pytest.raises(lazyckpt.LimitError, match="at most 65,536"):
+def test_a_header_is_capped():
+    wide, wider = (np.ones(1, [(f"f{n}", "u1") for n in range(count)]) for count in (4000, 16_000))
+    assert lazyckpt.open(npy_bytes(wide, (2, 0)))[""].numpy().dtype == wide.dtype
+    with pytest.raises(lazyckpt.LimitError, match="at most 262,144"):
         lazyckpt.open(npy_bytes(wider, (2, 0)))
 
 

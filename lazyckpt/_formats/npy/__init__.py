@@ -18,8 +18,8 @@ from lazyckpt._index.records import Blob, Index, Record, Shape, c_strides, check
 from lazyckpt._storage.source import cut_short
 
 MAGIC = b"\x93NUMPY"
-# All that version 1.0 can hold; numpy's own cap is 10,000. Python's parser takes up to 500 times the text's size.
-_MAX_HEADER = 64 * KIB
+# Enough for over 10,000 fields; numpy's cap is 10,000 bytes. Python's parser takes up to 500 times the text's size.
+_MAX_HEADER = 256 * KIB
 
 # Only what `repr` writes in a header. Python's parser would warn of other escapes, and of some other words.
 _STRING = "|".join(rf"""u?{quote}(?:[^{quote}\\\n]|\\[\\'"abfnrtvxuUN0-3])*+{quote}""" for quote in "'\"")
