@@ -7,12 +7,30 @@ from lazyckpt._base.errors import require as _require
 
 __all__ = ["from_pretrained"]
 
-_OPEN_OPTIONS = ("format", "storage_options", "limits", "cache", "cache_size", "mmap", "direct_io", "read_ahead")
+_OPEN_OPTIONS = (
+    "format",
+    "storage_options",
+    "limits",
+    "cache",
+    "cache_size",
+    "mmap",
+    "direct_io",
+    "read_ahead",
+    "connections",
+)
 _HUB_CACHE_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies")
 
 
 def from_pretrained(
-    cls: _Any, source: _Any, *, offload: int | str | None = None, dequantize: bool = False, **options: _Any
+    cls: _Any,
+    source: _Any,
+    *,
+    offload: int | str | None = None,
+    dequantize: bool = False,
+    lora: _Any = None,
+    strict: bool = True,
+    copy: bool = True,
+    **options: _Any,
 ) -> _Any:
     """Load what `cls.from_pretrained` would, with no copy of the weights on disk.
 
@@ -21,7 +39,9 @@ def from_pretrained(
     the weights. No code from the source is run unless `trust_remote_code=True` is passed.
 
     `offload` is a memory budget, within which the weights are read as the model runs. `dequantize` gives the
-    unquantized model of a quantized checkpoint. `options` are those of `lazyckpt.open` and of `cls.from_pretrained`.
+    unquantized model of a quantized checkpoint, and the adapter `lora` is then merged in. `strict=False` allows layers
+    that the checkpoint does not fill. With `copy=False` the weights are maps of a local file where they can be.
+    `options` are those of `lazyckpt.open` and of `cls.from_pretrained`.
     """
     transformers = _require("transformers", "transformers")
     from lazyckpt._integrations.transformers.source import ModelSource
@@ -32,11 +52,13 @@ def from_pretrained(
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # for `None`, transformers would ask
     with ModelSource(source, options.pop("subfolder", None) or "", open_options) as opened:
         if issubclass(cls, transformers.PreTrainedModel) or hasattr(cls, "from_config"):
-            from lazyckpt._integrations.transformers.loading import load_model
+            from lazyckpt._integrations.transformers.loading import Loading, load_model
 
-            return load_model(cls, opened, offload, dequantize, open_options, options)
-        if offload is not None or dequantize:
-            raise TypeError(f"offload= and dequantize= are for models, and {cls.__name__} is not one")
+            return load_model(cls, opened, Loading(offload, dequantize, lora, strict, copy), open_options, options)
+        if offload is not None or not copy or (dequantize and lora is None):
+            raise TypeError(f"offload=, copy= and dequantize= are for models, and {cls.__name__} is not one")
+        if lora is not None:  # an adapter may bring a tokenizer, and change the config
+            opened.use_files_of(opened.weights(None, None, None).dequantize().merge_lora(lora))
         from lazyckpt._integrations.transformers.tokenizer import load_small
 
         return load_small(cls, opened, options)

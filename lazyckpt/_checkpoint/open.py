@@ -13,7 +13,7 @@ from lazyckpt._formats.opening import open_index, open_source
 from lazyckpt._index.records import Index
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
-from lazyckpt._storage.state import OpenState
+from lazyckpt._storage.state import CONNECTIONS, OpenState
 
 CACHE_SIZE = "100GB"
 READ_AHEAD = "256MiB"
@@ -30,6 +30,7 @@ def open(
     mmap: bool = True,
     direct_io: bool | None = None,
     read_ahead: int | str = READ_AHEAD,
+    connections: int = CONNECTIONS,
 ) -> Checkpoint:
     """Read a checkpoint's index, and no tensor data.
 
@@ -41,9 +42,9 @@ def open(
 
     `storage_options` go to a URL's filesystem. `cache` is a folder that keeps remote bytes between runs, and
     drops those used longest ago to stay within `cache_size`. `read_ahead` is the most that may be fetched ahead of
-    a loop over a remote checkpoint, and 0 turns that off.
+    a loop over a remote checkpoint, and 0 turns that off. `connections` is how many requests may be in flight.
     """
-    open_state = new_open_state(storage_options, cache, cache_size, mmap, direct_io, read_ahead)
+    open_state = new_open_state(storage_options, cache, cache_size, mmap, direct_io, read_ahead, connections)
     limits = limits or Limits()
     try:
         target, index = open_source(source, open_state, limits, format)
@@ -60,10 +61,11 @@ def new_open_state(
     mmap: bool = True,
     direct_io: bool | None = None,
     read_ahead: int | str = READ_AHEAD,
+    connections: int = CONNECTIONS,
 ) -> OpenState:
     """Make the state that a checkpoint's files share, from the storage options of `open`."""
     max_ahead = 0 if read_ahead in (0, "0") else parse_size(read_ahead)
-    open_state = OpenState(mmap, storage_options, direct_io=direct_io, read_ahead=max_ahead)
+    open_state = OpenState(mmap, storage_options, direct_io=direct_io, read_ahead=max_ahead, connections=connections)
     if cache is not None:
         from lazyckpt._storage.cache.ranges import cache_at
 

@@ -78,16 +78,20 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False):
         """The table of a view with these entries. `tree` is their structure, in the form of `index.tree`."""
         read_ahead = None if self.read_ahead is None else self.read_ahead.over(entries)
         index = replace(self.index, tree=tree, checksums=(), remarks=())
-        lineage = self.lineage
-        if lineage.described is None and self.has_files:
-            lineage = replace(lineage, described=tuple(self.entries))
+        lineage = self.lineage if entries.keys() == self.entries.keys() else self._lineage_of_view()
         return TensorTable(entries, index, self.provenance, False, read_ahead, self.files, lineage)
+
+    def _lineage_of_view(self) -> Lineage:
+        is_first = self.lineage.described is None and self.has_files
+        return replace(self.lineage, described=tuple(self.entries)) if is_first else self.lineage
 
     def renamed(self, old_names: Mapping[str, str], tree: Any = msgspec.UNSET) -> "TensorTable":
         """The table of a view of some entries under new names. `old_names` maps each new name to the present one."""
         table = self.derive({new: self.entries[old] for new, old in old_names.items()}, tree)
+        if all(new == old for new, old in old_names.items()):
+            return table
         renamed = {new: self.lineage.renamed.get(old, old) for new, old in old_names.items()}
-        return replace(table, lineage=replace(table.lineage, renamed=renamed))
+        return replace(table, lineage=replace(self._lineage_of_view(), renamed=renamed))
 
     def subset(self, names: Iterable[str], tree: Any = msgspec.UNSET) -> "TensorTable":
         return self.derive({name: self.entries[name] for name in names}, tree)
@@ -107,6 +111,11 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False):
     def has_files(self) -> bool:
         """Whether there may be a config. A checkpoint that was made from a mapping or from bytes has none at first."""
         return self.files.origin.location is not None or self.files.new_config is not None
+
+    @property
+    def may_change_config(self) -> bool:
+        """Whether the config may differ from the stored one. This reads nothing."""
+        return self.files.new_config is not None or self.lineage != Lineage()
 
     def fit(self) -> Fit | None:
         """The config as it is for these tensors. `None` if there is no config."""

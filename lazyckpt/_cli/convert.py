@@ -10,8 +10,10 @@ examples:
 
 import argparse
 import dataclasses
+import json
 import re
 import sys
+from typing import Any
 
 from lazyckpt._base.sizes import format_size
 from lazyckpt._base.warnings import collected
@@ -26,6 +28,7 @@ _MAX_UNGROUPED = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("dest", metavar="DEST", help="a file, whose extension gives the format, or a folder")
+    add_repeated(parser, "--config", "KEY=VALUE", "change a field of config.json first; VALUE is JSON or text", _field)
     parser.add_argument("--under", metavar="PREFIX", default="", help="take what lies under this prefix, and strip it")
     add_repeated(parser, "--drop", "PATH", "remove this subtree, and keep the structure of the rest")
     add_repeated(parser, "--select", "PATTERN", "take only the names that match")
@@ -34,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "--rename", "REGEX=TEXT", r"replace within each name, after selecting; \1 is the first group", _rule
     )
     parser.add_argument("--dequantize", action="store_true", help="undo quantization, to --dtype or else to bfloat16")
-    parser.add_argument("--lora", metavar="ADAPTER", help="merge in a PEFT adapter, given by its folder's path or URL")
+    parser.add_argument("--lora", metavar="ADAPTER", help="merge in a LoRA adapter, given by its path or URL")
     parser.add_argument("--dtype", help="cast the weights of 16 bits or more, for example to bfloat16")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards of up to this size, such as 5GB")
     parser.add_argument("--format", help="the format to write, whatever the extension")
@@ -50,6 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-check", action="store_true", help="ignore SOURCE's checksums, to salvage a damaged file")
     parser.add_argument("--force", action="store_true", help="replace an existing checkpoint")
     parser.add_argument("--dry-run", action="store_true", help="list what would be written and left out; write nothing")
+
+
+def _field(text: str) -> tuple[str, Any]:
+    key, value = key_and_value(text)
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError as error:
+        if value.lstrip().startswith(("{", "[")):
+            raise argparse.ArgumentTypeError(f"the value of {key} is not valid JSON: {error}") from None
+        return key, value
 
 
 def _rule(text: str) -> tuple[re.Pattern[str], str]:
@@ -73,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
             result = convert(
                 arguments.source,
                 arguments.dest,
+                config=dict(arguments.config) or None,
                 under=arguments.under,
                 drop=arguments.drop,
                 select=arguments.select,

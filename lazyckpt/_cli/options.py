@@ -9,6 +9,7 @@ from lazyckpt._base.limits import Limits
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._checkpoint.open import CACHE_SIZE, open
+from lazyckpt._storage.state import CONNECTIONS
 
 SOURCE_HELP = "a file, a folder, a shard index or a URL"
 
@@ -43,6 +44,8 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--anon", action="store_true", help="read a public bucket without credentials")
     about = "an option for a URL's filesystem, such as profile=research or client_kwargs.region_name=eu-west-1"
     add_repeated(parser, "--storage-option", "KEY=VALUE", about, storage_option)
+    about = "how many requests may be in flight to a server (default: %(default)s)"
+    parser.add_argument("--connections", type=positive, default=CONNECTIONS, metavar="N", help=about)
     parser.add_argument("--cache", metavar="DIR", help="keep remote bytes in this folder between runs")
     parser.add_argument(
         "--cache-size", default=CACHE_SIZE, metavar="SIZE", help="the most that the cache holds (default: %(default)s)"
@@ -61,6 +64,7 @@ def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "limits": Limits(**dict(arguments.limit)),
         "cache": arguments.cache,
         "cache_size": arguments.cache_size,
+        "connections": arguments.connections,
     }
 
 

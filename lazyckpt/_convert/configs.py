@@ -1,27 +1,59 @@
-"""Keeping a model's `config.json` true of its converted weights."""
+"""The config and the companion files of a converted model, which are those that its views have."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from lazyckpt._checkpoint.checkpoint import table_of
 from lazyckpt._convert.weights import Weights
-from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._index.cast_rule import CastRule
-from lazyckpt._model.config import Edit, edited_file, with_dtype
-from lazyckpt._model.names import CONFIG
+from lazyckpt._model.config import config_file, edited_file, with_dtype
+from lazyckpt._model.names import ADAPTER_CONFIG, CONFIG
+from lazyckpt._save.destination import Destination
 from lazyckpt._storage.source import Source
 
+_MISFIT = "it does not fit the tensors"
 
-def edits_for(dtype: Any) -> list[Edit]:
-    """The edits that a conversion to `dtype` makes to a config."""
+
+def files_of(
+    results: Sequence[Weights], stored: Mapping[str, Source], dtype: Any, left_out: dict[str, str]
+) -> dict[str, Source]:
+    """The files to write beside the converted weights: the `stored` ones, as the views have changed them."""
+    files = dict(stored)
+    # The first model of each folder is the one that the folder's config describes.
+    models = {each.folder: each for each in sorted(reversed(results), key=lambda each: not each.is_adapter)}
+    for folder, each in models.items():
+        table, within = table_of(each.checkpoint), partial(posixpath.join, folder)
+        for name, reason in table.files.dropped.items():
+            if files.pop(within(name), None):
+                left_out[within(name)] = reason
+        files.update({within(name): file for name, file in table.files.added.items()})
+        if table.may_change_config:
+            if (config := each.checkpoint.config) is None:
+                if files.pop(within(CONFIG), None) or table.files.config is not None:
+                    left_out[within(CONFIG)] = _MISFIT
+            elif within(CONFIG) not in files or config != table.files.origin.json(CONFIG):
+                files[within(CONFIG)] = config_file(config)
+        if (name := _model_dtype(dtype)) and within(CONFIG) in files and not each.is_adapter:
+            files[within(CONFIG)] = edited_file(files[within(CONFIG)], partial(with_dtype, name=name))
+    return files
+
+
+def _model_dtype(dtype: Any) -> str | None:
+    """A config's type is the one to compute in, which an integer or an 8-bit float cannot be."""
     target = CastRule(dtype).single
-    # A config's type is the one to compute in, which an integer or an 8-bit float cannot be.
-    return [partial(with_dtype, name=target.name)] if target and target.is_float and target.itemsize >= 2 else []
+    return target.name if target and target.is_float and target.itemsize >= 2 else None
 
 
-def edited(files: dict[str, Source], weights: Sequence[Weights], edits: Sequence[Edit]) -> dict[str, Source]:
-    """The files to copy, with the edits made to each config that lies beside converted weights."""
-    models = (each for each in weights if not WeightsName.parse(each.entry).is_adapter)
-    paths = {posixpath.join(each.folder, CONFIG) for each in models} if edits else set()
-    return {path: edited_file(file, edits) if path in paths else file for path, file in files.items()}
+def refuse_stale(destination: Destination, is_merged: bool, left_out: Mapping[str, str]) -> None:
+    """Raise if a file that is in the destination already would make the result load as another model."""
+    unwanted = {}
+    if is_merged:
+        unwanted[ADAPTER_CONFIG] = "transformers would apply that adapter on top of the merged one"
+    if left_out.get(CONFIG) == _MISFIT:
+        unwanted[CONFIG] = "it would be taken to describe the new tensors, which do not fit their source's config"
+    for name in unwanted.keys() & destination.folder.scan().keys() if unwanted else ():
+        raise ValueError(
+            f"the destination has a file {name}, and {unwanted[name]}; write elsewhere"
+        )

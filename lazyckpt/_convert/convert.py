@@ -19,7 +19,7 @@ from lazyckpt._convert.folder import write_folder
 from lazyckpt._convert.select import Choice, Rename, as_tuple, choose
 from lazyckpt._convert.shares import refuse_share
 from lazyckpt._convert.transform import Transform
-from lazyckpt._convert.weights import Inputs, Weights, of_checkpoint, of_default, of_folder
+from lazyckpt._convert.weights import Inputs, Weights, of_checkpoint, of_default, of_folder, of_view
 from lazyckpt._engine.checksums import check_file
 from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
 from lazyckpt._formats.registry import OutputFormat, output_format_by_extension
@@ -30,6 +30,7 @@ from lazyckpt._save.plan import FilesPlan, Options, SavePlan, TreeOf
 from lazyckpt._save.save import plan_save_to
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
+from lazyckpt._storage.state import CONNECTIONS
 from lazyckpt._storage.urls import location_of
 
 
@@ -57,6 +58,7 @@ def convert(
     source: Any,
     dest: str | os.PathLike[str],
     *,
+    config: Mapping[str, Any] | None = None,
     under: str = "",
     drop: str | Iterable[str] = (),
     select: Pattern | Iterable[Pattern] = (),
@@ -78,6 +80,7 @@ def convert(
     limits: Limits | None = None,
     cache: str | os.PathLike[str] | None = None,
     cache_size: int | str = CACHE_SIZE,
+    connections: int = CONNECTIONS,
     executor: Executor | None = None,
     progress: bool = False,
     dry_run: bool = False,
@@ -88,12 +91,13 @@ def convert(
     and `exclude`, then `rename` choose the tensors and their names. `drop` takes the paths of subtrees, and keeps
     the structure. `rename` is a function of the name, or a dict or pairs of regular expressions and replacements.
     After `drop`, `dequantize` undoes quantization, to `dtype` or else to bfloat16, and the adapter `lora` is merged in.
+    `config` changes fields of the model's config, as `Checkpoint.replace` does, before all of these.
 
-    `limits`, `cache` and `cache_size` are those of `open`. `storage_options` serve the source, and also `dest`
-    unless `dest_options` are given. The other options are those of `save`, but `overwrite` is off by default.
+    `limits`, `cache` and `cache_size` are those of `open`. `connections` and `storage_options` serve the source and
+    `dest`, which may have `dest_options` instead. The other options are those of `save`, but `overwrite` is off.
 
-    From a folder to a folder, the whole model is converted: the weights of sub-folders too, and the other files are
-    copied. With `dry_run`, nothing is written, and the result also has the `sizes` that the files would have.
+    From a folder or a `Checkpoint` to a folder, the whole model is written: its config, its other files, and the
+    weights of sub-folders. With `dry_run`, nothing is written, and the result has the `sizes` of the files.
 
     What the format cannot hold is no error, as it is to `save`: it is listed in the result's `left_out`.
     Warnings are issued when all is written, and are also listed in its `warnings`.
@@ -120,34 +124,52 @@ def convert(
                 raise ValueError("the source is already open; give limits and cache to lazyckpt.open")
             found = source
         elif isinstance(source, str | os.PathLike):
-            open_state = new_open_state(storage_options, cache, cache_size)
+            open_state = new_open_state(storage_options, cache, cache_size, connections=connections)
             opened.callback(open_state.close)
             location = location_of(os.fsdecode(source), open_state)
             found = _folder_or_checkpoint(location, limits or Limits())
         else:
-            found = open(source, storage_options=storage_options, limits=limits, cache=cache, cache_size=cache_size)
+            found = open(
+                source,
+                storage_options=storage_options,
+                limits=limits,
+                cache=cache,
+                cache_size=cache_size,
+                connections=connections,
+            )
             opened.enter_context(found)
         from_folder = isinstance(found, ModelFolder)
         if _means_a_new_folder(dest, format, from_folder):
             dest += "/"
-        destination = locate(dest, format, dest_options, keeps_format=not from_folder)
-        weights, files, left_out = _inputs(found, destination, limits or Limits(), choice, dtype, lora is not None)
+        destination = locate(dest, format, dest_options, keeps_format=not from_folder, connections=connections)
+        # A file that is named by its path stands for its tensors alone.
+        is_model = destination.is_in_folder and (from_folder or found is source or config is not None)
+        is_partial = any(choice) or lora is not None
+        weights, files, left_out = _inputs(found, destination, limits or Limits(), is_model, dtype, is_partial)
+        if any(choice) and not any(each.is_main for each in weights):
+            paths = ", ".join(each.path for each in weights)
+            raise ValueError(f"{location.name} holds several models, so tensors cannot be chosen; name one of {paths}")
         for file in files.values() if check and not dry_run else ():
             check_file(file)
-        transform = Transform(dequantize, lora, dtype)
+        transform = Transform(config, dequantize, lora, dtype)
         weights = transform.chosen(weights, left_out)
 
         # Everything is planned, and so checked, before anything is written.
         plans: list[SavePlan] = []
+        results: list[Weights] = []
         for each, place in zip(weights, _places(weights, files, destination, from_folder)):
             contents, own_options, lost = _prepare(each, choice, transform, destination.output_format, options)
             left_out |= {name if each.is_main else f"{each.path}: {name}": what for name, what in lost.items()}
+            results.append(each._replace(checkpoint=_tensors_of(contents)))
             if destination.is_in_folder:
                 plans.append(FilesPlan(contents, place, own_options))
             else:
-                plans.append(plan_save_to(contents, dest, format, dest_options, own_options))
+                plans.append(plan_save_to(contents, dest, format, dest_options, own_options, connections))
             messages += plans[-1].warnings
-        files = configs.edited(transform.files(files, weights, left_out), weights, configs.edits_for(dtype))
+        if is_model:
+            files = configs.files_of(results, files, dtype, left_out)
+        if destination.is_in_folder or WeightsName.parse(destination.name).is_standard:
+            configs.refuse_stale(destination, transform.merges(weights), left_out)
         if files or len(plans) > 1:
             _refuse_clashes(plans, files, destination)
         wanted = companions.plan(files, destination.folder, overwrite)
@@ -174,17 +196,13 @@ def _folder_or_checkpoint(location: Location, limits: Limits) -> Checkpoint | Mo
 
 
 def _inputs(
-    source: Checkpoint | ModelFolder, destination: Destination, limits: Limits, choice: Choice, dtype: Any, merges: bool
+    source: Checkpoint | ModelFolder, dest: Destination, limits: Limits, is_model: bool, dtype: Any, is_partial: bool
 ) -> Inputs:
     if isinstance(source, Checkpoint):
-        return of_checkpoint(source)
-    if not destination.is_in_folder:
+        return of_view(source, dest.folder, dtype is not None) if is_model else of_checkpoint(source)
+    if not is_model:
         return of_default(source, limits)
-    weights, files, left_out = of_folder(source, destination.folder, limits, dtype is not None, any(choice) or merges)
-    if any(choice) and not any(each.is_main for each in weights):
-        name, paths = source.location.name, ", ".join(each.path for each in weights)
-        raise ValueError(f"{name} holds several models, so tensors cannot be chosen; name one of {paths}")
-    return weights, files, left_out
+    return of_folder(source, dest.folder, limits, dtype is not None, is_partial)
 
 
 def _prepare(
@@ -195,10 +213,14 @@ def _prepare(
         refuse_share(weights.checkpoint)
     root, choice, left_out = transform.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
     contents, not_chosen = choose(root, choice, output_format, options)
-    chosen = contents.checkpoint if isinstance(contents, TreeOf) else contents
+    chosen = _tensors_of(contents)
     metadata = carried_metadata(chosen, output_format)
     left_out |= not_chosen | lost_metadata(chosen, metadata)
     return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out
+
+
+def _tensors_of(contents: Checkpoint | TreeOf) -> Checkpoint:
+    return contents.checkpoint if isinstance(contents, TreeOf) else contents
 
 
 def _places(weights: list[Weights], files: Iterable[str], folder: Destination, from_folder: bool) -> list[Destination]:

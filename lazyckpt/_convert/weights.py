@@ -3,14 +3,17 @@
 import posixpath
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from lazyckpt._base.limits import Limits
-from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
+from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of, with_table
 from lazyckpt._checkpoint.open import checkpoint_of, open_target
-from lazyckpt._formats.filenames import WeightsName
+from lazyckpt._formats.filenames import WeightsName, is_training_state
 from lazyckpt._formats.registry import FORMATS
+from lazyckpt._model.files import ModelFiles, Origin
 from lazyckpt._model.folder import ModelFolder
-from lazyckpt._model.names import PRECISION
-from lazyckpt._model.survey import Survey
+from lazyckpt._model.names import ADAPTER_CONFIG, CONFIG, PRECISION, QUANTIZER_FILES, USUAL_FILES
+from lazyckpt._model.survey import FoundWeights, Survey
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.source import Source
 
@@ -28,6 +31,10 @@ class Weights(NamedTuple):
         return self.is_default and not self.folder
 
     @property
+    def is_adapter(self) -> bool:
+        return WeightsName.parse(self.entry).is_adapter
+
+    @property
     def path(self) -> str:
         return posixpath.join(self.folder, self.entry)
 
@@ -39,6 +46,28 @@ Inputs = tuple[list[Weights], dict[str, Source], dict[str, str]]
 def of_checkpoint(checkpoint: Checkpoint) -> Inputs:
     location = table_of(checkpoint).provenance.location
     return [Weights(checkpoint, location.basename if location else "")], {}, {}
+
+
+def of_view(view: Checkpoint, dest: Location, is_cast: bool) -> Inputs:
+    """The whole model that a view came from, with the view in place of its weights."""
+    table = table_of(view)
+    origin = table.files.origin
+    if origin.location is None or not origin.is_folder:
+        return of_checkpoint(view)[0], _files_beside(origin), {}
+    weights, files, left_out = of_folder(ModelFolder(origin.location), dest, table.provenance.limits, is_cast, True)
+    if CONFIG not in files:
+        files = _files_beside(origin) | files
+    return [each._replace(checkpoint=view) if each.is_main else each for each in weights], files, left_out
+
+
+def _files_beside(origin: Origin) -> dict[str, Source]:
+    """The companion files of weights whose folder was not named, and may hold much that is not the model's."""
+    name = WeightsName.parse(origin.location.basename if origin.location else "")
+    if (config := origin.json(ADAPTER_CONFIG if name.is_adapter else CONFIG)) is None:
+        return {}
+    files = origin.settings_files(None if name.is_standard else (*USUAL_FILES, *QUANTIZER_FILES), "auto_map" in config)
+    is_other = {ADAPTER_CONFIG: not name.is_adapter, CONFIG: name.is_adapter}  # their weights are not written
+    return {path: file for path, file in files.items() if not is_other.get(path) and not is_training_state(path)}
 
 
 def of_default(folder: ModelFolder, limits: Limits) -> Inputs:
@@ -62,7 +91,13 @@ def of_folder(folder: ModelFolder, dest: Location, limits: Limits, is_cast: bool
 
     survey = Survey(folder, limits, dest, is_outdated)
     weights = [
-        Weights(checkpoint_of(each.target, each.index, limits), each.entry, each.folder, each.is_default)
+        Weights(_opened(each, folder.location, limits), each.entry, each.folder, each.is_default)
         for each in survey.weights
     ]
     return weights, survey.files, survey.left_out
+
+
+def _opened(found: FoundWeights, top: Location, limits: Limits) -> Checkpoint:
+    checkpoint = checkpoint_of(found.target, found.index, limits)
+    files = ModelFiles(Origin(top.child(found.folder) if found.folder else top))
+    return with_table(checkpoint, replace(table_of(checkpoint), files=files))

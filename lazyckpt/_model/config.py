@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lazyckpt._base.errors import FormatError, blame
@@ -40,17 +40,19 @@ def given_config(config: Any, name: str, open_state: OpenState) -> Config:
     return config
 
 
-def edited_file(file: Source, edits: Sequence[Edit]) -> Source:
-    """A config file with the edits made, in memory. If nothing changes, the result is `file` itself."""
+def edited_file(file: Source, edit: Edit) -> Source:
+    """A config file with the edit made, in memory. If nothing changes, the result is `file` itself."""
     data = bytes(file.read(0, file.size))
     with blame(file.name):
         try:
-            config = original = decode_json(data, Any, "config")
+            config = decode_json(data, Any, "config")
         except FormatError as error:
             raise FormatError(f"it has to be updated, and is not valid JSON: {error}") from None
-    for edit in edits if isinstance(config, dict) else ():
-        config = edit(config)
-    return file if config == original else BufferSource(f"{json.dumps(config, indent=2)}\n".encode(), file.open_state)
+    return config_file(edit(config)) if isinstance(config, dict) and edit(config) != config else file
+
+
+def config_file(config: Config) -> Source:
+    return BufferSource(f"{json.dumps(config, indent=2)}\n".encode(), OpenState())
 
 
 def walk(config: Config, enters: Callable[[str], bool]) -> list[Config]:

@@ -47,13 +47,15 @@ class ModelFolder:
         return None
 
     def config_folder(self) -> "ModelFolder":
-        """This folder, or its parent if this is a checkpoint of a folder format and has no config.
+        """This folder, or the one that has the config and the tokenizer in its place.
 
-        A distributed checkpoint, for one, may lie within the model's folder as a file would.
+        verl keeps them in a sub-folder. A checkpoint of a folder format may lie within the model's as a file would.
         """
-        if self.listing and names.CONFIG not in self.listing and folders.folder_format(self.location):
-            return ModelFolder(self.location.parent())
-        return self
+        if not self.listing or names.CONFIG in self.listing:
+            return self
+        if "huggingface" in self.listing:
+            return ModelFolder(self.listing["huggingface"])
+        return ModelFolder(self.location.parent()) if folders.folder_format(self.location) else self
 
     def first_of(self, candidates: Sequence[str]) -> Location:
         """The first of these files that the folder has. Raises `FileNotFoundError` if it has none."""

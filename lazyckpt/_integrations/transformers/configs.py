@@ -1,6 +1,7 @@
 """A model's configuration, its class and its generation settings, as transformers would settle them."""
 
 import copy
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import meta_device_safe_creation_ops
 
-from lazyckpt._model.config import without_quantization
+from lazyckpt._model.config import Config
 from lazyckpt._model.names import CONFIG, GENERATION_CONFIG
 
 #: Options of `from_pretrained` that a configuration would take for its own.
@@ -50,14 +51,23 @@ def model_class(cls: Any, config: PreTrainedConfig, options: Mapping[str, Any]) 
     return type(empty), text
 
 
-def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy, for dequantized weights."""
+def as_json(config: PreTrainedConfig) -> Config:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def with_changes(config: PreTrainedConfig, old: Config, new: Config) -> PreTrainedConfig:
+    """A copy with the changes that a view made to the configuration's JSON."""
     config = copy.deepcopy(config)
-    for key in vars(config).keys() - without_quantization(vars(config)).keys():
-        delattr(config, key)
-    for key in config.sub_configs:
+    for key in old.keys() - new.keys():
+        vars(config).pop(key, None)
+    for key, value in new.items():
+        if key in old and value == old[key]:
+            continue
         if isinstance(part := getattr(config, key, None), PreTrainedConfig):
-            setattr(config, key, unquantized(part))
+            value = with_changes(part, old[key], value)
+        elif key == "id2label":
+            value = {int(number): label for number, label in value.items()}
+        setattr(config, key, value)
     return config
 
 

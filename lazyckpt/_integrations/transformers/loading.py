@@ -1,11 +1,11 @@
 """`from_pretrained` for a model: transformers builds it from unread tensors, which are then read or offloaded."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
@@ -13,12 +13,11 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from lazyckpt._base.errors import CheckpointError, blame
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint
-from lazyckpt._integrations.transformers import configs, filling
+from lazyckpt._integrations.transformers import configs, filling, strict
 from lazyckpt._integrations.transformers.source import ModelSource, with_config
 from lazyckpt._integrations.transformers.stored import LazySlice, ReadOnDemand
 from lazyckpt._model.config import quantization_of
 from lazyckpt._model.names import ADAPTER_CONFIG, CODE_FOLDER, MODEL_FILES
-from lazyckpt._modules.load_into import MismatchError, commonest_prefix
 from lazyckpt._modules.state import is_dense_in_torch, stand_in
 from lazyckpt._storage.urls import share_options
 from lazyckpt._tensor.tensor import LazyTensor, record_of
@@ -27,19 +26,27 @@ _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # values of `device_map`
 
 
+class Loading(NamedTuple):
+    """The options of `from_pretrained` that are lazyckpt's own."""
+
+    offload: int | str | None
+    dequantize: bool
+    lora: Any
+    strict: bool
+    copy: bool
+
+
 def load_model(
-    cls: Any,
-    source: ModelSource,
-    offload: int | str | None,
-    dequantize: bool,
-    open_options: Mapping[str, Any],
-    options: dict[str, Any],
+    cls: Any, source: ModelSource, loading: Loading, open_options: Mapping[str, Any], options: dict[str, Any]
 ) -> Any:
     if is_deepspeed_zero3_enabled():
         raise CheckpointError("DeepSpeed's ZeRO-3 is enabled, and loads in a way of its own that is not supported")
-    if "gguf_file" in options:
+    if options.pop("gguf_file", None) is not None:
         raise TypeError("gguf_file= is not supported; transformers reads such a file only from a local folder")
-    budget = None if offload is None else parse_size(offload)
+    if options.pop("state_dict", None) is not None:
+        raise TypeError("state_dict= is not supported; pass lazyckpt.open(source).replace(state_dict) as the source")
+    gives_report = options.pop("output_loading_info", False)
+    budget = None if loading.offload is None else parse_size(loading.offload)
     variant, use_safetensors = options.pop("variant", None), options.pop("use_safetensors", None)
     progress, is_trusted, given = (
         options.pop("progress", False),
@@ -48,7 +55,8 @@ def load_model(
     )
     with ExitStack() as stack:
         beside = source.local_copy(MODEL_FILES, is_trusted)
-        _refuse_adapter(source, beside)
+        if loading.lora is None:
+            _refuse_adapter(source, beside)
         if isinstance(given, PreTrainedConfig):
             config, rest = given, options
         elif given is None:
@@ -58,8 +66,12 @@ def load_model(
             other = stack.enter_context(ModelSource(given, "", shared))
             config, rest = configs.read_config(cls, other.config_path(is_trusted), options)
         checkpoint = source.weights(variant, use_safetensors, getattr(config, "transformers_weights", None))
-        if dequantize:
-            checkpoint, config = _dequantized(checkpoint, config, rest)
+        if loading.dequantize or loading.lora is not None:
+            checkpoint, config = _transformed(checkpoint, config, loading, rest)
+        if loading.lora is not None:  # an adapter may bring generation settings
+            source.use_files_of(checkpoint)
+            beside = source.local_copy(MODEL_FILES, is_trusted)
+        _refuse_torchao(config, source.name)
         chosen, config = configs.model_class(cls, config, rest)
     if beside is not None and rest.get("generation_config") is None and chosen.can_generate():
         overrides = {} if configs.is_auto(cls) else {name: options[name] for name in options.keys() - rest.keys()}
@@ -70,27 +82,29 @@ def load_model(
         raise ValueError(f"offload= cannot be combined with {obstacle}")
     device = None if budget is None else _devices(rest.pop("device_map", None)).pop()
     tensors = _in_loading_order(checkpoint)
-    for extra in source.extra_weights(type(config).extra_files):
+    for extra in source.extra_weights(getattr(type(config), "extra_files", ())):  # experimental in transformers
         tensors.update(extra.items())
     with ThreadPoolExecutor(1) as queue:
         wrap = partial(ReadOnDemand, queue=queue) if obstacle else LazySlice
         state = {
             name: wrap(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
         }
-        result = chosen.from_pretrained(None, config=config, state_dict=state, **rest)
-    model = result[0] if isinstance(result, tuple) else result
+        model, report = chosen.from_pretrained(None, config=config, state_dict=state, output_loading_info=True, **rest)
 
-    if not any(isinstance(value, LazySlice) and value.is_wanted for value in state.values()):
-        _check_some_fit(model, state, source.name)
+    if loading.strict:
+        with blame(source.name):
+            if not any(isinstance(value, LazySlice) and value.is_wanted for value in state.values()):
+                strict.check_some_fit(model, state)
+            strict.check_body(model, report, {name: tuple(lazy.shape) for name, lazy in tensors.items()})
     if budget is None:
-        filling.read_all(model, progress)
+        filling.read_all(model, progress, loading.copy)
     else:
         filling.offload_all(model, budget, device)
         source.keep_open()
     model.name_or_path = model.config.name_or_path = source.name
     if is_trusted and beside is not None and os.path.exists(os.path.join(beside, CODE_FOLDER, "generate.py")):
         model.generate = partial(model.load_custom_generate(beside, trust_remote_code=True), model=model)
-    return result
+    return (model, report) if gives_report else model
 
 
 def _refuse_adapter(source: ModelSource, beside: str | None) -> None:
@@ -98,17 +112,31 @@ def _refuse_adapter(source: ModelSource, beside: str | None) -> None:
     if beside is not None and source.is_chosen_from and os.path.exists(os.path.join(beside, ADAPTER_CONFIG)):
         with blame(source.name):
             raise CheckpointError(
-                "it holds a PEFT adapter; pass lazyckpt.open(base_model).merge_lora(adapter) as the source"
+                "it holds a PEFT adapter; pass the base model as the source, and this folder as lora="
             )
 
 
-def _dequantized(checkpoint: Checkpoint, config: Any, options: Mapping[str, Any]) -> tuple[Checkpoint, Any]:
-    """Dequantize to the model's dtype, so that the weights are rounded once."""
-    choices = (options.get("dtype"), options.get("torch_dtype"), config.dtype, "bfloat16")
-    dtype = next(each for each in choices if each not in (None, "auto") and not isinstance(each, dict))
-    settings = config.to_dict()  # where it says nothing, a quantizer may have left a file of its own
-    weights = checkpoint.dequantize(dtype, config=settings if quantization_of(settings) else None)
-    return weights, configs.unquantized(config)
+def _refuse_torchao(config: Any, source: str) -> None:
+    """Raise for weights that torchao quantized. transformers rebuilds those from the headers of local files."""
+    if (quantization_of(configs.as_json(config)) or {}).get("quant_method") == "torchao":
+        with blame(source):
+            raise CheckpointError(
+                "its weights are quantized by torchao, which transformers loads only from files that it opens itself; "
+                "pass dequantize=True, or use the class's own from_pretrained"
+            )
+
+
+def _transformed(
+    checkpoint: Checkpoint, config: Any, loading: Loading, options: Mapping[str, Any]
+) -> tuple[Checkpoint, Any]:
+    """Dequantize and merge. Returns the view, and the configuration with the changes that the view has made."""
+    view = stated = checkpoint.replace(config=configs.as_json(config))
+    if loading.dequantize:  # to the model's dtype, so that the weights are rounded once
+        choices = (options.get("dtype"), options.get("torch_dtype"), config.dtype, "bfloat16")
+        view = view.dequantize(next(each for each in choices if each not in (None, "auto") and type(each) is not dict))
+    if loading.lora is not None:
+        view = view.merge_lora(loading.lora)
+    return view, configs.with_changes(config, stated.config or {}, view.config or {})
 
 
 def _devices(device_map: Any) -> set[Any]:
@@ -132,17 +160,3 @@ def _in_loading_order(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     """Order the tensors as safetensors does, by name: with no dtype given, transformers takes the first float's."""
     items = checkpoint.items()
     return dict(sorted(items, key=lambda item: item[0]) if checkpoint.format == "safetensors" else items)
-
-
-def _check_some_fit(model: Any, names: Collection[str], source: str) -> None:
-    """Raise if no name fits. transformers only logs that a model is random from end to end."""
-    own = set(model.state_dict())
-    if not own.isdisjoint(names):
-        return
-    own |= {name.removeprefix(f"{model.base_model_prefix}.") for name in own}
-    prefix, found = commonest_prefix(names, own)
-    advice = f"its first is {next(iter(names), None)!r}"
-    if found:
-        advice = f"pass lazyckpt.open(source).under({prefix!r}) as the source"
-    with blame(source):
-        raise MismatchError(f"none of its names is one of {type(model).__name__}'s; {advice}")

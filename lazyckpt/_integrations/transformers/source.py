@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,10 +19,13 @@ from lazyckpt._checkpoint.open import new_open_state, open, open_target
 from lazyckpt._formats.detection import CONCURRENT_FILES, recognise
 from lazyckpt._formats.filenames import WeightsName, indexed_file, names_by_rank
 from lazyckpt._formats.probe import Probe
+from lazyckpt._model.config import config_file
+from lazyckpt._model.files import ModelFiles, Origin
 from lazyckpt._model.folder import ModelFolder
 from lazyckpt._model.names import CONFIG
 from lazyckpt._storage.local.location import LocalLocation
 from lazyckpt._storage.location import Location
+from lazyckpt._storage.source import Source
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
 
@@ -39,7 +43,7 @@ class ModelSource:
         self._limits = options.get("limits") or Limits()
         self._format = options.get("format")
         self._checkpoint: Checkpoint | None = None
-        self._copy: str | None = None
+        self._copies: list[str] = []
         self._keeps_copy = self._keeps_open = False
         if isinstance(source, str | os.PathLike):
             storage = {name: value for name, value in options.items() if name not in ("limits", "format")}
@@ -60,6 +64,15 @@ class ModelSource:
             self._folder = ModelFolder(self._target if self._is_folder else self._target.parent())
         if subfolder:
             self._folder = ModelFolder(self._chosen_from("subfolder").location.child(subfolder.strip("/")))
+        self._files = ModelFiles(Origin(self._folder.location if self._folder and self._is_folder else self._target))
+        if self._folder is not None and self._is_folder:
+            self._files.origin.is_folder = True  # which a web server may not tell
+        if self._checkpoint is not None:
+            self.use_files_of(self._checkpoint)
+
+    def use_files_of(self, view: Checkpoint) -> None:
+        """Take the config and the companion files from a view of the weights."""
+        self._files = replace(table_of(view).settled().files, origin=self._files.origin)
 
     def _names_a_folder(self) -> bool:
         if self._target is None:
@@ -108,20 +121,21 @@ class ModelSource:
 
     def local_copy(self, names: Collection[str] | None, with_code: bool) -> str | None:
         """A local folder with these files, or with all the small ones. `None` if the source is in no folder."""
-        if self._folder is None:
-            return None
-        folder = self._folder.config_folder() if self._is_folder else self._folder
-        if isinstance(folder.location, LocalLocation):
-            return folder.location.path
-        copy = self._copy = tempfile.mkdtemp(prefix="lazyckpt-")
+        files, folders = self._files, self._files.origin.folders
+        if files == ModelFiles(files.origin):
+            if not folders:
+                return None
+            if isinstance(location := folders[0].location, LocalLocation):
+                return location.path
+        self._copies.append(copy := tempfile.mkdtemp(prefix="lazyckpt-"))
 
-        def fetch(item: tuple[str, Location]) -> None:
-            with suppress(FileNotFoundError, IsADirectoryError):
-                source, path = item[1].open(), os.path.join(copy, item[0])
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                Path(path).write_bytes(source.read(0, source.size))
+        def fetch(item: tuple[str, Source]) -> None:
+            path, file = Path(copy, item[0]), item[1]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(file.read(0, file.size))
 
-        run_parallel(fetch, list(folder.settings_files(names, with_code)), CONCURRENT_FILES)
+        config = {} if files.new_config is None else {CONFIG: config_file(files.new_config)}
+        run_parallel(fetch, list((files.settings_files(names, with_code) | config).items()), CONCURRENT_FILES)
         return copy
 
     def config_path(self, with_code: bool) -> str:
@@ -145,10 +159,11 @@ class ModelSource:
     def __exit__(self, *_: object) -> None:
         if self._open_state is not None and not self._keeps_open:
             self._open_state.close()
-        if self._copy is not None and self._keeps_copy:
-            atexit.register(_remove, self._copy, os.getpid())
-        elif self._copy is not None:
-            _remove(self._copy, os.getpid())
+        for copy in self._copies:
+            if self._keeps_copy:
+                atexit.register(_remove, copy, os.getpid())
+            else:
+                _remove(copy, os.getpid())
 
 
 def with_config(path: str | None, name: str) -> str:
