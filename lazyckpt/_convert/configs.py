@@ -22,7 +22,9 @@ def files_of(
     """The files to write beside the converted weights: the `stored` ones, as the views have changed them."""
     files = dict(stored)
     # The first model of each folder is the one that the folder's config describes.
-    models = {each.folder: each for each in sorted(reversed(results), key=lambda each: not each.is_adapter)}
+    models: dict[str, Weights] = {}
+    for each in sorted(results, key=lambda each: each.is_adapter):
+        models.setdefault(each.folder, each)
     for folder, each in models.items():
         table, within = table_of(each.checkpoint), partial(posixpath.join, folder)
         for name, reason in table.files.dropped.items():
@@ -54,6 +56,4 @@ def refuse_stale(destination: Destination, is_merged: bool, left_out: Mapping[st
     if left_out.get(CONFIG) == _MISFIT:
         unwanted[CONFIG] = "it would be taken to describe the new tensors, which do not fit their source's config"
     for name in unwanted.keys() & destination.folder.scan().keys() if unwanted else ():
-        raise ValueError(
-            f"the destination has a file {name}, and {unwanted[name]}; write elsewhere"
-        )
+        raise ValueError(f"the destination has a file {name}, and {unwanted[name]}; write elsewhere")

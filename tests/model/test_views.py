@@ -63,7 +63,11 @@ def test_first_layers(model):
 
 def test_renumbered_layers_take_their_entries_along(model):
     view = lazyckpt.open(model()).select(exclude="*.layers.{1..2}.*").rename(lambda name: name.replace(".3.", ".1."))
-    assert view.config == CONFIG | {"num_hidden_layers": 2, "layer_types": ["sliding", "linear"], "mlp_only_layers": [1]}
+    assert view.config == CONFIG | {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding", "linear"],
+        "mlp_only_layers": [1],
+    }
 
 
 TOWERS = {"text_config": {"num_hidden_layers": 3}, "vision_config": {"depth": 3}}
