@@ -68,6 +68,7 @@ def fitted(config: Config, before: Collection[str], after: Mapping[str, str]) ->
     config = copy.deepcopy(dict(config))
     stacks = _stacks(before)
     orders = _orders(stacks, after)
+    changed = {stack for stack, order in orders.items() if order != {number: number for number in stacks[stack]}}
     counts = list(_counts(config, ""))
     problems, accounted, resized = [], set(), []
     for count, counted in _matched(counts, stacks, orders):
@@ -78,9 +79,14 @@ def fitted(config: Config, before: Collection[str], after: Mapping[str, str]) ->
             stack = next(stack for stack in counted if orders[stack])
             resized.append((count, stack))
     for stack, order in orders.items():
-        if stack not in accounted and order and order != {number: number for number in stacks[stack]}:
-            problems += [] if _OPTIONAL.search(stack) else [f"it has no count of {stack}* to change"]
+        if stack in changed and stack not in accounted and order and not _OPTIONAL.search(stack):
+            problems.append(f"it has no count of {stack}* to change")
     problems += _resize(resized, stacks, orders)
+    for _, stack in resized:
+        parent = stack.rstrip("./").rpartition(".")[0]
+        shared = [n for n in after.values() if n.startswith(parent) and "per_layer" in n and not _NUMBERED.fullmatch(n)]
+        if shared and stack in changed:
+            problems.append(f"{shared[0]!r} has a part for each of the {len(stacks[stack])} layers")
     if lost := _lost(before, after, stacks, orders):
         problems.append(f"the model that it describes also has {listed([repr(name) for name in lost], 3)}")
     return Fit(config, problems[0] if problems else None)
@@ -212,6 +218,9 @@ def _by_layer(key: str, value: Any, old: int, order: list[int | None]) -> Any:
         return sum(number is not None and number >= old - value for number in order)
     if isinstance(value, str) and key.endswith("_pattern") and len(value) == old:
         return "".join(picked(value))
+    if isinstance(value, dict) and "layer" in key and all(str(number).isdecimal() for number in value):
+        entries = {int(number): entry for number, entry in value.items()}
+        return {str(place): entries[number] for place, number in enumerate(order) if number in entries}
     if not isinstance(value, list) or not value or _NEVER_BY_LAYER.search(key):
         return value
     if _NUMBERS_OF_LAYERS.search(key) and all(type(each) is int for each in value):

@@ -216,9 +216,7 @@ class LoadedModel(Mapping[str, Record]):
 
     def _origin(self, name: str) -> str | _Conversion:
         if isinstance(origin := self._origins[name], Exception):
-            raise CheckpointError(
-                f"transformers makes {name!r} in a way that cannot be followed: {origin}"
-            )
+            raise CheckpointError(f"transformers makes {name!r} in a way that cannot be followed: {origin}")
         return origin
 
     def _value(self, name: str) -> Record | list[Record]:

@@ -82,6 +82,7 @@ SIDES = {"num_layers": 3, "num_decoder_layers": 3}
         (["encoder.block", "decoder.block"], SIDES, {"num_layers": 2}),
         (["decoder.block", "encoder.block"], SIDES, {"num_decoder_layers": 2}),
         (["model.layers"], {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}, {"num_nextn_predict_layers": 0}),
+        (["h"], {"n_layer": 3, "per_layer": {"1": 5, "2": 6}}, {"n_layer": 2, "per_layer": {"1": 5}}),
         (["h"], {"n_layer": 3, "hybrid_pattern": "M*-"}, {"n_layer": 2, "hybrid_pattern": "M*"}),
     ],
 )
@@ -116,6 +117,12 @@ def test_heads_buffers_and_copies_may_go(model):
     checkpoint = lazyckpt.open(model([*NAMES, *stack("ema.layers", 4), *stack("optimizer.state", 9)]))
     assert checkpoint.select(exclude=["lm_head.*", "*inv_freq", "optimizer.*"]).config == CONFIG
     assert checkpoint.under("model").config == CONFIG
+
+
+def test_a_tensor_with_a_part_for_each_layer_ties_down_their_number(model):
+    checkpoint = lazyckpt.open(model([*NAMES, "model.embed_tokens_per_layer.weight"]))
+    with pytest.warns(UserWarning, match="a part for each of the 4 layers"):
+        assert checkpoint.select(exclude="*.3.*").config is None
 
 
 def test_added_layers(model):
