@@ -2,14 +2,24 @@
 
 import posixpath
 
+from lazyckpt._base.errors import FormatError
 from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
+from lazyckpt._formats.torch import slices
 
 
 def refuse_share(checkpoint: Checkpoint) -> None:
-    name = table_of(checkpoint).provenance.name
-    if kind := _kind_of_share(checkpoint, name):
-        raise ValueError(
-            f"{name} holds only one rank's share of {kind}; convert its folder to get the whole tensors, "
+    table = table_of(checkpoint)
+    name, location = table.provenance.name, table.provenance.location
+    advice = "convert its folder to get the whole tensors"
+    kind = _kind_of_share(checkpoint, name)
+    if not kind and location is not None:
+        if slices.is_meta_slice(table.index, table.entries, location):
+            kind = "a model-parallel run, with a slice of each weight"
+        elif slices.is_megatron_slice(table.index, table.entries, location):
+            kind, advice = "a model-parallel run", "merge the ranks with the trainer's own tool"
+    if kind:
+        raise FormatError(
+            f"{name} holds only one rank's share of {kind}; {advice}, "
             "or open it and pass it to lazyckpt.save to write the share alone"
         )
 

@@ -24,7 +24,6 @@ _MEDIA = {
     "image": {"vision", "visual", "image", "img", "vit", "video"},
     "sound": {"audio", "speech", "acoustic", "codec"},
 }
-_SIDES = {"encoder", "decoder"}
 _FILLER = {"model", "config", "num", "n", "hidden", "layers", "layer", "blocks", "block"}
 
 _BY_LAYER = re.compile(r"layer|block|attention|attn|pattern|_types?$|heads|intermediate|ffn|mlp|window|expert|ratio")
@@ -162,7 +161,7 @@ def _likeness(path: str, stack: str) -> tuple[int, ...]:
     """Rank a stack as the one that a field counts. A higher rank is likelier."""
     ours, theirs = (set(re.split(r"[._/]", text)) - _FILLER for text in (path, stack))
     media = [{medium for medium, words in _MEDIA.items() if words & each} for each in (ours, theirs)]
-    is_same_side = ours & _SIDES <= theirs if ours & _SIDES else "decoder" not in theirs
+    is_same_side = ("decoder" in ours) == ("decoder" in theirs)
     return media[0] == media[1], _STACK.fullmatch(stack) is not None, len(ours & theirs), is_same_side
 
 
@@ -194,9 +193,10 @@ def _resize(counts: list[tuple[_Count, str]], stacks: _Stacks, orders: dict[str,
             part.update({key: len(kept) for key in part if _EXTRA_COUNT.fullmatch(key)})
         part[count.key] = len(order)
         is_moved = any(number != place for place, number in enumerate(order))
-        other_side = _SIDES - set(count.key.split("_")) if _SIDES & set(count.key.split("_")) else set()
+        is_shared = any("decoder" in key and _COUNT.fullmatch(key) for key in part)
         for key, value in part.items():
-            if (id(part), key) in done or other_side & set(key.split("_")):
+            # Beside a decoder's count, a field that does not name the decoder is the encoder's.
+            if (id(part), key) in done or (is_shared and ("decoder" in key) != ("decoder" in count.key)):
                 continue
             try:
                 if (new := _by_layer(key, value, old, order)) is not value:

@@ -82,6 +82,7 @@ SIDES = {"num_layers": 3, "num_decoder_layers": 3}
         (["encoder.block", "decoder.block"], SIDES, {"num_layers": 2}),
         (["decoder.block", "encoder.block"], SIDES, {"num_decoder_layers": 2}),
         (["model.layers"], {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}, {"num_nextn_predict_layers": 0}),
+        (["decoder.block", "encoder.block"], SIDES | {"attention_window": [4, 5, 6]}, {"num_decoder_layers": 2}),
         (["h"], {"n_layer": 3, "per_layer": {"1": 5, "2": 6}}, {"n_layer": 2, "per_layer": {"1": 5}}),
         (["h"], {"n_layer": 3, "hybrid_pattern": "M*-"}, {"n_layer": 2, "hybrid_pattern": "M*"}),
     ],
