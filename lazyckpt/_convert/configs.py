@@ -1,7 +1,7 @@
 """The config and the companion files of a converted model, which are those that its views have."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from lazyckpt._checkpoint.checkpoint import table_of
 from lazyckpt._convert.weights import Weights
 from lazyckpt._index.cast_rule import CastRule
 from lazyckpt._model.config import config_file, edited_file, with_dtype
-from lazyckpt._model.names import ADAPTER_CONFIG, CONFIG
+from lazyckpt._model.names import ADAPTER_CONFIG, CONFIG, QUANTIZER_FILES
 from lazyckpt._save.destination import Destination
 from lazyckpt._storage.source import Source
 
@@ -48,12 +48,17 @@ def _model_dtype(dtype: Any) -> str | None:
     return target.name if target and target.is_float and target.itemsize >= 2 else None
 
 
-def refuse_stale(destination: Destination, is_merged: bool, left_out: Mapping[str, str]) -> None:
-    """Raise if a file that is in the destination already would make the result load as another model."""
-    unwanted = {}
-    if is_merged:
+def refuse_stale(destination: Destination, dropped: Collection[str], left_out: Mapping[str, str]) -> None:
+    """Raise if a file that is in the destination already would make the result load as another model.
+
+    `dropped` names the companion files that the view has removed.
+    """
+    unwanted = {
+        name: "it would be used in place of the adapter's own" for name in dropped if name not in QUANTIZER_FILES
+    }
+    if ADAPTER_CONFIG in dropped:
         unwanted[ADAPTER_CONFIG] = "transformers would apply that adapter on top of the merged one"
     if left_out.get(CONFIG) == _MISFIT:
         unwanted[CONFIG] = "it would be taken to describe the new tensors, which do not fit their source's config"
-    for name in unwanted.keys() & destination.folder.scan().keys() if unwanted else ():
-        raise ValueError(f"the destination has a file {name}, and {unwanted[name]}; write elsewhere")
+    if unwanted and (found := sorted(unwanted.keys() & destination.folder.scan().keys())):
+        raise ValueError(f"the destination has a file {found[0]}, and {unwanted[found[0]]}; write elsewhere")

@@ -169,7 +169,8 @@ def convert(
         if is_model:
             files = configs.files_of(results, files, dtype, left_out)
         if destination.is_in_folder or WeightsName.parse(destination.name).is_standard:
-            configs.refuse_stale(destination, transform.merges(weights), left_out)
+            dropped = [name for each in results if each.is_main for name in table_of(each.checkpoint).files.dropped]
+            configs.refuse_stale(destination, dropped, left_out)
         if files or len(plans) > 1:
             _refuse_clashes(plans, files, destination)
         wanted = companions.plan(files, destination.folder, overwrite)

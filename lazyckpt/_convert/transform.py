@@ -20,7 +20,7 @@ class Transform:
         # Where a cast follows, it gets values that have not been rounded yet.
         self._dtype = "bfloat16" if dtype is None else single.name if single and is_wide_float(single) else "float32"
 
-    def merges(self, weights: list[Weights]) -> bool:
+    def _merges(self, weights: list[Weights]) -> bool:
         """Whether the result has an adapter merged in, by this conversion or by the view that it was given."""
         return self._lora is not None or any(ADAPTER_CONFIG in table_of(w.checkpoint).files.dropped for w in weights)
 
@@ -28,7 +28,7 @@ class Transform:
         """Leave out an adapter that lies beside a merged model, since transformers would apply it once more."""
         if self._config is not None and not any(each.is_main for each in weights):
             raise ValueError("the source is not one model whose config can be changed; name the model's folder")
-        if not self.merges(weights):
+        if not self._merges(weights):
             return weights
         adapters = [each.path for each in weights if not each.folder and each.is_adapter]
         left_out.update(dict.fromkeys(adapters, "an adapter, which would be applied on top of the merged one"))
