@@ -140,6 +140,10 @@ def _matched(counts: list[_Count], stacks: _Stacks, orders: dict[str, _Order]) -
 
     def likeliest(count: _Count, candidates: list[str]) -> list[str]:
         ranks = {stack: _likeness(count.path, stack) for stack in candidates}
+        rivals = [each for each in counts if each.part is not count.part]
+        for stack, (*kind, words, is_same_side) in ranks.items():  # another model's count may be named more like it
+            is_taken = any(has_length(each, stack) and _likeness(each.path, stack)[2] > words for each in rivals)
+            ranks[stack] = (*kind, not is_taken, words, is_same_side)
         return [stack for stack, rank in ranks.items() if rank == max(ranks.values())]
 
     pairs = []
@@ -159,7 +163,7 @@ def _matched(counts: list[_Count], stacks: _Stacks, orders: dict[str, _Order]) -
 
 def _likeness(path: str, stack: str) -> tuple[int, ...]:
     """Rank a stack as the one that a field counts. A higher rank is likelier."""
-    ours, theirs = (set(re.split(r"[._/]", text)) - _FILLER for text in (path, stack))
+    ours, theirs = (set(re.split(r"[._/]", re.sub("language|llm", "text", text))) - _FILLER for text in (path, stack))
     media = [{medium for medium, words in _MEDIA.items() if words & each} for each in (ours, theirs)]
     is_same_side = ("decoder" in ours) == ("decoder" in theirs)
     return media[0] == media[1], _STACK.fullmatch(stack) is not None, len(ours & theirs), is_same_side

@@ -71,6 +71,7 @@ def test_renumbered_layers_take_their_entries_along(model):
 
 
 TOWERS = {"text_config": {"num_hidden_layers": 3}, "vision_config": {"depth": 3}}
+BRIDGED = {"text_config": {"num_hidden_layers": 3}, "qformer_config": {"num_hidden_layers": 3}}
 SIDES = {"num_layers": 3, "num_decoder_layers": 3}
 
 
@@ -79,6 +80,7 @@ SIDES = {"num_layers": 3, "num_decoder_layers": 3}
     [
         (["model.layers", "visual.blocks"], TOWERS, {"text_config": {"num_hidden_layers": 2}}),
         (["visual.blocks", "model.layers"], TOWERS, {"vision_config": {"depth": 2}}),
+        (["qformer.layer", "lm.decoder.layers"], BRIDGED, {"qformer_config": {"num_hidden_layers": 2}}),
         (["encoder.block", "decoder.block"], SIDES, {"num_layers": 2}),
         (["decoder.block", "encoder.block"], SIDES, {"num_decoder_layers": 2}),
         (["model.layers"], {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}, {"num_nextn_predict_layers": 0}),
