@@ -76,10 +76,10 @@ class OptionReader:
         rest, self._left = self._left, {}
         return rest
 
-    def finish(self, harmless: str = "", off: tuple[Any, ...] = ()) -> None:
+    def finish(self, harmless: str = "") -> None:
         """Refuse all that is left, except the keys in `harmless` and any whose value says that it is off."""
         for key, value in self.rest().items():
-            if key not in harmless.split() and not is_off(value) and value not in off:
+            if key not in harmless.split() and not is_off(value):
                 raise self.unsupported(key, value, "it may change the weights")
 
     def unsupported(self, key: str, value: Any, reason: str) -> CheckpointError:

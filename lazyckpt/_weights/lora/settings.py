@@ -58,7 +58,7 @@ class LoraSettings:
         self.classes = [f"AutoModel{ending}" for name, ending in _TASK_CLASSES.items() if name == task]
         if isinstance(mapping, dict) and "base_model_class" in mapping:
             self.classes.insert(0, str(mapping["base_model_class"]))
-        options.finish(f"{_HARMLESS} target_modules_to_tie", off=(None, False, {}, []))
+        options.finish(f"{_HARMLESS} target_modules_to_tie")
 
     def rank(self, layer: str) -> int:
         rank = _for_layer(self._ranks, layer, self._rank)
