@@ -47,12 +47,15 @@ class Lock:
 
 
 _locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+_slots: "weakref.WeakSet[Slots]" = weakref.WeakSet()
 _running: "set[Background[Any]]" = set()
 
 
 def _after_fork() -> None:
     for lock in _locks:
         lock.plain = threading.Lock()
+    for slots in _slots:
+        slots._reset()
     while _running:
         _running.pop()._lose_thread()
 
@@ -120,13 +123,12 @@ class Slots:
     def __init__(self, count: int) -> None:
         self.count = count
         self._reset()
+        _slots.add(self)
 
     def _reset(self) -> None:
-        self._free, self._changed, self._process = self.count, threading.Condition(), os.getpid()
+        self._free, self._changed = self.count, threading.Condition()
 
     def take(self, count: int = 1) -> None:
-        if self._process != os.getpid():
-            self._reset()
         with self._changed:
             while self._free < count:
                 check_cancelled()

@@ -171,7 +171,7 @@ def _client(fs: Any, server: str, verify: str | bool) -> Any:
     """Google's client, with gcsfs's credentials. gcsfs itself would answer from a cache, and retry for minutes."""
     from google.auth.credentials import AnonymousCredentials
     from google.auth.transport.requests import AuthorizedSession
-    from google.cloud.storage import Client
+    from google.cloud.storage import Client  # type: ignore[import-untyped, unused-ignore]
     from requests.adapters import HTTPAdapter
 
     credentials = fs.credentials.credentials or AnonymousCredentials()  # type: ignore[no-untyped-call, unused-ignore]

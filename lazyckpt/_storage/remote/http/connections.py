@@ -253,7 +253,8 @@ def _request(method: str, parts: SplitResult, route: Route, headers: Mapping[str
 
 def _send_body(sock: socket.socket, body: Sequence[Bytes], timeout: float) -> None:
     waited = 0.0
-    for rest in map(memoryview, body):
+    for buffer in body:
+        rest = memoryview(buffer)
         while rest:
             check_cancelled()
             try:

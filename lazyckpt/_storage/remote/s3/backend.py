@@ -101,7 +101,8 @@ class S3Backend(StoreBackend):
             return
         # A 412 after which the object is unchanged is no race. Ceph's gateway takes only a bare tag, and a store that
         # takes neither is left with the look before the write.
-        for condition in ({"IfMatch": f'"{tag}"'}, {"IfMatch": tag}, {}):
+        conditions: list[dict[str, Any]] = [{"IfMatch": f'"{tag}"'}, {"IfMatch": tag}, {}]
+        for condition in conditions:
             with suppress(SourceChangedError, FileNotFoundError):
                 self.call(path, "put_object", Body=data, **condition)
                 return

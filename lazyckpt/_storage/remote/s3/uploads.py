@@ -65,8 +65,8 @@ class MultipartUpload(Upload):
         return self._backend.copies_parts and self._backend.copy_source(source) is not None
 
     def _copy_range(self, number: int, source: Mapping[str, Any], start: int, stop: int) -> dict[str, Any]:
-        part = {"UploadId": self._id, "PartNumber": number, "CopySourceRange": f"bytes={start}-{stop - 1}"}
-        return self._call("upload_part_copy", **part, **source).get("CopyPartResult", {})
+        span: dict[str, Any] = {**source, "CopySourceRange": f"bytes={start}-{stop - 1}"}
+        return self._call("upload_part_copy", UploadId=self._id, PartNumber=number, **span).get("CopyPartResult", {})
 
     def _copy_part(self, number: int, stored: SourceRange) -> dict[str, Any] | None:
         if not self._backend.copies_parts or not (source := self._backend.copy_source(stored.source)):
