@@ -18,6 +18,18 @@ class UnchangedRun:
     length: int
     tensors: list[TensorToWrite]
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+    @property
+    def is_long(self) -> bool:
+        return self.length >= tuning.min_copied_run
+
+    def extend(self, following: "UnchangedRun") -> None:
+        self.length += following.length
+        self.tensors += following.tensors
+
 
 def unchanged_runs(tensors: Iterable[TensorToWrite], output: OutputFile, check: bool) -> list[UnchangedRun]:
     """The runs that `output` can copy and that are long enough to be worth it, when the tensors keep their order.
@@ -30,12 +42,11 @@ def unchanged_runs(tensors: Iterable[TensorToWrite], output: OutputFile, check: 
         if not tensor.nbytes:
             continue
         run = _run_of(tensor, output, check)
-        if run and last and run.source is last.source and run.offset == last.offset + last.length:
-            last.length += run.length
-            last.tensors.append(tensor)
+        if run and last and run.source is last.source and run.offset == last.end:
+            last.extend(run)
         elif last := run:
             runs.append(last)
-    return [run for run in runs if run.length >= tuning.min_copied_run]
+    return [run for run in runs if run.is_long]
 
 
 def copied_last(tensors: list[TensorToWrite], output: OutputFile, check: bool) -> list[TensorToWrite]:
@@ -43,10 +54,16 @@ def copied_last(tensors: list[TensorToWrite], output: OutputFile, check: bool) -
 
     Each interruption sends one part of the upload through the client.
     """
-    runs = [run for tensor in tensors if (run := _run_of(tensor, output, check))]
-    runs.sort(key=lambda run: (run.source.name, run.offset))
-    joined = unchanged_runs((run.tensors[0] for run in runs), output, check)
-    copied = dict.fromkeys(tensor for run in joined for tensor in run.tensors)
+    singles = [run for tensor in tensors if (run := _run_of(tensor, output, check))]
+    runs: list[UnchangedRun] = []
+    by_end: dict[tuple[Source, int], UnchangedRun] = {}  # tensors may overlap, so any run may be the one that goes on
+    for run in sorted(singles, key=lambda run: (run.source.name, run.offset)):
+        if before := by_end.pop((run.source, run.offset), None):
+            before.extend(run)
+        else:
+            runs.append(before := run)
+        by_end[before.source, before.end] = before
+    copied = dict.fromkeys(tensor for run in runs if run.is_long for tensor in run.tensors)
     return [*(tensor for tensor in tensors if tensor not in copied), *copied]
 
 
