@@ -17,8 +17,8 @@ _ROUTER = "gate.weight"
 _ALWAYS = {
     "apertus1p5": "audio_tokenizer vision_tokenizer",
     "axk1 axk2 deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 dots3_note ernie4_5_moe ernie4_5_vl_moe "
-    "exaone_moe glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa hy_v3 minicpm5_moe nemotron_h solar_open "
-    "unlimited_ocr": _ROUTER,
+    "exaone_moe glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa hy_v3 minicpm5_moe nemotron_h param2moe sarvam_mla "
+    "sarvam_moe solar_open unlimited_ocr": _ROUTER,
     "bailing_hybrid": f"{_ROUTER} A_log conv1d dt_bias",
     "beam mimo_v2_flash": "mlp.gate.weight",
     "clvp": "inv_freq",

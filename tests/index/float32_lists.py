@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 _LISTED = re.compile(r'_keep_in_fp32_modules\w* = [\[{(]\s*["#]')
 _FLOAT32 = re.compile(r"torch\.float(32)?\b|\.float\(\)")
@@ -40,9 +41,17 @@ def model_classes() -> Iterator[type]:
             )
 
 
-def build(cls: type) -> transformers.PreTrainedModel:
+def architectures() -> Iterator[tuple[type, type]]:
+    """Each of those classes with its config's class, and with those of the model types that borrow its code."""
+    for cls in model_classes():
+        borrowing = [kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == cls.__name__]
+        for config_class in dict.fromkeys([cls.config_class, *(transformers.CONFIG_MAPPING[k] for k in borrowing)]):
+            yield cls, config_class
+
+
+def build(cls: type, config_class: type) -> transformers.PreTrainedModel:
     with torch.device("meta"):
-        return cls._from_config(cls.config_class(), dtype=torch.bfloat16)
+        return cls._from_config(config_class(), dtype=torch.bfloat16)
 
 
 def kept_by_name(model: transformers.PreTrainedModel, dtype: torch.dtype) -> dict[str, bool]:

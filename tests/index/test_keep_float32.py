@@ -64,13 +64,13 @@ def test_it_keeps_what_transformers_keeps(tmp_path):
     from tests.index import float32_lists
 
     wrong, built = {}, 0
-    for cls in float32_lists.model_classes():
+    for cls, config_class in float32_lists.architectures():
         try:
-            model = float32_lists.build(cls)
+            model = float32_lists.build(cls, config_class)
         except (TypeError, ImportError):  # its default config is incomplete, or it needs another package
             model = None
         built += model is not None
-        config = model.config.to_dict() if model else {"model_type": cls.config_class.model_type}
+        config = model.config.to_dict() if model else {"model_type": config_class.model_type}
         for dtype in (torch.bfloat16, torch.float16):
             expected = float32_lists.kept_by_name(model, dtype) if model else float32_lists.listed(cls, dtype)
             if not expected:
