@@ -37,8 +37,8 @@ def files_of(
                     left_out[within(CONFIG)] = _MISFIT
             elif within(CONFIG) not in files or config != table.files.origin.json(CONFIG):
                 files[within(CONFIG)] = config_file(config)
-        if (name := _model_dtype(dtype)) and within(CONFIG) in files and not each.is_adapter:
-            files[within(CONFIG)] = edited_file(files[within(CONFIG)], partial(with_dtype, name=name))
+        if (stated := _model_dtype(dtype)) and within(CONFIG) in files and not each.is_adapter:
+            files[within(CONFIG)] = edited_file(files[within(CONFIG)], partial(with_dtype, name=stated))
     return files
 
 
