@@ -338,8 +338,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> "Offloaded":
         """Make a `torch.nn.Module` read its weights as it runs, and hold no more than `max_memory` of them.
 
-        It is for inference. The other arguments are those of `load_into`. The result is a context manager, and its
-        `remove()` leaves the weights on the meta device.
+        The weights are frozen, and gradients pass through them. The other arguments are those of `load_into`. The
+        result is a context manager, and its `remove()` leaves the weights on the meta device.
         """
         torch_module()
         from lazyckpt._modules.offload.hooks import offload

@@ -215,7 +215,7 @@ def test_mistakes_are_named(llama, tmp_path):
     with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         from_pretrained(AutoModel, llama, vocab_size=101)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(lazyckpt.CheckpointError, match="merge_lora"):
+    with pytest.raises(lazyckpt.CheckpointError, match="as lora="):
         from_pretrained(AutoModel, tmp_path)
 
 

@@ -36,10 +36,14 @@ def read_config(cls: Any, path: str, options: Mapping[str, Any]) -> tuple[Any, d
 def model_class(cls: Any, config: PreTrainedConfig, options: Mapping[str, Any]) -> tuple[Any, PreTrainedConfig]:
     """The class that an Auto class stands for, and the part of the configuration that it takes.
 
-    An Auto class's `from_pretrained` needs a path, so the class is asked to build an empty model instead.
+    An Auto class's `from_pretrained` needs a path, so unless its table settles the matter, the class is asked to build
+    an empty model. That takes a tenth of a load that copies nothing.
     """
     if not is_auto(cls):
         return cls, config
+    listed = getattr(cls, "_model_mapping", {}).get(type(config), None)
+    if getattr(listed, "config_class", None) is type(config) and not getattr(config, "auto_map", None):
+        return listed, config
     passed = {name: options[name] for name in ("trust_remote_code", "attn_implementation") if name in options}
     with torch.device("meta"), meta_device_safe_creation_ops():
         empty = cls.from_config(copy.deepcopy(config), **passed)

@@ -80,7 +80,7 @@ def load_model(
     obstacle = _needs_real_tensors(config, rest)
     if budget is not None and obstacle:
         raise ValueError(f"offload= cannot be combined with {obstacle}")
-    device = None if budget is None else _devices(rest.pop("device_map", None)).pop()
+    device = None if budget is None else _offload_device(rest.pop("device_map", None))
     tensors = _in_loading_order(checkpoint)
     for extra in source.extra_weights(getattr(type(config), "extra_files", ())):  # experimental in transformers
         tensors.update(extra.items())
@@ -100,6 +100,8 @@ def load_model(
         filling.read_all(model, progress, loading.copy)
     else:
         filling.offload_all(model, budget, device)
+        if model.can_generate():
+            model.generation_config.disable_compile = True  # on a GPU, `generate` would compile it by itself
         source.keep_open()
     model.name_or_path = model.config.name_or_path = source.name
     if is_trusted and beside is not None and os.path.exists(os.path.join(beside, CODE_FOLDER, "generate.py")):
@@ -141,6 +143,11 @@ def _transformed(
 
 def _devices(device_map: Any) -> set[Any]:
     return set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+
+
+def _offload_device(device_map: Any) -> Any:
+    """The one device of a `device_map`. For transformers, a bare "cuda" is the GPU of the process's local rank."""
+    return f"cuda:{int(os.environ.get('LOCAL_RANK', 0))}" if device_map == "cuda" else _devices(device_map).pop()
 
 
 def _needs_real_tensors(config: Any, options: Mapping[str, Any]) -> str | None:
