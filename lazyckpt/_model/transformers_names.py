@@ -6,6 +6,7 @@ meta device, and that mapping is applied to records. Nothing is read, but torch 
 
 import copy
 import importlib.util
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ def loaded_models(
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         return
     seen, failure = set(), None
-    for name in dict.fromkeys([*classes, *(config.get("architectures") or ["AutoModel"])]):
+    for name in dict.fromkeys([*classes, *(config.get("architectures") or ()), "AutoModel"]):
         try:
             model = _empty_model(name, config)
         except Exception as error:  # a model's constructor may raise anything
@@ -52,7 +53,9 @@ def _config_object(config: Config) -> Any:
 
     # An implementation that the config names may be a kernel to download.
     fields = {key: value for key, value in without_quantization(config).items() if not key.endswith("_implementation")}
-    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(fields))
+    # transformers writes an infinity in JSON as an object.
+    fields = json.loads(json.dumps(fields), object_hook=lambda d: float(d["__float__"]) if "__float__" in d else d)
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(fields)
 
 
 def _empty_model(class_name: str, config: Config) -> Any:
@@ -62,8 +65,9 @@ def _empty_model(class_name: str, config: Config) -> Any:
     cls, settings = getattr(transformers, class_name, None), _config_object(config)
     with torch.device("meta"):
         if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
-            part = settings if isinstance(settings, cls.config_class) else settings.get_text_config()
-            return cls._from_config(part, attn_implementation="eager") if isinstance(part, cls.config_class) else None
+            text = settings.get_text_config()
+            is_text_model = type(text) is cls.config_class
+            return cls._from_config(text if is_text_model else settings, attn_implementation="eager")
         if type(settings) in getattr(cls, "_model_mapping", ()):
             return cls.from_config(settings, attn_implementation="eager", trust_remote_code=False)  # type: ignore[union-attr]
     return None

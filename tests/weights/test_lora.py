@@ -1,18 +1,23 @@
 """Merging an adapter gives what PEFT's `merge_and_unload` gives, and refuses what would come out wrong."""
 
 import json
+import random
 import shutil
+import subprocess
+import sys
 from collections import OrderedDict
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lazyckpt
 from lazyckpt._cli.main import main
+from tests.integrations.pretrained import outputs
+from tests.weights.architectures import tiny_model
 from tests.weights.checks import assert_slices_agree, model_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -190,7 +195,8 @@ def pair(tmp_path_factory):
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication="),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens="),
         ({"trainable_token_indices": [0]}, "trainable_token_indices="),
-        ({"target_parameters": ["experts.up"]}, "target_parameters="),
+        ({"target_parameters": ["o_proj.weight"]}, "target_parameters="),
+        ({"trainable_token_indices": {"embed_tokens": [0]}}, "trainable_token_indices="),
         ({"use_qalora": True}, "use_qalora=True"),
         ({"use_something_new": True}, "use_something_new=True"),
         ({"use_dora": True}, "lora_magnitude_vector"),
@@ -251,11 +257,7 @@ def assert_runs_as(folder, adapted):
 
 
 def test_convert_unties_and_resizes_the_config_as_the_adapter_did(tmp_path):
-    def enlarged(model):
-        model.resize_token_embeddings(25, mean_resizing=False)
-        return model
-
-    adapted = adapt(tmp_path, llama(tie_word_embeddings=True), enlarged, modules_to_save=["embed_tokens", "lm_head"])
+    adapted = adapt(tmp_path, llama(tie_word_embeddings=True), resized, modules_to_save=["embed_tokens", "lm_head"])
     lazyckpt.convert(tmp_path / "base", tmp_path / "out", lora=tmp_path / "adapter")
     assert_runs_as(tmp_path / "out", adapted)
 
@@ -278,3 +280,194 @@ def test_the_model_and_the_adapter_may_be_remote(pair, s3):
         view = remote.dequantize().merge_lora("s3://adapted/adapter")
         one_by_one = {name: tensor.torch() for name, tensor in view.items()}
     torch.testing.assert_close(one_by_one, base.merge_lora(adapter).load("torch"))
+
+
+def test_an_ordinary_adapter_merges_without_torch_and_a_renamed_one_names_what_it_needs(tmp_path):
+    adapt(tmp_path / "plain", llama(tie_word_embeddings=True), modules_to_save=["embed_tokens", "lm_head"])
+    adapt(tmp_path / "renamed", tiny_model("ForCausalLM", "gpt_neox"), modules_to_save=["lm_head"])
+    code = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+import lazyckpt
+lazyckpt.convert("plain/base", "out/", lora="plain/adapter")
+try:
+    lazyckpt.open("renamed/base").merge_lora("renamed/adapter")
+except lazyckpt.CheckpointError as error:
+    print(error)
+"""
+    printed = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert "'lm_head.weight'" in printed.stdout
+    assert "pip install 'lazyckpt[transformers]'" in printed.stdout
+
+
+def assert_loads_as(view, folder, adapted):
+    """The view, saved with its config, is the trained model."""
+    model_folder(folder, {name: tensor.torch() for name, tensor in view.items()}, view.config)
+    model, info = type(adapted.get_base_model()).from_pretrained(folder, output_loading_info=True)
+    assert not info["missing_keys"]
+    torch.testing.assert_close(outputs(model), outputs(adapted.eval()), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_fused", "options"),
+    [
+        ("mixtral", False, {"target_modules": ["q_proj", "w1", "w2", "w3"], "modules_to_save": ["gate"]}),
+        ("mixtral", True, {"target_parameters": ["experts.down_proj", "experts.gate_up_proj", "gate.weight"]}),
+        ("qwen3_moe", False, {"target_parameters": ["1.mlp.experts.down_proj"], "use_rslora": True}),
+        ("qwen3_moe", False, {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
+        ("gpt_oss", True, {"target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_experts_keep_the_layout_of_the_base(tmp_path, kind, is_fused, options):
+    square = {"intermediate_size": 32, "moe_intermediate_size": 32, "experts_implementation": "eager"}
+    model = tiny_model("ForCausalLM", kind, **square)
+    model.save_pretrained(tmp_path / "stored", save_original_format=not is_fused)
+    adapted = adapt(tmp_path, model, **{"target_modules": [], **options})
+    base = lazyckpt.open(tmp_path / "stored")
+    view = base.merge_lora(tmp_path / "adapter")
+    assert {name: tensor.shape for name, tensor in view.items()} == {name: each.shape for name, each in base.items()}
+    assert_loads_as(view, tmp_path / "out", adapted)
+    for name in [name for name in view if "1.mlp.experts" in name or "1.block_sparse_moe.experts" in name][:3]:
+        assert_slices_agree(view[name], exactly=False)
+
+
+def test_experts_that_are_stored_transposed_stay_so(tmp_path):
+    model = tiny_model("ForImageTextToText", "qwen3_vl_moe")
+    adapted = adapt(tmp_path, model, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+
+    def swapped(tensors):
+        return {name: each.transpose(1, 2) if ".experts." in name else each for name, each in tensors.items()}
+
+    base = lazyckpt.open(tmp_path / "base")
+    view = base.replace(swapped(base)).merge_lora(tmp_path / "adapter")
+    assert_merged(view.replace(swapped(view)), adapted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "task"),
+    [("qwen3_5", "ForCausalLM", "CAUSAL_LM"), ("llava", "", None), ("llava", "", "FEATURE_EXTRACTION")],
+)
+def test_the_adapter_may_be_of_another_class_than_the_base(tmp_path, kind, auto, task):
+    cls, options = getattr(transformers, f"AutoModel{auto}"), {"target_modules": ["up_proj"], "task_type": task}
+    model = tiny_model("ForImageTextToText", kind)
+    adapted = adapt(tmp_path, model, lambda _: cls.from_pretrained(tmp_path / "base"), **options)
+    lazyckpt.convert(tmp_path / "base", tmp_path / "out", lora=tmp_path / "adapter")
+    assert list(lazyckpt.open(tmp_path / "out")) == list(lazyckpt.open(tmp_path / "base"))
+    torch.testing.assert_close(
+        cls.from_pretrained(tmp_path / "out").state_dict(), adapted.merge_and_unload().state_dict()
+    )
+
+
+def test_square_experts_of_an_early_peft_are_not_guessed_at(tmp_path):
+    model = tiny_model("ForCausalLM", "qwen3_moe", moe_intermediate_size=32)
+    adapt(tmp_path, model, target_modules=[], target_parameters=["experts.down_proj"])
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text()) | {"peft_version": "0.18.0"}
+    with pytest.raises(lazyckpt.CheckpointError, match="are square"):
+        lazyckpt.open(tmp_path / "base").merge_lora(tmp_path / "adapter", config=config)
+
+
+def resized(model):
+    model.resize_token_embeddings(25, mean_resizing=False)
+    return model
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("is_resized", [True, False])
+@pytest.mark.parametrize(
+    "indices", [[7, 3, 4, 19, 0], {"embed_tokens": [4, 5], "lm_head": [4, 5]}, {"embed_tokens": [4], "lm_head": [9, 5]}]
+)
+def test_trained_tokens_give_the_trained_model(tmp_path, indices, is_resized, is_tied):
+    adapted = adapt(
+        tmp_path,
+        llama(tie_word_embeddings=is_tied),
+        trainable_token_indices=indices,
+        before=resized if is_resized else lambda model: model,
+    )
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=is_resized)
+    view = lazyckpt.open(tmp_path / "base").merge_lora(tmp_path / "adapter")
+    assert_loads_as(view, tmp_path / "out", adapted)
+    stays_tied = is_tied and (isinstance(indices, list) or indices["embed_tokens"] == indices["lm_head"])
+    assert view.config["tie_word_embeddings"] == stays_tied == ("lm_head.weight" not in view)
+    assert_slices_agree(view["model.embed_tokens.weight"])
+
+
+@pytest.mark.parametrize(
+    ("auto", "kind", "saved"),
+    [
+        ("ForCausalLM", "gpt_neox", ["lm_head"]),
+        ("ForCausalLM", "gpt2", ["wte"]),
+        ("ForMaskedLM", "bert", ["decoder"]),
+        ("ForSeq2SeqLM", "bart", ["lm_head"]),
+        ("ForSeq2SeqLM", "t5", ["lm_head"]),
+        ("ForImageTextToText", "gemma3", ["lm_head"]),
+    ],
+)
+def test_a_saved_head_or_embedding_gives_the_trained_model(tmp_path, auto, kind, saved):
+    adapted = adapt(tmp_path, tiny_model(auto, kind), target_modules="all-linear", modules_to_save=saved)
+    assert_loads_as(lazyckpt.open(tmp_path / "base").merge_lora(tmp_path / "adapter"), tmp_path / "out", adapted)
+
+
+def test_a_new_head_sets_the_class_and_the_labels(tmp_path):
+    def classifier(model):
+        result = llama(transformers.LlamaForSequenceClassification, num_labels=5)
+        result.model = model.model
+        return result
+
+    adapted = adapt(tmp_path, llama(), classifier, task_type="SEQ_CLS")
+    view = lazyckpt.open(tmp_path / "base").merge_lora(tmp_path / "adapter")
+    assert view.config["architectures"] == ["LlamaForSequenceClassification"]
+    assert_loads_as(view, tmp_path / "out", adapted)
+
+
+def test_the_adapters_tokenizer_replaces_all_of_the_bases(pair, tmp_path):
+    shutil.copytree(pair[3], tmp_path, dirs_exist_ok=True)
+    for name in ("tokenizer.json", "added_tokens.json", "chat_template.jinja", "preprocessor_config.json"):
+        (tmp_path / "base" / name).write_text('{"of": "base"}')
+    for name in ("tokenizer.json", "tokenizer_config.json", "trainer_state.json"):
+        (tmp_path / "adapter" / name).write_text('{"of": "adapter", "chat_template": "x"}')
+    lazyckpt.convert(tmp_path / "base", tmp_path / "out", lora=tmp_path / "adapter")
+    files = {path.name: json.loads(path.read_text()).get("of") for path in (tmp_path / "out").glob("*.j*")}
+    assert {name: owner for name, owner in files.items() if owner} == {
+        "tokenizer.json": "adapter",
+        "tokenizer_config.json": "adapter",
+        "preprocessor_config.json": "base",
+    }
+
+
+def test_a_config_does_not_put_a_default_in_place_of_the_stated_scaling(pair):
+    base, adapter, _, _ = pair
+    assert base.merge_lora(adapter, config={"r": 3}) == base.merge_lora(adapter)
+    assert base.merge_lora(adapter, config={"lora_alpha": 10}) == base.merge_lora(adapter, scale=2)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"), [({}, "has no tensors;"), ({"a.lora_A.weight": torch.ones(0)}, "empty")]
+)
+def test_an_adapter_that_was_not_gathered_is_named(pair, tmp_path, tensors, message):
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(lazyckpt.CheckpointError, match=message):
+        pair[0].merge_lora(tmp_path)
+
+
+_STRAY_ENDINGS = """alpha lora_A.weight lora_B.weight lora_B.bias lora_E lora_A.default.weight lora_magnitude_vector
+    lora_embedding_A lora_down.weight lora_mid.weight dora_scale diff bias weight_scale base_layer.lora_A.weight
+    token_adapter.trainable_tokens_delta original_module.weight modules_to_save.other.weight"""
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_stray_tensor_is_an_error(tmp_path, kind):
+    model = tiny_model("ForCausalLM", kind, num_hidden_layers=1)
+    modules = [name for name, _ in model.named_modules() if name] + ["model.layers.7.mlp.gate", "model.layers.0.gate"]
+    adapt(tmp_path, model, target_modules=["q_proj", "w2", "down_proj"], modules_to_save=["gate", "lm_head"])
+    base, tensors = lazyckpt.open(tmp_path / "base"), load_file(tmp_path / "adapter/adapter_model.safetensors")
+    choose = random.Random(0).choice
+    for number in range(60):
+        module = choose(modules if number % 2 else ["lm_head", "model.layers.0.self_attn.q_proj", *modules[-2:]])
+        name = f"base_model.model.{module}.{choose(_STRAY_ENDINGS.split())}"
+        if name in tensors or name.replace("original_module.", "") in tensors:  # PEFT never loads the second
+            continue
+        stray = torch.full(choose([(), (32,), (3, 32), (32, 3), (32, 32), (100,)]), 7.0)
+        save_file(tensors | {name: stray}, tmp_path / f"adapter/{number}.safetensors")
+        with pytest.raises(lazyckpt.CheckpointError):
+            base.merge_lora(tmp_path / f"adapter/{number}.safetensors")
+            pytest.fail(f"{name} of shape {tuple(stray.shape)} was accepted")

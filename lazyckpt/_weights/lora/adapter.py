@@ -1,5 +1,6 @@
 """Reading an adapter, as PEFT, diffusers or kohya's trainers save it, into one form."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -55,24 +56,29 @@ def read_adapter(adapter: Model, base: Model, config: Any, open_state: OpenState
     alphas = _read_alphas({name: whole.pop(f"{name}.alpha") for name in layers if f"{name}.alpha" in whole})
     is_peft = any(name.startswith(_PREFIX) for name in adapter.records)
     components = set() if is_peft else {_component(name) for name in layers}
+    if components == {"transformer"} and "model_type" in (base.files.config or {}):
+        components = set()  # a part of a model such as GPT-2, and no pipeline's
     stated = _stated(adapter, components, config is not None)
     if config is not None:
         given = given_config(config, ADAPTER_CONFIG, open_state)
         stated = {**given, **{key: stated[key] for key in SCALING_KEYS if key in stated and given.get(key) is None}}
     settings = LoraSettings(stated)
-    names = {name: name for name in [*layers, *whole]} if is_peft else _model_names(layers, whole, components, base)
+    names = _model_names(layers, whole, components, base) if components else {name: name for name in [*layers, *whole]}
+    keys = {name: _key(name, names[name]) if components else name for name in layers}
     if stated.get("lora_alpha") is None and not (is_peft and (stated or config is not None)):
-        scalings = _own_scalings(layers, alphas, stated, None if is_peft else _unscaled_by(adapter, base, components))
+        # A pipeline's LoRA is not scaled unless it says so. A mapping of tensors has lost the header that would.
+        may_be_unscaled = components and "" not in components and adapter.files.origin.location is not None
+        scalings = _own_scalings(layers, alphas, stated, adapter.metadata if may_be_unscaled else None)
     else:
         scalings = {}
         for name, alpha in alphas.items():
-            if abs(alpha / _rank(layers[name]) - settings.scaling(names[name])) > 1e-3 * abs(alpha):
+            if not math.isclose(alpha / _rank(layers[name]), settings.scaling(keys[name]), rel_tol=2**-8):
                 raise CheckpointError(f"'{name}.alpha' is {alpha:g}, which is not what lora_alpha in the config says")
     if settings.token_indices and not rows:
         raise FormatError(f"the adapter has trainable_token_indices={settings.token_indices!r:.200}, but no such rows")
     return Adapter(
         settings,
-        {names[name]: Layer(parts, _key(name, names[name]), scalings.get(name)) for name, parts in layers.items()},
+        {names[name]: Layer(parts, keys[name], scalings.get(name)) for name, parts in layers.items()},
         {names[name]: record for name, record in whole.items()},
         rows,
     )
@@ -116,8 +122,8 @@ def _component(name: str) -> str:
 
 
 def _key(name: str, model_name: str) -> str:
-    """A layer's name as PEFT knew it. A transformers model may have a `transformer` of its own, which stays."""
-    return name.partition(".")[2] if name != model_name and "." in name else model_name
+    """The name that PEFT had for a layer of a pipeline's model."""
+    return name.partition(".")[2] if "." in name and _component(name) else model_name
 
 
 def _stated(adapter: Model, components: Collection[str], is_overruled: bool) -> Config:
@@ -133,7 +139,9 @@ def _stated(adapter: Model, components: Collection[str], is_overruled: bool) -> 
         by_component[component][name] = value
     if "" in by_component or not by_component:
         return header
-    chosen = [settings for component, settings in by_component.items() if component in components or "" in components]
+    chosen = [
+        settings for component, settings in by_component.items() if component in components or not any(components)
+    ]
     if not chosen or any(each.get(key) != chosen[0].get(key) for each in chosen for key in SCALING_KEYS):
         raise CheckpointError(
             f"the adapter's header has settings for {listed(by_component)}; choose the tensors of one of them, "
@@ -156,22 +164,16 @@ def _rank(parts: Mapping[str, Record]) -> int:
     return down.shape[0] if down and down.shape else 1
 
 
-def _unscaled_by(adapter: Model, base: Model, components: Collection[str]) -> Mapping[str, Any] | None:
-    """The header of a pipeline's LoRA, whose layers are not scaled unless it says so. `None` for any other adapter."""
-    is_pipelines = "" not in components and (
-        "transformer" not in components or "model_type" not in (base.files.config or {})
-    )
-    # A mapping of tensors has lost its file's header, and any scaling with it.
-    return adapter.metadata if is_pipelines and adapter.files.origin.location is not None else None
-
-
 def _own_scalings(
     layers: Mapping[str, Mapping[str, Record]],
     alphas: Mapping[str, float],
     stated: Config,
     header: Mapping[str, Any] | None,
 ) -> dict[str, float]:
-    """The scalings of an adapter whose settings have no `lora_alpha`: from each layer's alpha, or else 1."""
+    """The scalings of an adapter whose settings have no `lora_alpha`: from each layer's alpha, or else 1.
+
+    `header` is `None` for an adapter that has to state its scaling.
+    """
     if key := next((key for key in ("alpha_pattern", "use_rslora") if stated.get(key)), None):
         raise CheckpointError(f"the adapter's config has {key}, but no lora_alpha")
     if alphas:

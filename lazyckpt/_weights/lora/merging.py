@@ -77,7 +77,7 @@ class _Weights:
             raise FormatError("the adapter has another tensor that means the same")
         may_differ = is_saved_whole or bool(EMBEDDING.fullmatch(name) or HEAD.fullmatch(name))
         old = self.get(name)
-        if old is None and may_differ and self._may_be_new(name):
+        if old is None and self._may_be_new(name, is_saved_whole):
             self.changes[name] = record
             return
         if old is None or old.dtype.is_float or record.dtype.is_float:
@@ -89,14 +89,16 @@ class _Weights:
             raise CheckpointError(f"its shape is {record.shape} in the adapter, and {old.shape} in the model")
         self.changes[name] = as_type(record, old.dtype) if old.dtype.is_float else record
 
-    def _may_be_new(self, name: str) -> bool:
-        """Whether a tensor that the base lacks belongs to a new module, and not to one of the model's own."""
+    def _may_be_new(self, name: str, is_saved_whole: bool) -> bool:
+        """Whether a tensor that the base lacks is a head, or belongs to a module that was added for training."""
         loaded, names = self.target.loaded, self.target.records
-        if loaded is not None and name in loaded.shapes:
-            return True
-        modules = [name.partition(".")[0]] if _is_in_layer(name) else name.rsplit(".", 1)[:-1]
-        is_foreign = not any(each.startswith(f"{module}.") for module in modules for each in names)
-        return is_foreign and (loaded is None or not loaded.parameters_of(name.rpartition(".")[0]))
+        known = names if loaded is None else loaded.shapes
+        if name in known or (HEAD.fullmatch(name) and not any(map(HEAD.fullmatch, known))):
+            return is_saved_whole or bool(HEAD.fullmatch(name))
+        if _is_in_layer(name):
+            return is_saved_whole and not any(each.startswith(f"{name.partition('.')[0]}.") for each in known)
+        modules = {each.rpartition(".")[0] for each in known}
+        return is_saved_whole and not any(name.startswith(f"{module}.") for module in modules)
 
     def replace_rows(self, name: str, indices: list[int], rows: Record) -> None:
         weight = self.plain(name)
@@ -152,7 +154,9 @@ def _merge_parameters(model: _Weights, adapter: Adapter, scale: float) -> dict[s
     for name in sorted(adapter.layers, key=len, reverse=True):  # the innermost wrapper is the first parameter's
         modules[module_of(name)].append(name)
     parameters = {module: names for module in modules if (names := _parameters(target, module, settings))}
-    if settings.parameters and not parameters:
+    # PEFT adds targets of its own for a mixture of experts, which may name nothing in the model.
+    names_nothing = target.loaded is not None and not any(map(settings.is_target_parameter, target.loaded.shapes))
+    if settings.parameters and not parameters and not names_nothing:
         raise CheckpointError(f"the adapter has target_parameters={settings.parameters}, but no tensors that fit them")
     experts = {}
     for module, keys in parameters.items():
