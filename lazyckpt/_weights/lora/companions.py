@@ -24,7 +24,7 @@ def config_for(base: Model, target: Target, changes: Records, settings: LoraSett
         return None
     if is_untied and (target.loaded is None or target.loaded.can_untie):
         config = untied(config)
-    before = {name: old.shape if (old := target.get(name)) else None for name in changes}
+    before = {name: stored.shape if (stored := target.get(name)) else None for name in changes}
     differing = [name for name, record in changes.items() if record.shape != before[name]]
     sizes = {
         (old[0], changes[name].shape[0]) for name in filter(EMBEDDING.fullmatch, differing) if (old := before[name])

@@ -43,8 +43,8 @@ def merged(base: Model, saved: Model, scale: float, config: Any, open_state: Ope
     _merge_layers(model, adapter, scale)
     apart = [group for group in target.ties if _settle_tie(model, group, adapter)]
     for name in (name for group in target.ties for name in group if apart and name not in target.records):
-        if record := model.get(name):  # the config unties all or nothing, so each weight has to be stored
-            model.changes[name] = record
+        if tied := model.get(name):  # the config unties all or nothing, so each weight has to be stored
+            model.changes[name] = tied
     records = {**base.records, **target.stored({**model.changes, **experts})}
     new_config = companions.config_for(base, target, model.changes, settings, bool(apart))
     return Changes(records, new_config, *companions.files_for(base, saved))
