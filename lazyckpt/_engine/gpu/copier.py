@@ -37,6 +37,9 @@ class DeviceCopier:
     def wait_for_caller(self) -> None:
         """Wait for what the caller has asked of the device so far. Any thread may then read the results."""
 
+    def record_use(self, tensor: torch.Tensor) -> None:
+        """Keep the tensor's memory, once it is freed, until the caller's stream has done the work that it has then."""
+
     def begin(self) -> None:
         """Make the copies that follow wait for what the caller has asked of the device so far."""
 

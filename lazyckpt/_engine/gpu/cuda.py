@@ -52,6 +52,9 @@ class CudaCopier(StreamCopier):
         with self.selected():
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def record_use(self, tensor: torch.Tensor) -> None:
+        tensor.record_stream(self._home)
+
     def begin(self) -> None:
         # Kernels may still be using a target, or the tensor that had its memory before.
         with self.selected():

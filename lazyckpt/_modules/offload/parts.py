@@ -32,5 +32,5 @@ class PartReader(Protocol):
 
 
 def share_for(reader: PartReader, budget: int, whole: int) -> int:
-    """The reader's share, beside `whole` bytes of other weights. Those come first, since every pass uses all of them."""
+    """The reader's share, beside `whole` bytes of other weights. Those come first: every pass uses them all."""
     return max(reader.least, min(reader.ample, budget // 4), budget - whole)

@@ -1,15 +1,15 @@
 """Keeping weights in memory: those in use, and those that are expected next."""
 
 import traceback
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 from lazyckpt._base.sizes import MIB
 from lazyckpt._base.threads import Background, Cancelled
-from lazyckpt._modules.offload.reading import check_unchanged, keep, reader_of
+from lazyckpt._modules.offload.reading import check_unchanged, keep, reader_of, record_use
+from lazyckpt._modules.offload.usage import Usage
 from lazyckpt._modules.offload.weights import SMALL, Weight
 
 #: One use of a weight: the weight, and how often the pass has used it before.
@@ -22,142 +22,179 @@ _MAX_BATCH = 64 * MIB  # a module waits for the whole of its batch
 class WeightWindow:
     """Keeps the weights that are not resident within `size` bytes. It is for one thread at a time.
 
-    It expects each step to be followed by what followed it last time, and at first by the module's next weight.
+    It expects each step to be followed by what followed it last time, and at first by the next of `weights`.
     """
 
-    def __init__(self, weights: Sequence[Weight], size: int) -> None:
-        self._size = size
+    def __init__(self, weights: Sequence[Weight], size: int, usage: Usage) -> None:
+        self.size, self._usage = size, usage
         self._batch_size = min(size // _BATCHES or _MAX_BATCH, _MAX_BATCH)
+        weights = [weight for weight in weights if usage.is_expected(weight) is not False]
         # Read first, together: norms are often defined after the layers they precede, and would spoil the guess.
-        self._small = dict.fromkeys(weight for weight in weights if weight.is_resident and weight.nbytes <= SMALL)
+        self._small = dict.fromkeys(
+            weight for weight in weights if weight.is_resident and weight.nbytes <= SMALL and usage.is_expected(weight)
+        )
         self._following: dict[Step, Step] = dict(pairwise((each, 0) for each in weights if each not in self._small))
         self._uses: Counter[Weight] = Counter()  # in this pass
         self._last: Step | None = None
-        self._ahead: dict[Step, None] = {}  # the steps that are expected, in order, as far as they are provided for
-        self._in_use: list[Weight] = []
+        self._ahead: OrderedDict[Step, None] = OrderedDict()  # the steps that are expected, and provided for
         self._lingering: set[Weight] = set()
+        self._claims: Counter[Weight] = Counter()  # one for each use that is going on, is ahead, or lingers
+        self._unclaimed: set[Weight] = set()  # those that may have to be freed
         self._taking_room: set[Weight] = set()  # read, or being read, and not resident
-        self._reading: dict[Weight, tuple[list[Weight], Background[list[Any]]]] = {}
+        self._taken = 0  # their bytes
+        self._reading: dict[Weight, Background[list[Any]]] = {}
+        self._batches: dict[Background[list[Any]], list[Weight]] = {}
 
     def start_pass(self) -> None:
         self._uses.clear()
-        self._in_use.clear()  # Ctrl-C may have struck anywhere in the last one
 
-    @contextmanager
-    def using(self, weights: Sequence[Weight], linger: bool = False) -> Iterator[None]:
-        """The weights have their `values` within this block.
-
-        With `linger` they keep them until a module runs or room is short, since a loop may take one row at a time.
-        """
-        depth = len(self._in_use)
-        try:
+    def acquire(self, weights: Sequence[Weight], ends_lingering: bool) -> None:
+        """Give the weights their `values` until `release`, which must follow even if this raises."""
+        self._claims.update(weights)
+        if self._small:
             self._read_now(list(self._small))
             self._small.clear()
-            for weight in weights:
-                self._note(weight)
-            self._in_use += weights
-            self._lingering = {*self._lingering, *weights} if linger else set()
-            self._provide(weights)
-            check_unchanged(weights)
-            yield
-            check_unchanged(weights)
-        finally:
-            del self._in_use[depth:]
-            self._free_unwanted()
+        for weight in weights:
+            self._note(weight)
+        if ends_lingering:
+            self._end_lingering()
+        self._provide(weights)
+        check_unchanged(weights)
+        record_use(weights)
 
-    def close(self) -> None:
-        self._ahead.clear()
-        self._in_use.clear()
-        self._lingering.clear()
-        for background in {background for _, background in self._reading.values()}:
+    def release(self, weights: Sequence[Weight], linger: bool = False) -> None:
+        """With `linger`, they keep their values until room is short or something ends it: a view of one may be in use."""
+        if linger:
+            self._claims.update(set(weights) - self._lingering)
+            self._lingering.update(weights)
+        self._unclaim(weights)
+        self._free_unclaimed()
+
+    def clear(self) -> None:
+        """Stop the reads and free the window, from whatever state Ctrl-C has left it in."""
+        for background in {*self._batches, *self._reading.values()}:
             _abandon(background)
-        self._reading.clear()
-        self._free_unwanted()
+        for weight in self._taking_room:
+            weight.values = None
+        for each in (self._ahead, self._lingering, self._claims, self._taking_room, self._reading, self._batches):
+            each.clear()
+        self._taken = 0
 
     def _note(self, weight: Weight) -> None:
         """Learn the order, and give up what was expected before this step or instead of it."""
-        if weight in self._lingering or (weight.is_resident and weight.values is not None):
+        is_there = weight in self._lingering or (weight.is_resident and weight.values is not None)
+        if is_there or self._usage.is_expected(weight) is False:
             return
         step = weight, self._uses[weight]
         self._uses[weight] += 1
         if self._last is not None:
             self._following[self._last] = step
         self._last = step
-        if step not in self._ahead:
-            self._ahead.clear()
-        while step in self._ahead:
-            del self._ahead[next(iter(self._ahead))]
+        is_foreseen = step in self._ahead
+        while step in self._ahead if is_foreseen else self._ahead:
+            self._give_up_step(last=False)
+
+    def _give_up_step(self, last: bool) -> None:
+        (weight, _), _ = self._ahead.popitem(last)
+        self._unclaim([weight])
+
+    def _end_lingering(self) -> None:
+        self._unclaim(self._lingering)
+        self._lingering.clear()
+
+    def _unclaim(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
+            self._claims[weight] -= 1
+            if self._claims[weight] <= 0:
+                del self._claims[weight]
+                self._unclaimed.add(weight)
 
     def _provide(self, weights: Sequence[Weight]) -> None:
         absent = [weight for weight in weights if weight.values is None and weight not in self._reading]
-        self._free_unwanted()
-        if self._room() < _room_for(absent):
-            self._lingering.clear()
-            self._free_unwanted()
-        while self._ahead and self._room() < _room_for(absent):
-            self._ahead.popitem()
-            self._free_unwanted()
-        self._read_now(absent)
+        self._free_unclaimed()
+        if absent:
+            needed = sum(each.nbytes for each in absent if not each.is_resident and each not in self._taking_room)
+            if self.size - self._taken < needed:
+                self._end_lingering()
+                self._free_unclaimed()
+            while self._ahead and self.size - self._taken < needed:
+                self._give_up_step(last=True)
+                self._free_unclaimed()
+            self._read_now(absent)
         self._read_ahead()
         for weight in weights:
             self._wait_for(weight)
         self._read_now([weight for weight in weights if weight.values is None])
 
-    def _room(self) -> int:
-        return self._size - _room_for(self._taking_room)
+    def _take_room(self, weights: list[Weight]) -> None:
+        for weight in weights:
+            if not weight.is_resident and weight not in self._taking_room:
+                self._taking_room.add(weight)
+                self._taken += weight.nbytes
 
     def _read_now(self, weights: list[Weight]) -> None:
         if weights:
-            self._taking_room.update(weight for weight in weights if not weight.is_resident)
+            self._take_room(weights)
             keep(weights, reader_of(weights)())
 
     def _read_ahead(self) -> None:
         """Start as many batches as there is room for. A short one is started only if nothing else is coming."""
-        while self._last is not None and ((room := self._room()) >= self._batch_size or not self._ahead):
-            if len({background for _, background in self._reading.values()}) >= 2 * _BATCHES:
-                return  # resident weights take no room, so room alone would not bound the threads
-            step, steps, size = next(reversed(self._ahead), self._last), dict[Step, None](), 0
-            batch: list[Weight] = []
-            while size < self._batch_size and (following := self._following.get(step)):
-                step, weight = following, following[0]
-                if step in steps or step in self._ahead:
-                    break
-                if weight.values is None and weight not in self._reading and weight not in batch:
-                    if (room := room - _room_for([weight])) < 0:
-                        break
-                    batch.append(weight)
-                    size += weight.nbytes
-                steps[step] = None
-            self._ahead.update(steps)
-            if not batch:
+        # Resident weights take no room, so room alone would not bound the threads.
+        while self._last is not None and len(self._batches) < 2 * _BATCHES:
+            room = self.size - self._usage.routed_size - self._taken
+            if room < self._batch_size and self._ahead:
                 return
-            self._taking_room.update(weight for weight in batch if not weight.is_resident)
-            self._reading.update(dict.fromkeys(batch, (batch, Background(reader_of(batch)))))
+            if not (batch := self._next_batch(next(reversed(self._ahead), self._last), room)):
+                return
+            self._take_room(batch)
+            background = Background(reader_of(batch))
+            self._batches[background] = batch
+            self._reading.update(dict.fromkeys(batch, background))
+
+    def _next_batch(self, step: Step, room: int) -> list[Weight]:
+        """Expect the steps after `step`, and return the weights that they need read."""
+        batch: dict[Weight, None] = {}
+        size = 0
+        while size < self._batch_size and (following := self._following.get(step)) and following not in self._ahead:
+            step, weight = following, following[0]
+            if (is_expected := self._usage.is_expected(weight)) is None:
+                break
+            if is_expected and weight.values is None and weight not in self._reading and weight not in batch:
+                if not weight.is_resident and (room := room - weight.nbytes) < 0:
+                    break
+                batch[weight] = None
+                size += weight.nbytes
+            self._ahead[step] = None
+            self._claims[weight] += 1
+        return list(batch)
 
     def _wait_for(self, weight: Weight) -> None:
-        if weight not in self._reading:
+        if (background := self._reading.get(weight)) is None:
             return
-        batch, background = self._reading[weight]
         try:
-            keep(batch, background.result())
+            keep(self._batches[background], background.result())
         except Exception:  # it may concern a weight that is never used; one that is will be read again, and raise it
             pass
-        finally:
-            if background.done.is_set():
-                for each in batch:
-                    del self._reading[each]
+        self._forget(background)
 
-    def _free_unwanted(self) -> None:
-        wanted = {*self._in_use, *self._lingering, *(weight for weight, _ in self._ahead)}
-        for weight in self._taking_room - wanted:
-            if weight in self._reading and wanted.isdisjoint(self._reading[weight][0]):
-                batch, background = self._reading[weight]
-                for each in batch:
-                    del self._reading[each]
+    def _forget(self, background: Background[list[Any]]) -> None:
+        for weight in self._batches.pop(background):
+            del self._reading[weight]
+
+    def _free_unclaimed(self) -> None:
+        while self._unclaimed:
+            weight = self._unclaimed.pop()
+            if weight in self._claims:
+                continue
+            background = self._reading.get(weight)
+            if background and not any(each in self._claims or each.is_resident for each in self._batches[background]):
                 _abandon(background)
+                self._forget(background)
             self._wait_for(weight)
-            weight.values = None
-            self._taking_room.remove(weight)
+            if weight in self._taking_room:
+                weight.values = None
+                self._taking_room.remove(weight)
+                self._taken -= weight.nbytes
 
 
 def _abandon(background: Background[Any]) -> None:
@@ -168,7 +205,3 @@ def _abandon(background: Background[Any]) -> None:
     except (Cancelled, Exception) as error:
         traceback.clear_frames(error.__traceback__)
         error.__traceback__ = None
-
-
-def _room_for(weights: Sequence[Weight] | set[Weight]) -> int:
-    return sum(weight.nbytes for weight in weights if not weight.is_resident)

@@ -1,6 +1,7 @@
 """Fixtures that lead to a simulated device, and to a real one where there is CUDA."""
 
 import random
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -31,6 +32,9 @@ class LateDeviceCopier(cuda.CudaCopier):
             tensor.untyped_storage().fill_(0xA5)
         return tensors
 
+    def record_use(self, tensor):
+        self.rig.used.append((weakref.ref(tensor.untyped_storage()), self._home))
+
     def begin(self):
         super().begin()
         self.begun = True
@@ -56,6 +60,7 @@ class Rig:
     def __init__(self, device, other, size):
         self.device, self.other = device, other
         self.pool, self.sent, self.runtime = Pool(size, BUFFERS), [], Runtime()
+        self.used = []  # each storage that `record_stream` would be called for, with the stream
 
     def is_idle(self):
         return all(copy is None or copy.query() for _, copy in self.sent)
