@@ -130,12 +130,14 @@ def test_outputs_are_the_loaded_modules(made, reads, build, room):
             with mode():
                 # torch has fused kernels for attention, which round otherwise and take only plain tensors.
                 exact = {} if build in (Attending, encoder) else {"rtol": 0, "atol": 0}
+                if build is Recurrent and mode is torch.enable_grad:
+                    expected = real.requires_grad_(False)(x)  # which takes another kernel
                 torch.testing.assert_close(model(x), expected, **exact)
     assert 0 < reads["peak"] <= budget
     assert all(type(each) is nn.Parameter and each.device.type == "meta" for each in model.parameters())
     assert not any("forward" in vars(module) for module in model.modules())
     checkpoint.load_into(model)
-    assert torch.equal(model(x), real(x))
+    assert torch.equal(model(x), real.requires_grad_()(x))
 
 
 def test_the_order_is_learnt_and_a_fixed_set_stays(made, reads):
@@ -167,7 +169,7 @@ def test_an_order_that_changes_with_each_pass(made, reads):
     assert reads["peak"] <= 5 * LAYER
 
 
-def test_fused_experts_are_cast_and_read_once_in_a_loop(tmp_path, reads):
+def test_fused_experts_are_cast_and_read_one_by_one(tmp_path, reads):
     experts = {f"{number}.w": torch.randn(64, 64).bfloat16() for number in range(8)}
     save_file(experts, tmp_path / "a.safetensors")
     saved = lazyckpt.open(tmp_path / "a.safetensors")
@@ -176,26 +178,14 @@ def test_fused_experts_are_cast_and_read_once_in_a_loop(tmp_path, reads):
     with lazyckpt.Checkpoint(fused).offload(model, max_memory=16 * LAYER, dtype="float64"):
         for number, expert in enumerate(experts.values()):
             assert model["b"].dtype == torch.float64 and torch.equal(model["b"][number], expert.t().double())
-    assert len(reads["now"] + reads["ahead"]) == 1
-
-
-def test_backward_is_refused(made):
-    _, checkpoint, model = made(stack)
-    with checkpoint.offload(model, max_memory=2 * LAYER):
-        for result in (model(torch.randn(64)), model[3](torch.randn(64)).relu_(), model[3].weight * 2):
-            with pytest.raises(RuntimeError, match="for inference"):
-                result.sum().backward()
-        model.requires_grad_(False)
-        assert not model(torch.randn(64)).requires_grad
-        with pytest.raises(RuntimeError, match="for inference"):
-            model(torch.randn(64, requires_grad=True)).sum().backward()
+    assert len(reads["now"]) == 8 and not reads["ahead"] and reads["peak"] == 2 * LAYER
 
 
 def test_a_small_budget_says_what_is_needed_and_changes_nothing(made):
     real, checkpoint, _ = made(Tied)
     weight = real.embed.weight
-    with pytest.raises(lazyckpt.LimitError, match=r"'embed' needs 51.2 kB; pass max_memory=51200"):
-        checkpoint.offload(real, max_memory="50kB")
+    with pytest.raises(lazyckpt.LimitError, match=r"'body.0' needs 16.4 kB; pass max_memory=16384"):
+        checkpoint.offload(real, max_memory="15kB")
     assert real.embed.weight is weight and "forward" not in vars(real)
 
 
@@ -344,7 +334,7 @@ def test_a_change_through_data_is_not_lost_in_silence(made, mode, change, is_los
 
 
 def large_stack():
-    return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+    return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(6)))
 
 
 def maps_of(path):
@@ -353,29 +343,40 @@ def maps_of(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="weights are mapped on Linux alone")
-@pytest.mark.parametrize(("options", "is_mapped"), [({}, True), ({"mmap": False}, False)])
-def test_large_weights_pass_through_as_maps(made, tmp_path, options, is_mapped):
-    real, _, model = made(large_stack)
-    sample, counts = torch.randn(3, 512), []
-    model[-1].register_forward_pre_hook(lambda *_: counts.append(maps_of(tmp_path / "a.pt")))
-    with lazyckpt.open(tmp_path / "a.pt", **options).offload(model, max_memory="3MiB"):
+@pytest.mark.parametrize(
+    ("name", "options", "is_mapped"),
+    [("b.safetensors", {}, True), ("b.safetensors", {"mmap": False}, False), ("b.pt", {}, False)],
+)
+def test_large_weights_of_safetensors_pass_through_as_maps(tmp_path, name, options, is_mapped):
+    real, model = large_stack().bfloat16(), large_stack().bfloat16()
+    sample, counts, path = torch.randn(3, 1024).bfloat16(), [], tmp_path / name
+    lazyckpt.save(real.state_dict(), path)
+    model[-1].register_forward_pre_hook(lambda *_: counts.append(maps_of(path)))
+    with lazyckpt.open(path, **options).offload(model, max_memory="6MiB"):
         for _ in range(3):
             assert torch.equal(model(sample), real(sample))
     assert bool(max(counts)) == is_mapped and max(counts) <= 3
-    assert not maps_of(tmp_path / "a.pt")
+    assert not maps_of(path)
 
 
-@pytest.mark.parametrize("is_truncated", [False, True])
-def test_a_file_that_changes_under_the_weights_read_ahead(made, tmp_path, is_truncated):
-    _, checkpoint, model = made(large_stack)
-    with checkpoint.offload(model, max_memory="3MiB") as offloaded:
-        for _ in range(2):
-            model(torch.ones(512))
-        for _, background in offloaded._window._reading.values():
-            background.done.wait()
-        (tmp_path / "a.pt").write_bytes(bytes(0 if is_truncated else 9 << 20))
+@pytest.mark.parametrize("moment", ["between passes", "within a pass", "before backward"])
+@pytest.mark.parametrize("name", ["b.pt", "b.safetensors"])
+def test_a_file_that_is_written_over(tmp_path, name, moment):
+    real, model, path = large_stack().bfloat16(), large_stack().bfloat16(), tmp_path / name
+    lazyckpt.save(real.state_dict(), path)
+    sample = torch.ones(1024, dtype=torch.bfloat16, requires_grad=True)
+
+    def overwrite(*_):
+        torch.save(large_stack().state_dict(), path)
+
+    with lazyckpt.open(path).offload(model, max_memory="4MiB"):
+        result = model(sample)
+        if moment == "within a pass":
+            model[1].register_forward_hook(overwrite)
+        else:
+            overwrite()
         with pytest.raises(lazyckpt.SourceChangedError):
-            model(torch.ones(512))
+            result.sum().backward() if moment == "before backward" else model(sample)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

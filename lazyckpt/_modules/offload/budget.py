@@ -46,7 +46,7 @@ class Budget:
 
     def least(self, budget: int, reserved: int) -> int:
         """The fewest bytes that the weights can run in. Raises unless `budget` has them beside `reserved` others."""
-        blocks = {head: head.in_blocks(0)[:1] for head in self._heads}
+        blocks = {head: [head.least_block()] for head in self._heads}
         enough, name = max(self._find_needs(blocks).values(), default=(0, ""))
         if enough + self._state + reserved <= budget:
             return enough + self._state
@@ -99,7 +99,7 @@ class Budget:
 
     def _leave_out_what_cannot_fit(self, free: int) -> None:
         """Such a weight can still run, if its module only takes rows of it."""
-        blocks = {head: head.in_blocks(0)[:1] for head in self._heads}
+        blocks = {head: [head.least_block()] for head in self._heads}
         for weight in sorted(self._indexable, key=lambda weight: -weight.nbytes):
             if self._find_needs(blocks)[weight][0] > free:
                 self._usage.never_lend_to_modules(weight)
@@ -115,9 +115,8 @@ class Budget:
             if head.nbytes <= spare and need <= free:
                 spare -= head.nbytes
             elif need > min(free, max(other, ample)):
-                blocks[head] = head.blocks = head.in_blocks(
-                    min(max(other, ample // 2), (free - need + head.nbytes) // 2)
-                )
+                size = min(max(other, ample // 2), (free - need + head.nbytes) // 2)
+                blocks[head] = head.blocks = head.in_blocks(size)
                 self._usage.never_lend_to_modules(head)
         self._replace(blocks)
 

@@ -17,6 +17,7 @@ from lazyckpt._modules.load_into import MismatchError, load_through, some
 from lazyckpt._modules.matching import Write, tie
 from lazyckpt._modules.offload.lending import Lender, held_in
 from lazyckpt._modules.offload.placeholder import Placeholder
+from lazyckpt._modules.offload.readonly import uncompiled
 from lazyckpt._modules.offload.weights import Weight
 from lazyckpt._modules.writing import ModuleFiller, put, slots, with_class_of
 from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
@@ -58,7 +59,7 @@ def offload(
 
 
 def _weights(root: Module, last: dict[Any, Write], filler: ModuleFiller, device: Any) -> dict[Any, Weight]:
-    """The weights by their ties, in the module's order. Some writes cannot be put off, as of values that a hook made."""
+    """The weights by their ties, in the module's order. Values that a hook made, and the like, are left out."""
     weights: dict[Any, Weight] = {}
     for slot in slots(root):
         write = last.get(key := tie(slot.tensor))
@@ -74,6 +75,7 @@ def _weights(root: Module, last: dict[Any, Write], filler: ModuleFiller, device:
             template = with_class_of(slot.tensor, torch.empty(slot.tensor.shape, dtype=dtype, device="meta"))
             place = torch.empty(0, device=place).device if place.index is None else place
             weights[key] = Weight(slot.name, view, place, template.requires_grad_(False), [])
+            weights[key].was_trainable = slot.tensor.requires_grad and dtype.is_floating_point
         weights[key].slots.append(slot)
     return weights
 
@@ -81,7 +83,7 @@ def _weights(root: Module, last: dict[Any, Write], filler: ModuleFiller, device:
 def _trained(weights: dict[Any, Weight], budget: int) -> list[Any]:
     """The keys of the parameters that the caller has singled out for training, by freezing most of the others."""
     parameters = {key: each for key, each in weights.items() if isinstance(each.template, Parameter)}
-    keys = [key for key, each in parameters.items() if each.slots[0].tensor.requires_grad]
+    keys = [key for key, each in parameters.items() if each.was_trainable]
     size = sum(weights[key].nbytes for key in keys)
     if 2 * size >= sum(each.nbytes for each in parameters.values() if each.template.is_floating_point()):
         return []

@@ -172,8 +172,10 @@ class Lender:
             # Activation checkpointing runs modules again within the backward pass.
             if starts_pass and torch._C._current_graph_task_id() < 0:
                 self._window.start_pass()
+            caches_casts = torch.is_autocast_cache_enabled()
             try:
                 self._is_busy = self._is_torn = True
+                torch.set_autocast_cache_enabled(False)  # it would keep a copy of each weight
                 # A `forward` may compute gradients, and autograd's thread for a GPU would wait for the lock.
                 with torch.autograd.set_multithreading_enabled(False):
                     yield
@@ -183,6 +185,7 @@ class Lender:
                 raise
             finally:
                 self._is_busy = False
+                torch.set_autocast_cache_enabled(caches_casts)
 
     def _after_fork(self) -> None:
         if self._lock.acquire(blocking=False):
@@ -201,6 +204,7 @@ class _Loan:
         self._versions: dict[Weight, int] = {}
         self._placed: dict[Weight, type[torch.Tensor]] = {}  # with the class that the values had
         self._changed: list[Weight] = []
+        self._unfrozen: list[torch.Tensor] = []
 
     def add(self, weights: Sequence[Weight], ends_lingering: bool) -> None:
         if not weights:
@@ -212,6 +216,10 @@ class _Loan:
             values = weight.values
             assert values is not None
             self.held[weight] = values
+            if weight.was_trainable and not values.requires_grad and not torch.is_grad_enabled():
+                # `matmul` picks its kernel by this even without gradients, and the other one rounds otherwise.
+                self._unfrozen.append(values)
+                values.requires_grad_()
             empty = [slot for slot in weight.slots if held_in(slot) is weight.placeholder]
             if not weight.is_resident:
                 self._versions[weight] = values._version
@@ -224,6 +232,8 @@ class _Loan:
     def end(self, linger: bool = False) -> None:
         if not self._weights:
             return
+        while self._unfrozen:
+            self._unfrozen.pop().requires_grad_(False)
         for weight, own in self._placed.items():
             for slot in weight.slots:
                 if held_in(slot) is self.held[weight]:

@@ -97,6 +97,8 @@ def _without_values(function: Any, self: Placeholder, args: Any, kwargs: Any) ->
         return True
     if function in _UNFREEZING and next(iter((*args, *kwargs.values())), True):
         raise refusal(weight, "cannot be trained; to train it, freeze all the other weights before you offload them")
+    if function in _UNFREEZING:
+        weight.was_trainable = False
     is_transpose = function in _TRANSPOSES or (function in (Tensor.transpose, torch.transpose) and _are_both_axes(args))
     if is_transpose and weight.template.ndim == 2 and weight.lender.is_too_large(weight):
         return Placeholder(weight, True, not self.is_transposed)

@@ -76,7 +76,7 @@ def check_unchanged(weights: Iterable[Weight]) -> None:
 
 
 def may_be_mapped(weight: Weight) -> bool:
-    """The writer of safetensors renames. Others, such as `torch.save`, cut the file short, which kills a map's reader."""
+    """The writer of safetensors renames. `torch.save` cuts the file short, which kills the reader of a map."""
     record = weight.view.record
     if weight.is_resident or weight.is_rows or weight.device != _CPU or record.blob is None:
         return False

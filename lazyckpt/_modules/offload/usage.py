@@ -87,7 +87,7 @@ class Usage:
                     self.routed_size = self._find_routed_size()
 
     def _find_choices(self, root: Module) -> None:
-        """Before a pass shows otherwise, modules are routed if they are named experts, and layers if their list is alone."""
+        """A list that is named for experts is routed. One that is alone of its kind is taken for layers, at first."""
         counts: Counter[Kind] = Counter()
         for module in root.modules():
             for name, child in module.named_children():

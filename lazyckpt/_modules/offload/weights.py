@@ -30,6 +30,8 @@ class Weight:
     lender: "Lender" = field(init=False, repr=False)
     #: Whether it is kept once it has been read.
     is_resident: bool = False
+    #: Whether it would require gradients if it were not offloaded.
+    was_trainable: bool = False
     #: Whether it is the rows that one function asked for. They are its result, and so are outside the budget.
     is_rows: bool = False
     #: The blocks of rows that stand for it in a matrix product, if it is too large to pass through whole.
@@ -48,14 +50,19 @@ class Weight:
         part = Weight(
             self.name, view, self.device, torch.empty(view.shape, dtype=self.template.dtype, device="meta"), []
         )
-        part.lender = self.lender
+        part.lender, part.was_trainable = self.lender, self.was_trainable
         return part
 
     def in_blocks(self, nbytes: int) -> "list[Weight]":
-        """All its rows, in parts of at most `nbytes`, or of the fewest rows that a block may have."""
+        """All its rows, in parts of about `nbytes`. The last takes any rows that are too few for a block."""
         count = len(self.template)
         step = FEWEST_ROWS * max(1, nbytes * count // (FEWEST_ROWS * self.nbytes))
-        return [self.part(slice(start, start + step)) for start in range(0, count, step)]
+        starts = range(0, max(1, count - FEWEST_ROWS + 1), step)
+        return [self.part(slice(start, stop)) for start, stop in zip(starts, [*starts[1:], count])]
+
+    def least_block(self) -> "Weight":
+        """A part of the size of the largest block, when blocks are as small as they can be."""
+        return self.part(slice(FEWEST_ROWS + len(self.template) % FEWEST_ROWS))
 
 
 #: The weights that each module holds directly.

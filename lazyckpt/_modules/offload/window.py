@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -63,7 +64,7 @@ class WeightWindow:
         record_use(weights)
 
     def release(self, weights: Sequence[Weight], linger: bool = False) -> None:
-        """With `linger`, they keep their values until room is short or something ends it: a view of one may be in use."""
+        """With `linger`, they keep their values until room is short or that is ended: a view may be in use."""
         if linger:
             self._claims.update(set(weights) - self._lingering)
             self._lingering.update(weights)
@@ -171,10 +172,8 @@ class WeightWindow:
     def _wait_for(self, weight: Weight) -> None:
         if (background := self._reading.get(weight)) is None:
             return
-        try:
+        with suppress(Exception):  # it may concern a weight that is never used; one that is will be read again
             keep(self._batches[background], background.result())
-        except Exception:  # it may concern a weight that is never used; one that is will be read again, and raise it
-            pass
         self._forget(background)
 
     def _forget(self, background: Background[list[Any]]) -> None:

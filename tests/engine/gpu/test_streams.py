@@ -74,6 +74,20 @@ def test_offload(gpu, saved):
             torch.testing.assert_close(model(sample), reference.to(gpu.device)(sample))
 
 
+def test_offloaded_weights_are_recorded_on_each_stream_that_uses_them(simulated, saved):
+    class Checking(torch.nn.Linear):
+        def forward(self, x):
+            use = self.weight.untyped_storage(), simulated.runtime.current_stream()
+            assert use in [(storage(), stream) for storage, stream in simulated.used]
+            return super().forward(x)
+
+    model = torch.nn.Sequential(*(Checking(256, 256) for _ in range(8)))
+    with lazyckpt.open(saved(model.state_dict())).offload(model, max_memory="1MB", device=simulated.device):
+        for _ in range(3):  # each pass uses weights that the one before read ahead
+            with simulated.runtime.stream(simulated.runtime.Stream()):
+                model(torch.ones(256))
+
+
 @pytest.mark.slow
 def test_from_pretrained(gpu, tmp_path):
     transformers = pytest.importorskip("transformers")
