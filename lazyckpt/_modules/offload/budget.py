@@ -47,7 +47,7 @@ class Budget:
     def least(self, budget: int, reserved: int) -> int:
         """The fewest bytes that the weights can run in. Raises unless `budget` has them beside `reserved` others."""
         blocks = {head: [head.least_block()] for head in self._heads}
-        enough, name = max(self._find_needs(blocks).values(), default=(0, ""))
+        enough, name = max(self._find_needs(blocks).values(), key=lambda need: need[0], default=(0, ""))
         if enough + self._state + reserved <= budget:
             return enough + self._state
         least = max(self._find_needs(blocks | {each: [] for each in self._indexable}).values(), default=(0, ""))[0]
