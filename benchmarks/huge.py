@@ -4,10 +4,12 @@ It needs that much disk, so `python -m benchmarks` leaves it out: run `python -m
 """
 
 import argparse
+import json
 import math
 import os
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -29,13 +31,19 @@ def config_beyond_memory() -> Qwen3MoeConfig:
     return sparse.config_of(layers=math.ceil(1.15 * memory / layer), **LAYER)
 
 
-def write(config: Qwen3MoeConfig, folder: Path) -> None:
+def write(config: Qwen3MoeConfig, folder: Path) -> Iterator[Path]:
+    """Write a shard for each layer, and yield it once it is on the disk and out of the page cache."""
     config.save_pretrained(folder)
-    tensors = {name: tensor for shard in sparse.weights_of(config) for name, tensor in shard.items()}
-    lazyckpt.save(tensors, folder / "model.safetensors", max_shard_size="5GB")
-    os.sync()
-    for file in folder.iterdir():
+    files = {}
+    for number, tensors in enumerate(sparse.weights_of(config), 1):
+        file = folder / f"model-{number:05}-of-{config.num_hidden_layers + 1:05}.safetensors"
+        lazyckpt.save(tensors, file)
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
         inputs.evict(file)
+        files |= dict.fromkeys(tensors, file.name)
+        yield file
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 class Clock(BaseStreamer):
@@ -75,7 +83,8 @@ def main() -> None:
     print(describe_machine())
     inputs.FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder:
-        write(config_beyond_memory(), Path(folder))
+        for file in write(config_beyond_memory(), Path(folder)):
+            print(f"Wrote {file.name}", flush=True)
         peak, report = peak_memory(generate, Path(folder), arguments.budget, arguments.tokens)
     print(f"\n{report} Peak memory is {peak / 1e9:.2f} GB.")
 

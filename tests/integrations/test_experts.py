@@ -137,6 +137,17 @@ def test_a_cache_that_is_smaller_than_a_token_still_saves(tmp_path):
         assert max(reads[1:]) <= (16 - 8) * EXPERT  # two of the ten are for the layer that runs
 
 
+def test_gradients_reach_the_input(folder, reference):
+    model = from_pretrained(AutoModelForCausalLM, folder, offload=budget_for(reference, 2))
+    gradients = []
+    for each in (model, reference):
+        embeddings = torch.randn(1, 24, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        loss = each(inputs_embeds=embeddings).logits.square().sum()
+        logits(each, PROMPT)  # which overwrites every buffer
+        gradients += torch.autograd.grad(loss, embeddings)
+    assert torch.equal(*gradients)
+
+
 def test_an_expert_that_is_still_held_is_not_overwritten(folder, reference):
     class Keep(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
