@@ -1,24 +1,10 @@
 """transformers' `from_pretrained`, for every format and source."""
 
-import os as _os
 from typing import Any as _Any
 
 from lazyckpt._base.errors import require as _require
 
 __all__ = ["from_pretrained"]
-
-_OPEN_OPTIONS = (
-    "format",
-    "storage_options",
-    "limits",
-    "cache",
-    "cache_size",
-    "mmap",
-    "direct_io",
-    "read_ahead",
-    "connections",
-)
-_HUB_CACHE_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies")
 
 
 def from_pretrained(
@@ -44,11 +30,12 @@ def from_pretrained(
     `options` are those of `lazyckpt.open` and of `cls.from_pretrained`.
     """
     transformers = _require("transformers", "transformers")
-    from lazyckpt._integrations.transformers.source import ModelSource
+    from lazyckpt._integrations.source import ModelSource, take_open_options
 
     if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
         raise TypeError(f"expected a class of transformers, such as AutoModel, and then the source; not {cls!r}")
-    open_options = _take_open_options(source, options)
+    _refuse_other_library(cls)
+    open_options = take_open_options(source, options)
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # for `None`, transformers would ask
     with ModelSource(source, options.pop("subfolder", None) or "", open_options) as opened:
         if issubclass(cls, transformers.PreTrainedModel) or hasattr(cls, "from_config"):
@@ -64,15 +51,13 @@ def from_pretrained(
         return load_small(cls, opened, options)
 
 
-def _take_open_options(source: _Any, options: dict[str, _Any]) -> dict[str, _Any]:
-    """Remove the options that say how to reach the source, and give them as `lazyckpt.open` takes them."""
-    taken = {name: options.pop(name) for name in _OPEN_OPTIONS if name in options}
-    for name in _HUB_CACHE_OPTIONS:
-        if options.pop(name, None):
-            raise TypeError(f"{name}= is for the Hub's own downloads; lazyckpt has cache= and storage_options=")
-    for_hub = {name: value for name in ("token", "revision") if (value := options.pop(name, None)) is not None}
-    if isinstance(source, str | _os.PathLike) and _os.fsdecode(source).startswith("hf://"):
-        taken["storage_options"] = {**(taken.get("storage_options") or {}), **for_hub}
-    elif "revision" in for_hub:
-        raise TypeError("revision= is for a source that starts with hf://")
-    return taken
+def _refuse_other_library(cls: type) -> None:
+    libraries = {each.__module__.partition(".")[0] for each in cls.__mro__}
+    if "transformers" in libraries:
+        return
+    advice = "lazyckpt.open(source).load_into(model) fills a model of any class"
+    if "diffusers" in libraries:
+        advice = "use lazyckpt.diffusers.from_pretrained"
+    elif "peft" in libraries:
+        advice = "pass the base model's class and source, and the adapter as lora="
+    raise TypeError(f"{cls.__name__} is not a class of transformers; {advice}")

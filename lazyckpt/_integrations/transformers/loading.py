@@ -13,8 +13,9 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from lazyckpt._base.errors import CheckpointError, blame
 from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint
-from lazyckpt._integrations.transformers import configs, filling, strict
-from lazyckpt._integrations.transformers.source import ModelSource, with_config
+from lazyckpt._integrations import filling
+from lazyckpt._integrations.source import ModelSource, with_config
+from lazyckpt._integrations.transformers import configs, strict
 from lazyckpt._integrations.transformers.stored import LazySlice, ReadOnDemand
 from lazyckpt._model.config import quantization_of
 from lazyckpt._model.names import ADAPTER_CONFIG, CODE_FOLDER, MODEL_FILES

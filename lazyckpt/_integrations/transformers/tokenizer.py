@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from lazyckpt._integrations.transformers.source import ModelSource
+from lazyckpt._integrations.source import ModelSource
 from lazyckpt._model.names import MODEL_FILES
 
 

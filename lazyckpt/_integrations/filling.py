@@ -1,4 +1,4 @@
-"""Reading or offloading the unread tensors that transformers has put in a model."""
+"""Reading or offloading the unread tensors that a library's loading code has put in a model."""
 
 import warnings
 from collections.abc import Iterator
@@ -72,7 +72,7 @@ def offload_all(model: Module, max_memory: int | str, device: Any) -> None:
     _replace(offloaded, on_meta)
     if resident := {name: tensor.nbytes for name, tensor in model.named_parameters() if not tensor.is_meta}:
         warnings.warn(
-            f"transformers computed or initialised {len(resident):,} parameters, such as {next(iter(resident))!r}, "
+            f"the library computed or initialised {len(resident):,} parameters, such as {next(iter(resident))!r}, "
             f"so their {sum(resident.values()):,} bytes stay in memory, beyond the budget",
             stacklevel=4,
         )

@@ -29,6 +29,33 @@ from lazyckpt._storage.source import Source
 from lazyckpt._storage.state import OpenState
 from lazyckpt._storage.urls import location_of
 
+OPEN_OPTIONS = (
+    "format",
+    "storage_options",
+    "limits",
+    "cache",
+    "cache_size",
+    "mmap",
+    "direct_io",
+    "read_ahead",
+    "connections",
+)
+_HUB_CACHE_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies")
+
+
+def take_open_options(source: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the options that say how to reach the source, and give them as `lazyckpt.open` takes them."""
+    taken = {name: options.pop(name) for name in OPEN_OPTIONS if name in options}
+    for name in _HUB_CACHE_OPTIONS:
+        if options.pop(name, None):
+            raise TypeError(f"{name}= is for the Hub's own downloads; lazyckpt has cache= and storage_options=")
+    for_hub = {name: value for name in ("token", "revision") if (value := options.pop(name, None)) is not None}
+    if isinstance(source, str | os.PathLike) and os.fsdecode(source).startswith("hf://"):
+        taken["storage_options"] = {**(taken.get("storage_options") or {}), **for_hub}
+    elif "revision" in for_hub:
+        raise TypeError("revision= is for a source that starts with hf://")
+    return taken
+
 
 class ModelSource:
     """A context manager that closes the files which it opened and removes its local copy, unless those are kept."""
