@@ -2,8 +2,7 @@
 
 import copy
 import json
-from collections import OrderedDict
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 import msgspec
@@ -25,8 +24,6 @@ from lazyckpt._tensor import materialize
 from lazyckpt._tensor.given import as_lazy
 from lazyckpt._tensor.tensor import LazyTensor, view_of
 from lazyckpt._tree.copying import Rebuilder
-from lazyckpt._tree.names import subtrees, unique
-from lazyckpt._tree.nodes import children
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -154,17 +151,15 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return with_table(self, table.derive({name: entry for name, entry in table.entries.items() if name in chosen}))
 
     def under(self, prefix: str) -> Self:
-        """The tensors below a prefix of whole name components, with the prefix stripped."""
-        table, prefix = self._table, str(prefix).removesuffix(".")
-        if not prefix:
-            return with_table(self, table.derive(table.entries, table.index.tree))
-        heads = (prefix + ".", prefix.removesuffix("/") + "/")
-        start = next((head for head in heads if any(name.startswith(head) for name in table.entries)), heads[0])
-        old_names = {name[len(start) :]: name for name in table.entries if name.startswith(start)}
-        trees = [] if table.index.tree is msgspec.UNSET else subtrees(table.index.tree, prefix)
-        if not old_names and not trees:
-            raise UnknownName(prefix, f"{table.provenance.name} has nothing under {prefix!r}", table.entries)
-        return with_table(self, table.renamed(old_names, _merged(trees) if trees else msgspec.UNSET))
+        """The tensors below a prefix of whole name components, with the prefix stripped.
+
+        A pipeline's component becomes a model by itself, with its own config.
+        """
+        table = self._table.under(str(prefix).removesuffix("."))
+        view = with_table(self, table)
+        if self._table.index.components and not table.index.components:
+            view.format, view.metadata = table.index.format, dict(table.index.metadata)
+        return view
 
     def rename(self, function: Callable[[str], str | None]) -> Self:
         """The same tensors under the names that `function` gives. `None` drops one."""
@@ -395,17 +390,6 @@ def _lazy_entries(tensors: Mapping[str, Any]) -> dict[str, LazyTensor]:
         if not isinstance(name, str):
             raise TypeError(f"expected names and tensors, but the name {name!r} is a {type(name).__name__}")
     return dict(zip(tensors, as_lazy(tensors.items())))
-
-
-def _merged(trees: Sequence[Any]) -> Any:
-    if len(trees) == 1:
-        return trees[0]
-    merged: OrderedDict[str, Any] = OrderedDict()
-    clashes: dict[str, int] = {}
-    for tree in trees:
-        for label, item in children(tree) or ():
-            merged[unique(label, merged, clashes)] = item
-    return merged
 
 
 def table_of(checkpoint: Checkpoint) -> TensorTable:

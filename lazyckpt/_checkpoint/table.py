@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from lazyckpt._base.limits import Limits
 from lazyckpt._base.threads import run_parallel
@@ -24,6 +25,7 @@ from lazyckpt._storage.state import OpenState
 from lazyckpt._tensor import materialize
 from lazyckpt._tensor.read_ahead import ReadAhead
 from lazyckpt._tensor.tensor import LazyTensor, view_of
+from lazyckpt._tree.prefixes import SortedNames, Subtrees, merged
 
 if TYPE_CHECKING:
     from lazyckpt._distributed.group import Group
@@ -52,7 +54,7 @@ class Lineage(msgspec.Struct, frozen=True):
     problem: str | None = None
 
 
-class TensorTable(msgspec.Struct, frozen=True, eq=False):
+class TensorTable(msgspec.Struct, frozen=True, eq=False, dict=True):
     """A checkpoint's entries by name, and what is known about their files."""
 
     entries: Mapping[str, Entry]
@@ -83,7 +85,58 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False):
 
     def _lineage_of_view(self) -> Lineage:
         is_first = self.lineage.described is None and self.has_files
-        return replace(self.lineage, described=tuple(self.entries)) if is_first else self.lineage
+        return replace(self.lineage, described=self._names) if is_first else self.lineage
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(self.entries)
+
+    @cached_property
+    def _sorted_names(self) -> SortedNames:
+        return SortedNames(self._names)
+
+    @cached_property
+    def _subtrees(self) -> Subtrees:
+        return Subtrees(self.index.tree)
+
+    @cached_property
+    def _components(self) -> "dict[str, TensorTable]":
+        return {}
+
+    def _below(self, head: str) -> dict[str, str]:
+        """Map each name that starts with `head`, with that stripped, to the name itself."""
+        names = (self._names[position] for position in self._sorted_names.starting_with(head))
+        return {name[len(head) :]: name for name in names}
+
+    def under(self, prefix: str) -> "TensorTable":
+        """The table of the view below a prefix, which has no dot at its end."""
+        if not prefix:
+            return self.derive(self.entries, self.index.tree)
+        old_names = self._below(prefix + ".") or self._below(prefix.removesuffix("/") + "/")
+        trees = [] if self.index.tree is msgspec.UNSET else self._subtrees.below(prefix)
+        if not old_names and not trees:
+            raise UnknownName(prefix, f"{self.provenance.name} has nothing under {prefix!r}", self.entries)
+        first, _, rest = prefix.partition(".")
+        if first in self.index.components:
+            return self.component(first).under(rest)
+        return self.renamed(old_names, merged(trees) if trees else msgspec.UNSET)
+
+    def component(self, name: str) -> "TensorTable":
+        """The table of what this view has of a pipeline's component, with the files of the component's folder."""
+        if name not in self._components:
+            index, head, (described, renamed, _) = self.index.components[name], f"{name}.", astuple(self.lineage)
+            table = self.derive({new: self.entries[old] for new, old in self._below(head).items()})
+            if described is not None:
+                described = tuple(each[len(head) :] for each in described if each.startswith(head))
+            renamed = {n[len(head) :]: old.removeprefix(head) for n, old in renamed.items() if n.startswith(head)}
+            self._components[name] = replace(
+                table,
+                index=replace(index),
+                provenance=replace(self.provenance, location=index.folder),
+                files=ModelFiles(Origin(index.folder)),
+                lineage=Lineage(described, renamed),
+            )
+        return self._components[name]
 
     def renamed(self, old_names: Mapping[str, str], tree: Any = msgspec.UNSET) -> "TensorTable":
         """The table of a view of some entries under new names. `old_names` maps each new name to the present one."""

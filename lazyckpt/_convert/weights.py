@@ -1,6 +1,7 @@
 """The checkpoints that a conversion reads, and the companion files that it copies."""
 
 import posixpath
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -54,10 +55,34 @@ def of_view(view: Checkpoint, dest: Location, is_cast: bool) -> Inputs:
     origin = table.files.origin
     if origin.location is None or not origin.is_folder:
         return of_checkpoint(view)[0], _files_beside(origin), {}
+    if table.index.components:
+        return _of_pipeline(view, origin.location, dest, is_cast)
     weights, files, left_out = of_folder(ModelFolder(origin.location), dest, table.provenance.limits, is_cast, True)
     if CONFIG not in files:
         files = _files_beside(origin) | files
     return [each._replace(checkpoint=view) if each.is_main else each for each in weights], files, left_out
+
+
+def _of_pipeline(view: Checkpoint, location: Location, dest: Location, is_cast: bool) -> Inputs:
+    """The whole pipeline, with what the view has under each component's name in place of that component's weights."""
+    table = table_of(view)
+    components = table.index.components
+    advice = "convert the view to a file, or one component of it by using under()"
+    if stray := [name for name in view if name.partition(".")[0] not in components]:
+        raise ValueError(f"{stray[0]!r} is under none of the pipeline's components ({', '.join(components)}); {advice}")
+    if lacking := [name for name in components if not table.component(name).entries]:
+        raise ValueError(f"the view has no tensor of the pipeline's component {lacking[0]}; {advice}")
+    if table.files.new_config is not None:
+        raise ValueError("a pipeline has no config of its own to change; take one component by using under()")
+    changed = () if table.is_whole else components
+    weights, files, left_out = of_folder(ModelFolder(location), dest, table.provenance.limits, is_cast, False, changed)
+    results = [
+        each._replace(checkpoint=view.under(each.folder)) if each.is_default and each.folder in changed else each
+        for each in weights
+    ]
+    if odd := set(changed) - {each.folder for each in weights if each.is_default}:
+        raise ValueError(f"the weights of the component {min(odd)} have no name that diffusers looks for; {advice}")
+    return results, files, left_out
 
 
 def _files_beside(origin: Origin) -> dict[str, Source]:
@@ -79,15 +104,18 @@ def of_default(folder: ModelFolder, limits: Limits) -> Inputs:
     return [Weights(checkpoint, "")], {}, left_out
 
 
-def of_folder(folder: ModelFolder, dest: Location, limits: Limits, is_cast: bool, is_partial: bool) -> Inputs:
+def of_folder(
+    folder: ModelFolder, dest: Location, limits: Limits, is_cast: bool, is_partial: bool, changed: Collection[str] = ()
+) -> Inputs:
     """The whole model.
 
     A variant such as `.fp16` is converted too, unless it would then not match the plain weights beside it: any variant
-    in the top folder if `is_partial`, and a variant that differs only in precision if `is_cast`.
+    in the top folder if `is_partial` or in a `changed` sub-folder, and one that differs only in precision if `is_cast`.
     """
 
     def is_outdated(name: WeightsName, path: str) -> bool:
-        return (is_partial and not path) or (is_cast and PRECISION.fullmatch(name.variant) is not None)
+        is_changed = path in changed if path else is_partial
+        return is_changed or (is_cast and PRECISION.fullmatch(name.variant) is not None)
 
     survey = Survey(folder, limits, dest, is_outdated)
     weights = [

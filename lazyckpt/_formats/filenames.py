@@ -28,6 +28,8 @@ _EXTENSIONS = {
 }
 _KINDS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
 
+PIPELINE_INDEX = "model_index.json"
+
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _ADAPTER_STEM = "adapter_model"
 _STANDARD_EXTENSIONS = ("safetensors", "bin")
@@ -135,7 +137,7 @@ def preferred_to(entry: str, names: Collection[str], is_default: bool) -> list[s
     if is_default and not own.is_adapter:
         # transformers and diffusers each look for their own stem alone, and a pipeline's weights are in sub-folders.
         preferred |= dict.fromkeys(name for name in names_by_rank() if WeightsName.parse(name).family != own.family)
-        preferred["model_index.json"] = None
+        preferred[PIPELINE_INDEX] = None
     return [name for name in preferred if name in names]
 
 

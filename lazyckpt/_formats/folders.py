@@ -50,6 +50,11 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
             index = each.reader.read_folder(folder, listing, limits)
             enforce_tensor_limits(index, limits)
             return index
+    pipeline = FORMATS["pipeline"].reader
+    if format and not FORMATS[format].is_folder and not mismatched and pipeline.matches_folder(folder, listing):
+        index = pipeline.read_folder(folder, listing, limits, format)
+        enforce_tensor_limits(index, limits)
+        return index
     if listing is None:
         if mismatched:
             return mismatched[0]

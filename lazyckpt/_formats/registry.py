@@ -103,6 +103,7 @@ FORMATS = {
         Format("onnx", is_secondary=True),
         Format("flax-msgpack", is_secondary=True),
         Format("archive", names_files=True, is_secondary=True),
+        Format("pipeline", is_folder=True),
         Format("deepspeed-zero", is_folder=True),
         Format("meta-llama", is_folder=True),
         Format("torch-ranks", is_folder=True),

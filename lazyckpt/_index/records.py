@@ -231,6 +231,7 @@ class Index(msgspec.Struct):
     remarks: tuple[str, ...] = ()  # flaws that do not stop it from opening, for `verify` to report
     folder: Location | None = None  # for a checkpoint in an archive, the folder there that has the model's other files
     shards: tuple["Index", ...] = ()  # the format and metadata of each file, if it was opened as a list of them
+    components: Mapping[str, "Index"] = {}  # the format, metadata and folder of each model of a pipeline, by its name
 
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:

@@ -51,7 +51,7 @@ class ModelFolder:
 
         verl keeps them in a sub-folder. A checkpoint of a folder format may lie within the model's as a file would.
         """
-        if not self.listing or names.CONFIG in self.listing:
+        if not self.listing or names.CONFIG in self.listing or self.is_pipeline:
             return self
         if "huggingface" in self.listing:
             return ModelFolder(self.listing["huggingface"])

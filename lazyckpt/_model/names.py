@@ -2,12 +2,13 @@
 
 import re
 
+from lazyckpt._formats import filenames
 from lazyckpt._formats.filenames import FileKind, WeightsName, extensions_of, indexed_file, kind_of
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-PIPELINE_INDEX = "model_index.json"
+PIPELINE_INDEX = filenames.PIPELINE_INDEX
 MODEL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG)
 #: Files in which a quantizer keeps its settings apart from the model's, each with the scheme that it implies.
 QUANTIZER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -155,34 +154,3 @@ def unique(name: str, taken: Mapping[str, Any], clashes: dict[str, int]) -> str:
         clashes[name] = clashes.get(name, 0) + 1
         candidate = f"{name}#{clashes[name]}"
     return candidate
-
-
-def subtrees(node: Any, prefix: str) -> list[Any]:
-    """The containers whose names lie below `prefix`. There can be several, since keys may hold dots."""
-    return list({id(tree): tree for tree in _subtrees(node, prefix, set())}.values())
-
-
-def _subtrees(node: Any, prefix: str, seen: set[tuple[int, int]]) -> list[Any]:
-    if (id(node), len(prefix)) in seen:
-        return []
-    seen.add((id(node), len(prefix)))
-    found: list[Any] = []
-    below: OrderedDict[str, Any] = OrderedDict()
-    clashes: dict[str, int] = {}
-    for label, item in children(node) or ():
-        if label == prefix:
-            found += [] if children(item) is None else [item]
-        elif prefix.startswith(label + "."):
-            found += _subtrees(item, prefix[len(label) + 1 :], seen)
-        elif label.startswith(prefix + "."):
-            below[unique(label[len(prefix) + 1 :], below, clashes)] = item
-    versions = getattr(node, "_metadata", None)
-    if below and isinstance(versions, dict):
-        below._metadata = OrderedDict(  # type: ignore[attr-defined]
-            (module[len(prefix) + 1 :], version)
-            for module, version in versions.items()
-            if isinstance(module, str) and f"{module}.".startswith(prefix + ".")
-        )
-    if below:
-        found.append(below if isinstance(node, OrderedDict) else dict(below))
-    return found
