@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import lazyckpt
+from lazyckpt._modules.offload.sharing import SharedBudget
 from lazyckpt._tensor import materialize
 
 LAYER = 64 * 64 * 4
@@ -390,3 +391,34 @@ def test_outputs_do_not_depend_on_where_the_file_has_its_weights(tmp_path, dtype
     with lazyckpt.open(tmp_path / "a.safetensors").offload(model, max_memory=2 * real[0].weight.nbytes):
         for sample in (torch.randn(1031, dtype=dtype), torch.randn(5, 1031, dtype=dtype)):
             assert torch.equal(model(sample), real(sample))
+
+
+class Coder(nn.Module):
+    """It is called through a method of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = stack(3), stack(3)
+
+    def decode(self, x):
+        return self.second(self.first(x))
+
+
+@pytest.mark.parametrize(("layers", "again"), [(8, 6 + 12 + 2), (14, 6 + 12 + 2), (20, 0)])
+def test_modules_that_share_a_budget_take_turns_in_it(tmp_path, reads, layers, again):
+    budget, x = SharedBudget(layers * LAYER), torch.randn(64)
+    real, ours = ([Coder(), stack(12), stack(2)] for _ in range(2))
+    for number, (source, module) in enumerate(zip(real, ours)):
+        torch.save(source.state_dict(), tmp_path / f"{number}.pt")
+        lazyckpt.open(tmp_path / f"{number}.pt").offload(module, max_memory=budget)
+
+    def run(coder, large, small):
+        return small(large(coder.decode(x)))
+
+    assert torch.equal(run(*ours), run(*real))
+    before = len(reads["now"] + reads["ahead"])
+    assert torch.equal(run(*ours), run(*real))
+    assert again - 2 <= len(reads["now"] + reads["ahead"]) - before <= again * 1.5
+    assert reads["peak"] <= layers * LAYER
+    with pytest.raises(RuntimeError, match="would be lost"):
+        ours[2][0].weight.data.zero_()

@@ -31,6 +31,8 @@ class Budget:
         # Modules keep their state in small buffers, such as running means, and a change to one must last.
         state = [each for each in self._weights if each.nbytes <= SMALL and not isinstance(each.template, Parameter)]
         self._state = _keep(state)
+        for weight in state:
+            weight.is_permanent = True
         self._whole = {
             module: [each for each in mine if not each.is_resident and not is_embedding(module, each)]
             for module, mine in own.items()

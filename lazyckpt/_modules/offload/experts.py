@@ -80,8 +80,11 @@ class RoutedExperts:
         finally:
             _running.reset(token)
 
-    def close(self) -> None:
+    def clear(self) -> None:
         self._cache.clear()
+
+    def close(self) -> None:
+        self.clear()
         for module, config in self._configs.items():
             module.config = config
 

@@ -18,6 +18,7 @@ from lazyckpt._modules.matching import Write, tie
 from lazyckpt._modules.offload.lending import Lender, held_in
 from lazyckpt._modules.offload.placeholder import Placeholder
 from lazyckpt._modules.offload.readonly import uncompiled
+from lazyckpt._modules.offload.sharing import SharedBudget, parse_budget
 from lazyckpt._modules.offload.weights import Weight
 from lazyckpt._modules.writing import ModuleFiller, put, slots, with_class_of
 from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
@@ -28,7 +29,7 @@ def offload(
     saved_tree: Any,
     lazy_tree: Callable[[], Any],
     module: Any,
-    budget: int,
+    max_memory: int | str | SharedBudget,
     strict: bool,
     device: Any,
     dtype: Any,
@@ -37,13 +38,15 @@ def offload(
         raise TypeError(f"offload takes a torch.nn.Module, not a {type(module).__name__}")
     if any(isinstance(vars(each).get("forward"), _Forward) for each in module.modules()):
         raise ValueError(f"this {type(module).__name__} is offloaded already, in whole or in part; call remove() first")
+    budget = parse_budget(max_memory)
+    nbytes = budget.nbytes if isinstance(budget, SharedBudget) else budget
     filler, offloaded = ModuleFiller(module, device, dtype), Offloaded(module)
 
     def write(writes: list[Write]) -> dict[int, torch.Tensor]:
         last = {tie(write.target): write for write in writes}
         weights = _weights(module, last, filler, device)
         _check_complete(module, writes)
-        trained = [weights.pop(key) for key in _trained(weights, budget)]
+        trained = [weights.pop(key) for key in _trained(weights, nbytes)]
         offloaded._install(list(weights.values()), budget, sum(weight.nbytes for weight in trained))
         new = filler.write([write for key, write in last.items() if key not in weights])
         if device is not None:
@@ -127,7 +130,7 @@ class Offloaded:
         self._forwards: list[_Forward] = []
         self._lender: Lender | None = None
 
-    def _install(self, weights: list[Weight], budget: int, reserved: int) -> None:
+    def _install(self, weights: list[Weight], budget: int | SharedBudget, reserved: int) -> None:
         self._lender = Lender(self._root, weights, budget, reserved)
         self._weights = weights
         for weight in weights:

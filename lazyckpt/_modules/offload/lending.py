@@ -18,6 +18,7 @@ from lazyckpt._modules.offload.gradients import rereading
 from lazyckpt._modules.offload.parts import PartReader, share_for
 from lazyckpt._modules.offload.reading import check_unchanged, keep, may_be_mapped, read_parts
 from lazyckpt._modules.offload.readonly import counting_changes, guarded
+from lazyckpt._modules.offload.sharing import SharedBudget
 from lazyckpt._modules.offload.usage import Usage
 from lazyckpt._modules.offload.weights import Own, Weight, lost_change
 from lazyckpt._modules.offload.window import WeightWindow
@@ -29,9 +30,13 @@ _lenders: "weakref.WeakSet[Lender]" = weakref.WeakSet()
 class Lender:
     """Runs the modules and the functions that use one model's weights. Threads take turns: the budget is for one."""
 
-    def __init__(self, root: Module, weights: Sequence[Weight], budget: int, reserved: int) -> None:
+    def __init__(self, root: Module, weights: Sequence[Weight], max_memory: int | SharedBudget, reserved: int) -> None:
         """`reserved` bytes of the budget are taken already."""
-        self._budget, self._own = budget, Own()
+        self._shared = max_memory if isinstance(max_memory, SharedBudget) else SharedBudget(max_memory)
+        budget = self._shared.nbytes
+        self._budget, self._own, self._weights = budget, Own(), weights
+        #: The most that it holds.
+        self.nbytes = min(budget, sum(weight.nbytes for weight in weights) + reserved)
         for weight in weights:
             weight.lender = self
             for module in dict.fromkeys(slot.module for slot in weight.slots):
@@ -49,10 +54,12 @@ class Lender:
             share = min(share_for(self._reader, budget - reserved, plan.ample), budget - reserved - least)
             self._reader.start(share)
         size = plan.spend(budget - reserved - share)
+        for weight in () if isinstance(max_memory, SharedBudget) else weights:
+            weight.is_permanent = weight.is_resident
         in_order = [*weights, *(block for weight in weights for block in weight.blocks)]
         self._window = WeightWindow(in_order, size, self._usage)
         self._running: dict[Module, _Loan] = {}
-        self._lock = threading.RLock()
+        self._lock = self._shared.lock
         self._is_busy = self._is_torn = self._is_forked = self._is_closed = False
         _lenders.add(self)
 
@@ -63,12 +70,24 @@ class Lender:
             if self._reader:
                 self._reader.close()
 
+    def vacate(self) -> bool:
+        """Free the weights for another module to run, unless this one is running too. They are read again later."""
+        if self._is_busy:
+            return False
+        self._window.clear()
+        if self._reader:
+            self._reader.clear()
+        for weight in self._weights:
+            for each in () if weight.is_permanent else (weight, *weight.blocks):
+                each.values = None
+        return True
+
     def run_module(self, module: Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with self._turn():
             if self._is_closed:
                 return forward(*args, **kwargs)
             own, started = self._own.get(module, ()), self._usage.clock
-            passes = not all(weight.is_resident for weight in own)
+            passes = not all(weight.is_permanent for weight in own)
             outer, loan = self._running.get(module), _Loan(self._window, self._usage)
             try:
                 self._running[module] = loan
@@ -96,7 +115,7 @@ class Lender:
             loan = _Loan(self._window, self._usage)
             try:
                 loan.add(weights, ends_lingering=is_block)
-                with nullcontext() if all(each.is_resident for each in weights) else rereading(loan.held.values()):
+                with nullcontext() if all(each.is_permanent for each in weights) else rereading(loan.held.values()):
                     result = call()
             finally:
                 loan.end(linger=not is_block)
@@ -166,6 +185,7 @@ class Lender:
             if self._is_busy:
                 yield
                 return
+            self._shared.make_room(self)
             if self._is_torn:
                 self._window.clear()
                 self._running.clear()
@@ -221,7 +241,7 @@ class _Loan:
                 self._unfrozen.append(values)
                 values.requires_grad_()
             empty = [slot for slot in weight.slots if held_in(slot) is weight.placeholder]
-            if not weight.is_resident:
+            if not weight.is_permanent:
                 self._versions[weight] = values._version
                 if empty:
                     self._placed[weight] = type(values)

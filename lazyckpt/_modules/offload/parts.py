@@ -27,6 +27,9 @@ class PartReader(Protocol):
     def run(self, module: Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Compute what the module's own `forward` would. Calls come from one thread at a time."""
 
+    def clear(self) -> None:
+        """Empty the cache."""
+
     def close(self) -> None:
         """Free the memory."""
 

@@ -162,5 +162,5 @@ def _call_with_values(function: Any, args: Any, kwargs: Any, is_guarded: bool = 
     for lender in dict.fromkeys(weight.lender for weight in weights):
         call = partial(lender.run_function, [weight for weight in weights if weight.lender is lender], call)
     return (
-        read_only_result(function, call()) if is_guarded and not all(each.is_resident for each in weights) else call()
+        read_only_result(function, call()) if is_guarded and not all(each.is_permanent for each in weights) else call()
     )

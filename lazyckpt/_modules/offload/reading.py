@@ -42,7 +42,7 @@ def keep(weights: Sequence[Weight], results: list[torch.Tensor]) -> None:
     with torch.inference_mode(False):
         for weight, values in zip(weights, results):
             weight.values = with_class_of(weight.template, values)
-            if not weight.is_resident:
+            if not weight.is_permanent:
                 _passing[values.untyped_storage()] = weight
 
 
@@ -78,7 +78,7 @@ def check_unchanged(weights: Iterable[Weight]) -> None:
 def may_be_mapped(weight: Weight) -> bool:
     """The writer of safetensors renames. `torch.save` cuts the file short, which kills the reader of a map."""
     record = weight.view.record
-    if weight.is_resident or weight.is_rows or weight.device != _CPU or record.blob is None:
+    if weight.is_permanent or weight.is_rows or weight.device != _CPU or record.blob is None:
         return False
     is_cast = parse_dtype(weight.template.dtype).name != record.dtype.name
     return record.blob.source.name.endswith(".safetensors") and not is_cast

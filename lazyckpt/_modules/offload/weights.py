@@ -30,6 +30,8 @@ class Weight:
     lender: "Lender" = field(init=False, repr=False)
     #: Whether it is kept once it has been read.
     is_resident: bool = False
+    #: Whether it is resident for good, and so an ordinary tensor that may be changed. In a shared budget few are.
+    is_permanent: bool = False
     #: Whether it would require gradients if it were not offloaded.
     was_trainable: bool = False
     #: Whether it is the rows that one function asked for. They are its result, and so are outside the budget.
