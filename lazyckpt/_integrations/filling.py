@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module, Parameter
 
-from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._frameworks.registry import get_framework
+from lazyckpt._modules.offload.hooks import offload
+from lazyckpt._modules.offload.sharing import SharedBudget
 from lazyckpt._modules.unread import Unread
 from lazyckpt._tensor import materialize
 from lazyckpt._tensor.tensor import view_of
@@ -62,7 +63,7 @@ def read_all(model: Module, progress: bool, copy: bool = True) -> None:
     _read(list(_holders(model)), progress, copy)
 
 
-def offload_all(model: Module, max_memory: int | str, device: Any) -> None:
+def offload_all(model: Module, max_memory: int | SharedBudget, device: Any) -> None:
     """Read the buffers, and leave the parameters in the checkpoint until their modules run."""
     holders = list(_holders(model))
     lazy = {id(each.tensor) for each in holders if isinstance(each.tensor, Parameter) and not each.tensor.is_read}
@@ -76,5 +77,5 @@ def offload_all(model: Module, max_memory: int | str, device: Any) -> None:
             f"so their {sum(resident.values()):,} bytes stay in memory, beyond the budget",
             stacklevel=4,
         )
-    weights = Checkpoint({holder.name: holder.tensor.lazy for holder in offloaded})
-    weights.offload(model, max_memory=max_memory, device=device, strict=False)
+    weights = {holder.name: holder.tensor.lazy for holder in offloaded}
+    offload(weights, None, lambda: weights, model, max_memory, strict=False, device=device, dtype=None)

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import lazyckpt
+from lazyckpt._modules.offload.hooks import offload
 from lazyckpt._modules.offload.sharing import SharedBudget
 from lazyckpt._tensor import materialize
 
@@ -410,7 +411,7 @@ def test_modules_that_share_a_budget_take_turns_in_it(tmp_path, reads, layers, a
     real, ours = ([Coder(), stack(12), stack(2)] for _ in range(2))
     for number, (source, module) in enumerate(zip(real, ours)):
         torch.save(source.state_dict(), tmp_path / f"{number}.pt")
-        lazyckpt.open(tmp_path / f"{number}.pt").offload(module, max_memory=budget)
+        offload(lazyckpt.open(tmp_path / f"{number}.pt"), None, dict, module, budget, True, None, None)
 
     def run(coder, large, small):
         return small(large(coder.decode(x)))

@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from lazyckpt._base.errors import CheckpointError, blame
-from lazyckpt._base.sizes import parse_size
 from lazyckpt._checkpoint.checkpoint import Checkpoint
 from lazyckpt._integrations import filling
 from lazyckpt._integrations.source import ModelSource, with_config
@@ -19,6 +18,7 @@ from lazyckpt._integrations.transformers import configs, strict
 from lazyckpt._integrations.transformers.stored import LazySlice, ReadOnDemand
 from lazyckpt._model.config import quantization_of
 from lazyckpt._model.names import ADAPTER_CONFIG, CODE_FOLDER, MODEL_FILES
+from lazyckpt._modules.offload.sharing import SharedBudget, parse_budget
 from lazyckpt._modules.state import is_dense_in_torch, stand_in
 from lazyckpt._storage.urls import share_options
 from lazyckpt._tensor.tensor import LazyTensor, record_of
@@ -30,7 +30,7 @@ _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # val
 class Loading(NamedTuple):
     """The options of `from_pretrained` that are lazyckpt's own."""
 
-    offload: int | str | None
+    offload: int | str | SharedBudget | None
     dequantize: bool
     lora: Any
     strict: bool
@@ -47,7 +47,7 @@ def load_model(
     if options.pop("state_dict", None) is not None:
         raise TypeError("state_dict= is not supported; pass lazyckpt.open(source).replace(state_dict) as the source")
     gives_report = options.pop("output_loading_info", False)
-    budget = None if loading.offload is None else parse_size(loading.offload)
+    budget = None if loading.offload is None else parse_budget(loading.offload)
     variant, use_safetensors = options.pop("variant", None), options.pop("use_safetensors", None)
     progress, is_trusted, given = (
         options.pop("progress", False),

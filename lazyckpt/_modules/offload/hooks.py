@@ -18,7 +18,7 @@ from lazyckpt._modules.matching import Write, tie
 from lazyckpt._modules.offload.lending import Lender, held_in
 from lazyckpt._modules.offload.placeholder import Placeholder
 from lazyckpt._modules.offload.readonly import uncompiled
-from lazyckpt._modules.offload.sharing import SharedBudget, parse_budget
+from lazyckpt._modules.offload.sharing import SharedBudget
 from lazyckpt._modules.offload.weights import Weight
 from lazyckpt._modules.writing import ModuleFiller, put, slots, with_class_of
 from lazyckpt._tensor.tensor import LazyTensor, record_of, view_of
@@ -29,7 +29,7 @@ def offload(
     saved_tree: Any,
     lazy_tree: Callable[[], Any],
     module: Any,
-    max_memory: int | str | SharedBudget,
+    budget: int | SharedBudget,
     strict: bool,
     device: Any,
     dtype: Any,
@@ -38,7 +38,6 @@ def offload(
         raise TypeError(f"offload takes a torch.nn.Module, not a {type(module).__name__}")
     if any(isinstance(vars(each).get("forward"), _Forward) for each in module.modules()):
         raise ValueError(f"this {type(module).__name__} is offloaded already, in whole or in part; call remove() first")
-    budget = parse_budget(max_memory)
     nbytes = budget.nbytes if isinstance(budget, SharedBudget) else budget
     filler, offloaded = ModuleFiller(module, device, dtype), Offloaded(module)
 

@@ -83,7 +83,7 @@ class WeightWindow:
 
     def _note(self, weight: Weight) -> None:
         """Learn the order, and give up what was expected before this step or instead of it."""
-        is_there = weight in self._lingering or (weight.is_resident and weight.values is not None)
+        is_there = weight in self._lingering or (weight.is_permanent and weight.values is not None)
         if is_there or self._usage.is_expected(weight) is False:
             return
         step = weight, self._uses[weight]
