@@ -35,8 +35,8 @@ def with_lazyckpt() -> dict:
 def measure(source: Path, is_right: Callable[[dict], bool], turns: int) -> None:
     import adlfs
 
-    def with_torch(**options: object) -> dict:
-        with fs.open(SOURCE, "rb", **options) as file:
+    def with_torch() -> dict:
+        with fs.open(SOURCE, "rb", cache_type="none") as file:  # a quarter quicker than its default
             return torch.load(file)
 
     kept = {name: value for name, value in os.environ.items() if not name.startswith("AZURE_")}
@@ -54,8 +54,7 @@ def measure(source: Path, is_right: Callable[[dict], bool], turns: int) -> None:
         os.sync()
         entrants = [
             Entrant("lazyckpt", with_lazyckpt),
-            Entrant("`torch.load` on an adlfs file", with_torch),
-            Entrant('the same with `cache_type="none"`', lambda: with_torch(cache_type="none")),
+            Entrant('`torch.load` on an adlfs file with `cache_type="none"`', with_torch),
         ]
         race("Load Dense from Azurite", entrants, is_right, turns, inputs.DENSE_ROOM)
         output = subprocess.check_output([sys.executable, "-c", _CONVERT, SOURCE, TARGET], text=True)

@@ -1,7 +1,6 @@
 """Opening and loading Dense as HDF5, and as ONNX with external data, into arrays that have memory of their own."""
 
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import onnx
+from zlib_ng.zlib_ng import crc32
 
 import lazyckpt
 from benchmarks import inputs
@@ -44,7 +44,7 @@ def written(count: int) -> Path:
 
 
 def digest(arrays: Arrays) -> dict[str, tuple[object, ...]]:
-    return {name: (array.shape, array.dtype, zlib.crc32(array)) for name, array in arrays.items()}
+    return {name: (array.shape, array.dtype, crc32(array)) for name, array in arrays.items()}
 
 
 def with_lazyckpt(path: str) -> Arrays:

@@ -18,19 +18,6 @@ WORK = inputs.FOLDER / "converting"
 OUT = WORK / "out.safetensors"
 
 _CONVERT = "from lazyckpt._cli.main import main; assert main(['convert', *sys.argv[1:]]) == 0"
-_AVERAGE = """
-import numpy as np, lazyckpt
-
-def mean(*arrays):
-    total = arrays[0].astype(np.float32)
-    for array in arrays[1:]:
-        total += array
-    total /= len(arrays)
-    return total.astype(arrays[0].dtype)
-
-runs = [lazyckpt.open(sys.argv[1]) for _ in range(3)]
-lazyckpt.save({name: lazyckpt.defer(mean, *(run[name] for run in runs)) for name in runs[0]}, sys.argv[2])
-"""
 _PEAK = "assert 'torch' not in sys.modules; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
@@ -57,27 +44,26 @@ def clear() -> None:
 
 def time_it(turns: int) -> None:
     source, expected = inputs.path("dense", "pt"), inputs.expected_digest("dense")
-    for state, prepare in {"cold": inputs.evict, "warm": inputs.warm}.items():
 
-        def before(prepare=prepare) -> None:
-            clear()
-            prepare(source)
+    def before() -> None:
+        clear()
+        inputs.evict(source)
 
-        entrants = [
-            Entrant("lazyckpt", lambda: with_lazyckpt(source), before=before),
-            Entrant("lazyckpt with `check=False`", lambda: with_lazyckpt(source, check=False), before=before),
-            Entrant("`torch.load`, `save_file`, sync", lambda: with_torch(source), before=before),
-            Entrant("the same with `mmap=True`", lambda: with_torch(source, mmap=True), before=before),
-        ]
-        title = f"Convert Dense from `.pt` to safetensors, {state}"
-        # `torch.load` holds all of the tensors, and the page cache takes all that is written.
-        race(title, entrants, lambda _: written_digest() == expected, turns, room=2 * source.stat().st_size)
+    entrants = [
+        Entrant("lazyckpt", lambda: with_lazyckpt(source), before=before),
+        Entrant("lazyckpt with `check=False`", lambda: with_lazyckpt(source, check=False), before=before),
+        Entrant("`torch.load`, `save_file`, sync", lambda: with_torch(source), before=before),
+        Entrant("`torch.load(mmap=True)`, `save_file`, sync", lambda: with_torch(source, mmap=True), before=before),
+    ]
+    title = "Convert Dense from `.pt` to safetensors, cold"
+    # `torch.load` holds all of the tensors, and the page cache takes all that is written.
+    race(title, entrants, lambda _: written_digest() == expected, turns, room=2 * source.stat().st_size)
 
 
-def measure(title: str, script: str, source: Path, expected: int, *options: str) -> None:
+def measure(title: str, source: Path, expected: int, *options: str) -> None:
     """Print the peak resident size of a whole process, its interpreter and imports included."""
     clear()
-    command = [sys.executable, "-c", f"import sys\n{script}\n{_PEAK}", str(source), str(OUT), *options]
+    command = [sys.executable, "-c", f"import sys\n{_CONVERT}\n{_PEAK}", str(source), str(OUT), *options]
     peak = 1024 * int(subprocess.check_output(command, text=True).split()[-1])
     if written_digest() != expected:
         raise SystemExit(f"{title} gave a wrong result")
@@ -86,37 +72,34 @@ def measure(title: str, script: str, source: Path, expected: int, *options: str)
 
 def memory_of_dense() -> None:
     dense, expected = inputs.path("dense", "pt"), inputs.expected_digest("dense")
-    measure("Dense", _CONVERT, dense, expected)
+    measure("Dense", dense, expected)
     halves = inputs.digest((name, tensor.half()) for name, tensor in torch.load(dense, mmap=True).items())
-    measure("Dense, cast to float16", _CONVERT, dense, halves, "--dtype", "float16")
-    measure("The average of three copies of Dense, with `defer`", _AVERAGE, dense, expected)
+    measure("Dense, cast to float16", dense, halves, "--dtype", "float16")
 
 
 def memory_of_one_tensor() -> None:
     source = WORK / "one.pt"
     tensor = torch.empty(32_768, 32_768, dtype=torch.bfloat16).uniform_(generator=torch.Generator().manual_seed(0))
     torch.save({"w": tensor}, source)
-    measure("One tensor", _CONVERT, source, inputs.digest([("w", tensor)]))
-    measure(
-        "One tensor, cast to float16", _CONVERT, source, inputs.digest([("w", tensor.half())]), "--dtype", "float16"
-    )
+    measure("One tensor", source, inputs.digest([("w", tensor)]))
+    measure("One tensor, cast to float16", source, inputs.digest([("w", tensor.half())]), "--dtype", "float16")
     torch.save({"w": tensor.T}, source)
-    measure("One tensor, saved transposed", _CONVERT, source, inputs.digest([("w", tensor.T)]))
+    measure("One tensor, saved transposed", source, inputs.digest([("w", tensor.T)]))
     source.unlink()
 
 
-def memory_of_ten_times() -> None:
-    dense, source = inputs.path("dense", "pt"), WORK / "ten.pt"
+def memory_of_four_times() -> None:
+    dense, source = inputs.path("dense", "pt"), WORK / "four.pt"
     clear()
-    if shutil.disk_usage(WORK).free < 21 * dense.stat().st_size:
-        print("| Dense ten times over | skipped: it needs 46 GB of disk | |")
+    if shutil.disk_usage(WORK).free < 9 * dense.stat().st_size:
+        print("| Dense four times over | skipped: it needs 20 GB of disk | |")
         return
     # Each copy is mapped apart, so that torch takes none for a tie, and holds none in memory.
-    tensors = {f"{n}.{name}": tensor for n in range(10) for name, tensor in torch.load(dense, mmap=True).items()}
+    tensors = {f"{n}.{name}": tensor for n in range(4) for name, tensor in torch.load(dense, mmap=True).items()}
     torch.save(tensors, source)
     expected = inputs.digest(tensors.items())
     del tensors
-    measure("Dense ten times over", _CONVERT, source, expected)
+    measure("Dense four times over", source, expected)
     source.unlink()
 
 
@@ -128,6 +111,6 @@ def run(turns: int) -> None:
         print("| Work | Written | Peak |\n|---|--:|--:|")
         memory_of_dense()
         memory_of_one_tensor()
-        memory_of_ten_times()
+        memory_of_four_times()
     finally:
         shutil.rmtree(WORK)

@@ -2,11 +2,11 @@
 
 import os
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 FOLDER = Path(os.environ.get("LAZYCKPT_BENCH_DIR", Path(tempfile.gettempdir()) / "lazyckpt-benchmarks"))
 DENSE_ROOM = 3 << 30  # ample memory for Dense
@@ -68,8 +68,8 @@ def digest(tensors: Iterable[tuple[str, torch.Tensor]]) -> int:
     """Covers names, shapes, types and every byte, in any order."""
     total = 0
     for name, tensor in tensors:
-        about = zlib.crc32(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
-        total += zlib.crc32(tensor.detach().cpu().contiguous().view(torch.uint8).numpy(), about)
+        about = crc32(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
+        total += crc32(tensor.detach().cpu().contiguous().view(torch.uint8).numpy(), about)
     return total
 
 

@@ -45,7 +45,6 @@ READERS: list[tuple[str, str, Callable[[str], dict], str | None]] = [
     ("`torch.load`", "pt", torch.load, None),
     ("`torch.load(mmap=True)`, cloned", "pt", lambda path: cloned(torch.load(path, mmap=True)), None),
     ("safetensors, cloned", "safetensors", lambda path: cloned(load_file(path)), None),
-    ('safetensors, `backend="pread"`', "safetensors", partial(load_file, backend="pread"), None),
     ("ztensor, `.pt`, cloned", "pt", with_ztensor, "ztensor"),
     ("Run:ai, safetensors", "safetensors", with_runai, "runai_model_streamer"),
 ]

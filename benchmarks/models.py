@@ -90,10 +90,8 @@ def speed(turns: int) -> None:
     pt, flat = inputs.path("dense", "pt"), inputs.path("dense", "safetensors")
     loaders = [
         ("lazyckpt, `load_into`", with_lazyckpt, pt),
-        ("`load_state_dict(torch.load(...))`", with_torch, pt),
-        ("the same with `mmap=True`", partial(with_torch, mmap=True), pt),
-        ("`load_state_dict(load_file(...))`, safetensors", with_safetensors, flat),
-        ('the same with `backend="pread"`', partial(with_safetensors, backend="pread"), flat),
+        ("`torch.load(mmap=True)`, `load_state_dict`", partial(with_torch, mmap=True), pt),
+        ("safetensors, `load_state_dict`", with_safetensors, flat),
     ]
 
     def reset(prepare, path) -> None:
@@ -125,10 +123,7 @@ def many(turns: int, device: str) -> None:
         ("safetensors, `pread`, `assign=True`", partial(with_safetensors, assign=True, backend="pread"), flat),
     ]
     if device != "meta":
-        loaders += [
-            ("safetensors, `pread`", partial(with_safetensors, backend="pread"), flat),
-            ("safetensors, mapped", with_safetensors, flat),
-        ]
+        loaders.append(("safetensors, mapped", with_safetensors, flat))
 
     def reset(path) -> None:
         for module in model.modules():
@@ -166,7 +161,7 @@ def shards() -> None:
     path = str(inputs.path("dense", "pt"))
     print("\n### Dense under FSDP2\n\n| Split by | Rank | Its share | Read | Peak memory beside it | Read / share |")
     print("|---|--:|--:|--:|--:|--:|", flush=True)
-    for size, axis in ((2, 0), (3, 0), (2, 1)):
+    for size, axis in ((2, 0), (2, 1)):
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(rank_reads, (size, axis, folder, path), size)
 

@@ -41,7 +41,6 @@ def checkpoint(layers: int) -> tuple[Path, int]:
 
 
 def run(turns: int, layers: int = 22) -> None:
-    turns = min(turns, 1)  # a turn takes over half a minute
     folder, expected = checkpoint(layers)
     peaks: dict[str, int] = {}
 
