@@ -36,6 +36,7 @@ class Tuning:
     bookmark_spacing = 16 * MIB
     max_bookmarks = 256  # each takes about 40 KiB
     max_paused_decoders = 64  # each holds its codec's window
+    patch_step = 512 * KIB  # patched by one delta after another, within the processor's cache; a multiple of 16
 
     # Opening and showing
     min_pickle_for_shortcut = 32 * KIB  # a shorter pickle is read in the time that the pattern takes to compile

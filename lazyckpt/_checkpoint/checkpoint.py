@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
@@ -9,10 +10,12 @@ import msgspec
 
 from lazyckpt._base.errors import CheckpointError, blame
 from lazyckpt._base.sizes import parse_size
+from lazyckpt._base.threads import run_parallel
 from lazyckpt._base.warnings import warn
 from lazyckpt._checkpoint.patterns import Pattern, UnknownName, matching
 from lazyckpt._checkpoint.table import Lineage, Provenance, TensorTable
 from lazyckpt._distributed import joining
+from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.opening import open_source
 from lazyckpt._frameworks.registry import get_framework, torch_module
 from lazyckpt._index.records import Index, Record
@@ -24,6 +27,7 @@ from lazyckpt._tensor import materialize
 from lazyckpt._tensor.given import as_lazy
 from lazyckpt._tensor.tensor import LazyTensor, view_of
 from lazyckpt._tree.copying import Rebuilder
+from lazyckpt._weights.deltas.versions import version_of_folder
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -45,6 +49,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     format: str | None
     #: The format's own metadata.
     metadata: dict[str, Any]
+    _version: int | None = None  # to which deltas have brought it
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self.format = None
@@ -219,12 +224,37 @@ class Checkpoint(Mapping[str, LazyTensor]):
         table = self._table
         open_state = table.provenance.open_state or OpenState()
         if not isinstance(adapter, Mapping):  # its files share this checkpoint's options, and close with it
-            target, index = open_source(adapter, open_state, table.provenance.limits)
-            adapter = from_index(index, Provenance(target.name, location=location_in(target, index)))
+            adapter = self._open_beside(adapter, open_state)
         elif not isinstance(adapter, Checkpoint):
             adapter = Checkpoint(adapter)
         with blame(adapter._table.provenance.name):
             return transformed(self, merged(model_of(self), model_of(adapter), scale, config, open_state))
+
+    def apply_delta(self, *deltas: Any, base_version: int | None = None) -> Self:
+        """The checkpoint after these deltas, in order: slime's folders, or vLLM's sparse patches.
+
+        Each is a `Checkpoint`, or anything that `open` takes. Their version numbers are checked now, and a tensor's
+        checksums whenever all of it is read. `base_version` says which version this checkpoint is.
+        """
+        from lazyckpt._weights.deltas.chain import OpenedDelta, with_deltas
+
+        open_state = self._table.provenance.open_state or OpenState()
+
+        def opened(delta: Any) -> OpenedDelta:
+            if isinstance(delta, list | tuple):
+                raise TypeError("each delta is an argument of its own; write apply_delta(*deltas)")
+            delta = delta if isinstance(delta, Checkpoint) else self._open_beside(delta, open_state)
+            return OpenedDelta(delta._table.provenance.name, delta._table.records(), delta.metadata)
+
+        version = version_of(self) if base_version is None else operator.index(base_version)
+        records, version = with_deltas(self._table.records(), version, run_parallel(opened, deltas, CONCURRENT_FILES))
+        view = transformed(self, Changes(records))
+        view._version = version
+        return view
+
+    def _open_beside(self, source: Any, open_state: OpenState) -> "Checkpoint":
+        target, index = open_source(source, open_state, self._table.provenance.limits)
+        return from_index(index, Provenance(target.name, location=location_in(target, index)))
 
     @overload
     def load(
@@ -401,6 +431,11 @@ def with_table(checkpoint: C, table: TensorTable) -> C:
     view = copy.copy(checkpoint)
     view._table, view._tree, view.metadata = table, msgspec.UNSET, dict(checkpoint.metadata)
     return view
+
+
+def version_of(checkpoint: Checkpoint) -> int | None:
+    """A checkpoint's version in a chain of deltas, if those applied to it or the name of its folder tell."""
+    return version_of_folder(checkpoint._table.provenance.name) if checkpoint._version is None else checkpoint._version
 
 
 def model_of(checkpoint: Checkpoint) -> Model:

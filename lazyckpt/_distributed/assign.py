@@ -33,7 +33,8 @@ class RecordLayout(NamedTuple):
         axes = tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, -strides[axis])))
         max_elements = tuning.group_piece // record.dtype.itemsize
         if encoding:
-            max_elements = max(1, encoding.batch_size(max_elements) if encoding.divisible else math.prod(shape))
+            is_divided = encoding.divisible and not record.ordered_encodings()
+            max_elements = max(1, encoding.batch_size(max_elements) if is_divided else math.prod(shape))
         is_small = record.blob is not None and record.nbytes <= 2 * record.blob.source.costs.gap
         return cls(place, record.dtype.itemsize, axes, max_elements, is_small)
 

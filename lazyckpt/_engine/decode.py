@@ -18,8 +18,10 @@ from lazyckpt._engine.chunks import GridRead
 from lazyckpt._engine.copies import Advance, Copy, store
 from lazyckpt._engine.jobs import PoolJob, run_in_order, run_jobs
 from lazyckpt._engine.memory import empty
+from lazyckpt._engine.patching import Patching, is_patched_in_place
 from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.encodings.grid import Grid
+from lazyckpt._index.encodings.patched import Patched
 from lazyckpt._index.records import Box, Record
 from lazyckpt._index.view import View, blocks
 
@@ -48,6 +50,7 @@ class Decoding:
         self._is_done = False
         of_grid: dict[Grid, list[Copy]] = defaultdict(list)
         computed: list[Copy] = []  # of formulas
+        patched: list[Copy] = []
         self._jobs: list[PoolJob] = []
         advised = system.cores()
         for copy in copies:
@@ -56,7 +59,9 @@ class Decoding:
             advised = max([advised, *(each.workers for each in costs)])
             if isinstance(encoding, Grid):
                 of_grid[encoding].append(copy)
-            elif any(each.sequential for each in costs):
+            elif isinstance(encoding, Patched):
+                patched += [copy] if is_patched_in_place(copy) else _split(copy)
+            elif any(each.sequential for each in costs) or copy.view.record.ordered_encodings():
                 self._jobs.append(partial(run_in_order, [partial(self._decode, each) for each in _split(copy)]))
             elif isinstance(encoding, Formula):
                 computed += _split(copy)
@@ -69,6 +74,9 @@ class Decoding:
             self._jobs.append(partial(self._fetch_together, batch))
         largest = max((grid.chunk_nbytes for grid in of_grid), default=1)
         self._workers = min(workers or advised, max(2, _CHUNK_MEMORY // largest))
+        patching = Patching(patched, fill, advance)
+        self._width += len(patching)
+        self._jobs += patching.jobs(self._workers)
         #: The threads that a job may read with. More than one only if there are fewer jobs than threads.
         self._share = max(1, self._workers // max(1, len(self._jobs) + sum(read.width for read in self._grids)))
 

@@ -12,6 +12,7 @@ from lazyckpt._engine.copies import Convert, Copy
 from lazyckpt._engine.memory import empty
 from lazyckpt._index.casts import cast
 from lazyckpt._index.encodings.cast import Cast
+from lazyckpt._index.encodings.patched import Patched
 from lazyckpt._index.encodings.reshape import Reshaped, reshaped_strides
 from lazyckpt._index.encodings.tiles import Share, Tiled, part_of
 from lazyckpt._index.records import as_numpy_index, positions
@@ -64,6 +65,8 @@ class Expansion:
                     self._waiting.append((copy, encoding, number, share, encoding.at_hand(number, share[1])))
         elif isinstance(encoding, Reshaped):
             self._add_reshaped(_forward(self._ascending(copy)), encoding)
+        elif isinstance(encoding, Patched):
+            self.encoded.append(_forward(self._ascending(copy)))
         else:
             self.encoded.append(copy)
 

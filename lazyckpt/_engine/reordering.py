@@ -119,9 +119,8 @@ class Spill:
                 file.flush()
 
         is_sequential = any(source.costs.sequential for source in view.record.sources())
-        run_parallel(
-            add_slab, list(blocks(permuted(view, order).shape, max_elements)), 1 if is_sequential else _WORKERS
-        )
+        workers = 1 if is_sequential or view.record.ordered_encodings() else _WORKERS
+        run_parallel(add_slab, list(blocks(permuted(view, order).shape, max_elements)), workers)
         self._is_written = True
 
     @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from lazyckpt._formats import text
+from lazyckpt._formats import deltas, text
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.siblings import Siblings
 from lazyckpt._index.records import Deferred, Index, Pending, Record
@@ -24,8 +24,10 @@ def matches(probe: Probe) -> bool:
 def read_index(probe: Probe) -> Index:
     index = text.decode_json(probe.read(0, probe.source.size), _IndexFile, "checkpoint or shard index")
     siblings = Siblings(probe.source, probe.limits, probe.format)
-    shards = {file: siblings.find(file) for file in dict.fromkeys(index.weight_map.values())}
+    shards: dict[str, Deferred] = {file: siblings.find(file) for file in dict.fromkeys(index.weight_map.values())}
     siblings.pin()
+    if deltas.is_slime(index.metadata or {}):
+        shards = {file: deltas.DeltaShard(shard) for file, shard in shards.items()}
     records = {name: Pending(shards[file], name) for name, file in index.weight_map.items()}
     return Index("sharded", records, text.within_depth(index.metadata or {}, probe.limits))
 

@@ -126,6 +126,13 @@ class Record(msgspec.Struct, TensorLeaf, eq=False, gc=False):
     def has_values(self) -> bool:
         return self.encoding is None or self.encoding.has_values
 
+    def ordered_encodings(self) -> "set[Encoding]":
+        """Its own encoding and those below it, as far as they must be read in order."""
+        if (encoding := self.encoding) is None:
+            return set()
+        below = (part.ordered_encodings() for part in encoding.parts if part.encoding)
+        return ({encoding} if encoding.in_order else set()).union(*below)
+
     def check_readable(self, name: str | None = None) -> None:
         """Raise if there are no values to be had. `name` is for the message."""
         if self.encoding:
@@ -171,6 +178,10 @@ class Encoding(ABC):
     stored_as: str | None = None
     #: Whether a part of a box costs only its share, so that large reads may be cut up.
     divisible = True
+    #: Whether that is so only for parts that are read one after another, in C order.
+    in_order = False
+    #: Whether reading all of it compares it with a checksum.
+    checks_itself = False
     #: Whether the planner sees through it, so that its parts' reads join the plan of whatever is read with it.
     is_transparent = False
     #: False for a tensor that can only be listed. `is_meta` if that is because torch saved none.

@@ -25,6 +25,7 @@ from lazyckpt._engine.reordering import Spill, runs_across
 from lazyckpt._formats.writing import TensorStream, TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
+from lazyckpt._index.records import Encoding
 from lazyckpt._index.view import View, blocks
 from lazyckpt._save.tensor import GivenTensor
 from lazyckpt._save.unchanged import UnchangedRun, copied_last, unchanged_runs
@@ -201,6 +202,7 @@ class ReadAheadStream(TensorStream):
                 spill.close()
 
     def _cut(self, tensors: list[TensorToWrite], spills: list[Spill]) -> Iterator[_TensorChunk]:
+        begun: set[Encoding] = set()  # that are read in order, and of which there has been a chunk
         for tensor in tensors:
             if not tensor.nbytes:
                 continue
@@ -213,9 +215,11 @@ class ReadAheadStream(TensorStream):
                     spills.append(spill)
                     # Half, since one chunk is written while the next is read.
                     max_elements = max(1, tuning.max_transposed_in_memory // 2 // width)
+            ordered = set() if view is None else view.record.ordered_encodings()
             for block in blocks(tensor.shape, max_elements):
                 shape = tuple(len(range(length)[part]) for length, part in zip(tensor.shape, block))
-                yield _TensorChunk(tensor, block, shape, sequential, spill)
+                yield _TensorChunk(tensor, block, shape, sequential or not begun.isdisjoint(ordered), spill)
+                begun |= ordered
 
     def _read(self, batch: _ChunkBatch, buffer: np.ndarray) -> tuple[_ChunkBatch, np.ndarray]:
         with self._checker.watching() if self._checker else nullcontext():

@@ -26,7 +26,7 @@ class BufferSource(Source):
         super().__init__(name, len(self._data), open_state)
 
     @classmethod
-    def derived_from(cls, origin: Source, data: bytes | bytearray) -> "BufferSource":
+    def derived_from(cls, origin: Source, data: bytes | bytearray | memoryview) -> "BufferSource":
         """A source of bytes that were parsed or decompressed from `origin`. Reading them counts as no request."""
         source = cls(data, origin.open_state, origin.name)
         source.origin = origin

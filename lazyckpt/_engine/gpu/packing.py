@@ -94,9 +94,11 @@ def _parts(view: View, target: torch.Tensor, elements: int) -> Iterator[tuple[Vi
 def _queues(plans: list[BufferPlan]) -> list[Queue]:
     """Buffers that draw on one compressed stream stay together, since it can only be read forward."""
     queues: list[Queue] = []
-    before: set[Source] = set()
+    before: set[object] = set()
     for plan in plans:
-        streams = {source for view, *_ in plan.gathers for source in view.record.sources() if source.costs.sequential}
+        records = [view.record for view, *_ in plan.gathers]
+        streams: set[object] = {source for record in records for source in record.sources() if source.costs.sequential}
+        streams.update(*(record.ordered_encodings() for record in records))
         if streams & before:
             queues[-1].append(plan)
         else:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from lazyckpt._base.errors import FormatError, blame
+from lazyckpt._formats.deltas import as_changes
 from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.text import within_depth
 from lazyckpt._index.dtypes import BYTE, DTYPES, DType
@@ -102,7 +103,7 @@ def read_index(probe: Probe) -> Index:
     if end > data.size:
         raise cut_short(start + end, source.size)
     remarks = (f"{source.name}: {data.size - end:,} bytes follow the last tensor",) if end < data.size else ()
-    return Index("safetensors", records, within_depth(metadata, probe.limits), remarks=remarks)
+    return as_changes(Index("safetensors", records, within_depth(metadata, probe.limits), remarks=remarks))
 
 
 def _decode(header: bytes) -> tuple[dict[str, _TensorEntry | None], dict[str, Any]]:

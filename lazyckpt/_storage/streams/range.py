@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from lazyckpt._base.errors import IntegrityError, blame
+from lazyckpt._base.errors import IntegrityError, blame, require
 from lazyckpt._base.prefetch import batched
 from lazyckpt._base.sizes import MIB
 from lazyckpt._base.threads import Lock, check_cancelled, run_parallel
@@ -61,21 +61,29 @@ class SubRange(Derived):
         self._outer.read_into(self._within_outer(offset), buffers)
 
 
-class Crc32:
-    """zlib's CRC with hashlib's interface."""
+class _Sum32:
+    """One of zlib's checksums with hashlib's interface."""
 
-    def __init__(self) -> None:
-        self._value = 0
+    def __init__(self, function: Callable[..., int]) -> None:
+        self._function, self._value = function, function(b"")
 
     def update(self, data: Any) -> None:
-        self._value = zlib.crc32(data, self._value)
+        self._value = self._function(data, self._value)
 
     def hexdigest(self) -> str:
         return f"{self._value:08x}"
 
 
 def new_hash(algorithm: str) -> Any:
-    return Crc32() if algorithm == "crc32" else hashlib.new(algorithm)
+    if algorithm == "crc32":
+        return _Sum32(zlib.crc32)
+    if algorithm == "adler32":
+        from zlib_ng import zlib_ng  # whose Adler-32 is several times as fast as zlib's
+
+        return _Sum32(zlib_ng.adler32)
+    if algorithm == "xxh3-128":
+        return require("xxhash", "deltas").xxh3_128()
+    return require("blake3", "deltas").blake3() if algorithm == "blake3" else hashlib.new(algorithm)
 
 
 class Checked(SubRange):
