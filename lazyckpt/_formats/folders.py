@@ -1,6 +1,6 @@
 """Finding the checkpoint among a folder's files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from lazyckpt._base.errors import CheckpointError, FormatError
@@ -24,6 +24,10 @@ _DEEPEST_SEARCH = 2  # as in checkpoint-100/unet
 
 class NoCheckpoint(FormatError):
     """The folder itself holds no checkpoint, though its sub-folders may."""
+
+
+class SeveralCheckpoints(FormatError):
+    """The folder holds checkpoints, and nothing says which of them it opens as."""
 
 
 def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Source | ShardSet | Index:
@@ -71,7 +75,7 @@ def find_checkpoint(folder: Location, limits: Limits, format: str | None) -> Sou
     names = [name for name in filenames.standard_names(names) if isinstance(entries[name], ShardSet)][:1] or names
     if len(names) > 1:
         slices.refuse_ranks(names)
-        raise FormatError(
+        raise SeveralCheckpoints(
             f"the folder has several checkpoints and none under a standard name: {listed(names, _MAX_SHOWN)}; "
             "name one, or pass a list of them if they are shards"
         )
@@ -191,7 +195,7 @@ def models_within(folder: Location) -> list[str]:
         with suppress(OSError, CheckpointError):
             location = folder.child(path) if path else folder
             entries = location.scan()
-            if path and (any(map(filenames.looks_like_weights, entries)) or folder_format(location)):
+            if path and holds_model(location, entries):
                 return True, []
             names = sorted(name for name, is_folder in entries.items() if is_folder and not name.startswith("."))
             return False, [f"{path}/{name}" if path else name for name in names]
@@ -203,6 +207,11 @@ def models_within(folder: Location) -> list[str]:
         found += [path for path, (holds_one, _) in zip(paths, seen) if holds_one]
         paths = [path for _, within in seen for path in within][:_MAX_SEARCHED]
     return found
+
+
+def holds_model(folder: Location, names: Iterable[str]) -> bool:
+    """Whether a folder seems to hold a model, to judge by the names in it."""
+    return any(map(filenames.looks_like_weights, names)) or folder_format(folder) is not None
 
 
 def folder_format(folder: Location) -> str | None:

@@ -1,12 +1,18 @@
-"""Finding the names and subtrees below a prefix, in time that grows with what is found."""
+"""Finding the names and subtrees below a prefix, in time that grows with what is found; and guessing a prefix."""
 
+import re
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from lazyckpt._tree.names import unique
 from lazyckpt._tree.nodes import children
+
+_SEPARATOR = re.compile("[./]")
+_DEEPEST_GUESS = 5  # components of a prefix
+_GUESSES = 16  # prefixes of each side
 
 
 class SortedNames:
@@ -98,3 +104,21 @@ def merged(trees: Sequence[Any]) -> Any:
         for label, item in children(tree) or ():
             result[unique(label, result, clashes)] = item
     return result
+
+
+def matching_prefixes(first: Collection[str], second: Collection[str]) -> tuple[str, str] | None:
+    """For two sets with no name in common, a prefix of each below which most names agree. Either may be empty."""
+    if not first or not second or not set(first).isdisjoint(second):
+        return None
+    ours, theirs = _below_common_heads(first), _below_common_heads(second)
+    counts = {(a, b): len(ours[a] & theirs[b]) for a in ours for b in theirs}
+    a, b = max(counts, key=lambda pair: (counts[pair], -len(pair[0] + pair[1])))
+    is_most = 2 * counts[a, b] > min(len(ours[a]), len(theirs[b])) and 4 * counts[a, b] >= min(len(first), len(second))
+    return (a[:-1], b[:-1]) if is_most else None
+
+
+def _below_common_heads(names: Collection[str]) -> dict[str, set[str]]:
+    """The starts that the most names have, up to a separator, each with the rest of those names."""
+    heads = Counter(name[: end.end()] for name in names for end in islice(_SEPARATOR.finditer(name), _DEEPEST_GUESS))
+    common = ["", *(head for head, _ in heads.most_common(_GUESSES))]
+    return {head: {name[len(head) :] for name in names if name.startswith(head)} for head in common}
