@@ -15,7 +15,10 @@ from lazyckpt._formats import folders
 from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._formats.numbered import ShardSet
+from lazyckpt._formats.registry import FORMATS
 from lazyckpt._storage.location import Location
+from lazyckpt._storage.resolve import resolve
+from lazyckpt._storage.state import OpenState
 from lazyckpt._tree.names import DIGITS, natural_key
 
 #: The ways in which a name gives its step, the surest first.
@@ -43,18 +46,31 @@ class RunEntry:
     error: str | None = None
 
 
-def members_of(folder: Location, limits: Limits) -> Members:
+def open_run(source: str, open_state: OpenState, limits: Limits) -> tuple[Checkpoint | None, list[RunEntry]]:
+    """The checkpoint that a source opens as, and the run that it holds. It has at least one of them."""
+    target = resolve(source, open_state)
+    try:
+        checkpoint = open_target(target, limits)
+    except (folders.NoCheckpoint, folders.SeveralCheckpoints):
+        if not (isinstance(target, Location) and target.is_dir() and (members := _members(target, limits))):
+            raise
+        return None, _entries(members, limits)
+    return checkpoint, _entries(_steps_beside(checkpoint), limits)
+
+
+def _members(folder: Location, limits: Limits) -> Members:
     """The checkpoints among a folder's files, and those in its sub-folders."""
     with blame(folder.name):
         return {**folders.checkpoints(folder.listing() or {}, limits, None), **_sub_folders(folder, only_steps=False)}
 
 
-def steps_beside(checkpoint: Checkpoint) -> Members:
+def _steps_beside(checkpoint: Checkpoint) -> Members:
     """The sub-folders of earlier steps, where the folder that was opened has a run's final model at its top."""
     origin = table_of(checkpoint).files.origin
     if origin.location is None or not origin.is_folder or not (listing := origin.location.listing()):
         return {}
-    if all(_step_in(name) is None for name in listing) or folders.folder_format(origin.location):
+    is_own_structure = checkpoint.format != "pipeline" and FORMATS[checkpoint.format or ""].is_folder
+    if is_own_structure or all(_step_in(name) is None for name in listing):
         return {}
     return _sub_folders(origin.location, only_steps=True)
 
@@ -74,7 +90,7 @@ def _sub_folders(folder: Location, only_steps: bool) -> Members:
     return {path: folder.child(path) for paths in run_parallel(paths_in, names, CONCURRENT_FILES) for path in paths}
 
 
-def entries_of(members: Members, limits: Limits) -> list[RunEntry]:
+def _entries(members: Members, limits: Limits) -> list[RunEntry]:
     """Read each one's index. The result is in the order of their numbers."""
 
     def entry(name: str) -> RunEntry:
@@ -96,7 +112,7 @@ def latest(folder: Location, count: int, limits: Limits) -> list[Location | Shar
     if not folder.is_dir():
         folder.open()  # which raises if nothing is there
         raise ValueError(f"{folder.name} is a file, and not a folder of checkpoints")
-    members = members_of(folder, limits)
+    members = _members(folder, limits)
     names = [name for name in members if DIGITS.search(name) and not WeightsName.parse(name).is_standard]
     if len(names) < count:
         found = f": {listed(sorted(names, key=natural_key))}" if names else ""

@@ -8,12 +8,15 @@ from typing import Any
 
 from lazyckpt._base.errors import LimitError
 from lazyckpt._checkpoint.patterns import Pattern, UnknownName, matching
+from lazyckpt._checks.depth import change_by_depth, depth_rows
 from lazyckpt._checks.inputs import as_checkpoint
-from lazyckpt._checks.values import ValueChange, changed_values, values_by_path
+from lazyckpt._checks.values import ValueChange, changed_values, old_and_new, values_by_path
 from lazyckpt._engine.comparison import Comparison
 from lazyckpt._engine.scan import scan
 from lazyckpt._index.records import Shape
 from lazyckpt._tensor.tensor import view_of
+from lazyckpt._tree.names import natural_key
+from lazyckpt._tree.prefixes import matching_prefixes
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Change:
     rel_l2: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Difference:
     """True if the two differ."""
 
@@ -38,12 +41,56 @@ class Difference:
     #: What differs beside tensors, by path.
     values: dict[str, ValueChange] = field(default_factory=dict)
     #: Whether `values` count toward its truth.
-    counts_values: bool = field(default=False, repr=False)
+    counts_values: bool = False
     #: How many tensors agree.
-    same: int = field(default=0, repr=False, compare=False)
+    same: int = field(default=0, compare=False)
+    #: For each numbered layer, such as `model.layers.3`, the `rel_l2` of all its tensors together.
+    by_depth: dict[str, float | None] = field(default_factory=dict, compare=False)
+    #: Where no name matches, a prefix for each side under which most would. One of them may be empty.
+    prefixes: tuple[str, str] | None = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed or (self.counts_values and self.values))
+
+    def __repr__(self) -> str:
+        return f"<Difference: {_with_advice(self)}>"
+
+    def _repr_html_(self) -> str:
+        from lazyckpt._display.notebook import render_changes
+
+        sizes = {"Largest changes": [(name, self.changed[name].rel_l2) for name in largest_changes(self)]}
+        sizes["By depth"] = list(depth_rows(self.by_depth))
+        others = {
+            "Changed in shape or type": {
+                name: f"{each.dtypes[0]} {each.shapes[0]} -> {each.dtypes[1]} {each.shapes[1]}"
+                for name, each in self.changed.items()
+                if not each.rel_l2 or len(set(each.dtypes)) > 1
+            },
+            "Removed": dict.fromkeys(self.removed, ""),
+            "Added": dict.fromkeys(self.added, ""),
+            "Plain values": {path: old_and_new(each) for path, each in self.values.items()},
+        }
+        return render_changes(_with_advice(self), sizes, others)
+
+
+def summary_of(found: Difference) -> str:
+    counts = (
+        f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {found.same} the same"
+    )
+    return counts + (f"; plain values that differ: {len(found.values):,}" if found.values else "")
+
+
+def _with_advice(found: Difference) -> str:
+    if found.prefixes is None:
+        return summary_of(found)
+    a, b = (f"{side}.under({prefix!r})" if prefix else side for side, prefix in zip("ab", found.prefixes))
+    return f"{summary_of(found)}; no name matches, so try diff({a}, {b})"
+
+
+def largest_changes(found: Difference) -> list[str]:
+    """The names of the tensors whose values have changed, by falling `rel_l2`."""
+    sizes = {name: change.rel_l2 for name, change in found.changed.items() if change.rel_l2}
+    return sorted(sizes, key=lambda name: (-sizes[name], natural_key(name)))
 
 
 def diff(
@@ -94,6 +141,8 @@ def diff(
         changed_values(old, new),
         values,
         len(pairs) - len(changed),
+        change_by_depth(pairs),
+        matching_prefixes(*checkpoints),
     )
 
 

@@ -27,6 +27,10 @@ class ValueChange:
     new: str | None
 
 
+def old_and_new(change: ValueChange) -> str:
+    return f"{change.old or '(absent)'} -> {change.new or '(absent)'}"
+
+
 def changed_values(first: dict[str, Any], second: dict[str, Any]) -> dict[str, ValueChange]:
     """The differences between two results of `values_by_path`."""
     changed = {}

@@ -1,5 +1,6 @@
 """`lazyckpt.verify`."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,12 +12,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from lazyckpt._base.errors import CheckpointError, FormatError, IntegrityError, blame
-from lazyckpt._base.limits import enforce
+from lazyckpt._base.limits import Limits, enforce
 from lazyckpt._base.threads import run_parallel
 from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
-from lazyckpt._checkpoint.open import open
+from lazyckpt._checkpoint.open import open, open_target
 from lazyckpt._checkpoint.table import Provenance
 from lazyckpt._checks.inputs import as_checkpoint
+from lazyckpt._checks.training_state import training_state
 from lazyckpt._engine.checksums import WatchedFile, mismatch
 from lazyckpt._engine.memory import as_bytes
 from lazyckpt._engine.scan import DAMAGE, Job, numbers, scan
@@ -51,6 +53,8 @@ class Verification:
     unchecked: int = 0
     #: How many chunks are absent and read as the fill value. The format cannot tell lost ones from unwritten ones.
     absent_chunks: int = 0
+    #: The paths within a folder of the training state that was checked too. Its tensors' names start with these.
+    training_state: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -86,8 +90,44 @@ def verify(obj: Any, *, manifest: Any = None, finite: bool = False, progress: bo
 
     `obj` may also be a path, or any structure of tensors, those in memory too. `manifest` is the path or
     bytes of a YAML file of digests, as `save(manifest=True)` writes. `finite` also looks for NaN and infinity.
+    A folder's training state, such as `optimizer.pt`, is checked along with its weights.
     """
-    checkpoint, result = as_checkpoint(obj), Verification()
+    checkpoint = as_checkpoint(obj)
+    result, table = _verify_one(checkpoint, manifest, finite, progress), table_of(checkpoint)
+    origin = table.files.origin
+    if table.is_whole and origin.location is not None and origin.is_folder:
+        for path, location in training_state(origin.location):
+            _add_state(result, path, _verify_state(location, table.provenance.limits, finite, progress))
+    return result
+
+
+def _verify_state(location: Location, limits: Limits, finite: bool, progress: bool) -> Verification:
+    try:
+        if not location.basename.endswith(".json"):
+            return _verify_one(open_target(location, limits), None, finite, progress)
+        file = location.open()
+        with blame(file.name):
+            enforce(limits, "max_index_bytes", file.size, "the size of the trainer's state")
+        try:
+            json.loads(bytes(file.read(0, file.size)))  # it may have a loss of NaN, which only this parser takes
+        except (ValueError, RecursionError) as error:
+            return Verification(problems=[f"{file.name}: it is not valid JSON: {error}"])
+    except DAMAGE as error:
+        return Verification(problems=[str(error)])
+    return Verification()
+
+
+def _add_state(result: Verification, path: str, state: Verification) -> None:
+    result.training_state.append(path)
+    result.damaged.update({f"{path}: {name}": cause for name, cause in state.damaged.items()})
+    result.problems += state.problems
+    result.checked += state.checked
+    result.unchecked += state.unchecked
+    result.absent_chunks += state.absent_chunks
+
+
+def _verify_one(checkpoint: Checkpoint, manifest: Any, finite: bool, progress: bool) -> Verification:
+    result = Verification()
     views = _views(checkpoint, result)
     digests: dict[Any, _Digest] = {}
 

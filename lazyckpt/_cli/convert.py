@@ -21,13 +21,21 @@ from lazyckpt._cli.options import SOURCE_HELP, add_repeated, key_and_value, nest
 from lazyckpt._cli.output import print_json, print_lines
 from lazyckpt._tree.printing import plural, printable
 
+DEST_HELP = "a file, whose extension gives the format, or a folder"
+
 _MAX_SHOWN = 10  # lines of each kind on stderr
 _MAX_UNGROUPED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
-    parser.add_argument("dest", metavar="DEST", help="a file, whose extension gives the format, or a folder")
+    parser.add_argument("dest", metavar="DEST", help=DEST_HELP)
+    add_choice_options(parser)
+    parser.add_argument("--lora", metavar="ADAPTER", help="merge in a LoRA adapter, given by its path or URL")
+    add_output_options(parser)
+
+
+def add_choice_options(parser: argparse.ArgumentParser) -> None:
     add_repeated(parser, "--config", "KEY=VALUE", "change a field of config.json first; VALUE is JSON or text", _field)
     parser.add_argument("--under", metavar="PREFIX", default="", help="take what lies under this prefix, and strip it")
     add_repeated(parser, "--drop", "PATH", "remove this subtree, and keep the structure of the rest")
@@ -37,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "--rename", "REGEX=TEXT", r"replace within each name, after selecting; \1 is the first group", _rule
     )
     parser.add_argument("--dequantize", action="store_true", help="undo quantization, to --dtype or else to bfloat16")
-    parser.add_argument("--lora", metavar="ADAPTER", help="merge in a LoRA adapter, given by its path or URL")
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="cast the weights of 16 bits or more, for example to bfloat16")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards of up to this size, such as 5GB")
     parser.add_argument("--format", help="the format to write, whatever the extension")
@@ -78,22 +88,31 @@ def _rule(text: str) -> tuple[re.Pattern[str], str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    return write(
+        arguments.source,
+        arguments,
+        config=dict(arguments.config) or None,
+        under=arguments.under,
+        drop=arguments.drop,
+        select=arguments.select,
+        exclude=arguments.exclude,
+        dequantize=arguments.dequantize,
+        lora=arguments.lora,
+        **source_options(arguments),
+    )
+
+
+def write(source: Any, arguments: argparse.Namespace, **options: Any) -> int:
+    """Convert with these options of `convert`, and those of the arguments that rename and write. Print the result."""
     from lazyckpt._convert.convert import DryRun, convert
     from lazyckpt._save.commit import DestinationExists
 
     try:
         with collected():  # the result lists them
             result = convert(
-                arguments.source,
+                source,
                 arguments.dest,
-                config=dict(arguments.config) or None,
-                under=arguments.under,
-                drop=arguments.drop,
-                select=arguments.select,
-                exclude=arguments.exclude,
                 rename=arguments.rename,
-                dequantize=arguments.dequantize,
-                lora=arguments.lora,
                 format=arguments.format,
                 metadata=dict(arguments.metadata),
                 dtype=arguments.dtype,
@@ -106,7 +125,7 @@ def run(arguments: argparse.Namespace) -> int:
                 dest_options=nested(arguments.dest_option),
                 dry_run=arguments.dry_run,
                 progress=sys.stderr.isatty(),
-                **source_options(arguments),
+                **options,
             )
     except DestinationExists as error:
         raise FileExistsError(f"{error.args[0]} exists; pass --force to replace it") from None

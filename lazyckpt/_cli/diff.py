@@ -8,9 +8,11 @@ examples:
 
 import argparse
 import dataclasses
+import shlex
 import sys
 
-from lazyckpt._checks.diff import Change, Difference, diff
+from lazyckpt._checks.diff import Change, Difference, diff, summary_of
+from lazyckpt._checks.values import old_and_new
 from lazyckpt._cli.options import SOURCE_HELP, add_layout_options, add_repeated, open_source, positive, wants_tree
 from lazyckpt._cli.output import column_width, print_json, print_lines
 from lazyckpt._tree.printing import format_shape, printable
@@ -36,10 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     as_tree = wants_tree(arguments)
     with open_source(arguments.a, arguments) as root_a, open_source(arguments.b, arguments) as root_b:
-        first, second = (
-            root.under(arguments.under if own is None else own)
-            for root, own in ((root_a, arguments.under_a), (root_b, arguments.under_b))
-        )
+        given = [arguments.under if own is None else own for own in (arguments.under_a, arguments.under_b)]
+        first, second = root_a.under(given[0]), root_b.under(given[1])
         found = diff(
             first,
             second,
@@ -51,22 +51,23 @@ def run(arguments: argparse.Namespace) -> int:
         )
         if arguments.json:
             fields = dataclasses.asdict(found)
-            print_json({key: fields[key] for key in ("added", "removed", "changed", "values")})
+            print_json({key: fields[key] for key in ("added", "removed", "changed", "values", "by_depth", "prefixes")})
         elif as_tree:
             from lazyckpt._cli.diff_trees import print_differences
 
             print_differences(found, first, second, arguments.top, arguments.depth)
-            print(_summary(found))
+            print(summary_of(found))
         else:
             print_lines(map(printable, _lines(found)))
+        if found.prefixes and not arguments.json:
+            print(printable(_advice(given, found.prefixes)), file=sys.stdout if as_tree else sys.stderr)
     return 1 if found else 0
 
 
-def _summary(found: Difference) -> str:
-    counts = (
-        f"{len(found.changed)} changed, {len(found.added)} added, {len(found.removed)} removed, {found.same} the same"
-    )
-    return counts + (f"; plain values that differ: {len(found.values):,}" if found.values else "")
+def _advice(given: list[str], prefixes: tuple[str, str]) -> str:
+    whole = (".".join(filter(None, (old.rstrip("./"), new))) for old, new in zip(given, prefixes))
+    options = (f"--under-{side} {shlex.quote(prefix)}" for side, prefix in zip("ab", whole) if prefix)
+    return f"No name matches; try {' '.join(options)}"
 
 
 def _lines(found: Difference) -> list[str]:
@@ -75,8 +76,8 @@ def _lines(found: Difference) -> list[str]:
         *(f"- {name}" for name in found.removed),
         *(f"+ {name}" for name in found.added),
         *(f"~ {name:{width}}  {_describe(change)}" for name, change in found.changed.items()),
-        *(f"* {path}  {each.old or '(absent)'} -> {each.new or '(absent)'}" for path, each in found.values.items()),
-        _summary(found),
+        *(f"* {path}  {old_and_new(each)}" for path, each in found.values.items()),
+        summary_of(found),
     ]
 
 

@@ -1,29 +1,29 @@
-"""The result of `diff` for a terminal: the largest changes, then trees of all that differs."""
+"""The result of `diff` for a terminal: the largest changes, the change by depth, then trees of all that differs."""
 
-import math
 from collections.abc import Iterable
 
 from rich.text import Text
 
 from lazyckpt._checkpoint.checkpoint import Checkpoint
-from lazyckpt._checks.diff import Change, Difference
+from lazyckpt._checks.depth import depth_rows
+from lazyckpt._checks.diff import Change, Difference, largest_changes
+from lazyckpt._checks.values import old_and_new
 from lazyckpt._display.outline import Leaf, folded, outline
 from lazyckpt._display.terminal import Row, Screen, branches, tree_row
-from lazyckpt._tree.names import natural_key
-from lazyckpt._tree.printing import clipped, format_shape
+from lazyckpt._tree.printing import clipped, format_shape, full_bar
 
+_MAX_LAYERS = 128
 _FRAME_ROWS = 8  # headings, blank lines, the summary and the prompt
 
 
 def print_differences(found: Difference, first: Checkpoint, second: Checkpoint, top: int, depth: int | None) -> None:
     screen = Screen()
-    sizes = {name: change.rel_l2 for name, change in found.changed.items() if change.rel_l2}
-    largest = sorted(sizes, key=lambda name: (-sizes[name], natural_key(name)))[:top]
-    full_bar = max(filter(math.isfinite, sizes.values()), default=1.0)
+    largest = largest_changes(found)[:top]
+    longest = full_bar(change.rel_l2 for change in found.changed.values())
     other_rows = _FRAME_ROWS + len(largest)
 
     def share(size: float | None) -> float:
-        return min(1.0, (size or 0) / full_bar)
+        return min(1.0, (size or 0) / longest)
 
     if largest:
         rows = [_heading("Largest changes", "max_abs", "rel_l2")]
@@ -32,6 +32,8 @@ def print_differences(found: Difference, first: Checkpoint, second: Checkpoint, 
             rows.append(Row(name, [_figure(change.max_abs), _figure(change.rel_l2)], share(change.rel_l2)))
         screen.rows(rows, left=0)
         screen.line()
+    if any(found.by_depth.values()):
+        _print_depths(screen, list(depth_rows(found.by_depth)))
     if len(largest) < len(found.changed) or any(len(set(change.dtypes)) > 1 for change in found.changed.values()):
         root = screen.cut(folded((name, _leaf(change)) for name, change in found.changed.items()), depth, other_rows)
         rows = [tree_row(guide, each, _figure(each.change), share(each.change)) for guide, each in branches(root)]
@@ -45,11 +47,19 @@ def print_differences(found: Difference, first: Checkpoint, second: Checkpoint, 
     if found.values:
         screen.line("Plain values", "bold underline")
         paths = sorted(found.values, key=lambda path: path.count("."))[:top]  # `epoch` before a loop's counters
-        changes = ((path, found.values[path]) for path in paths)
-        screen.pairs([(path, f"{each.old or '(absent)'} -> {each.new or '(absent)'}") for path, each in changes])
+        screen.pairs([(path, old_and_new(found.values[path])) for path in paths])
         if len(paths) < len(found.values):
             screen.line(f"… {len(found.values) - len(paths):,} more; --all lists them", "dim")
         screen.line()
+
+
+def _print_depths(screen: Screen, layers: list[tuple[str, float | None]]) -> None:
+    longest = full_bar(size for _, size in layers)
+    rows = [Row(name, [_figure(size)], min(1.0, (size or 0) / longest)) for name, size in layers[:_MAX_LAYERS]]
+    screen.rows([_heading("By depth", "rel_l2"), *rows], left=0)
+    if len(rows) < len(layers):
+        screen.line(f"… {len(layers) - len(rows):,} more; --json lists them", "dim")
+    screen.line()
 
 
 def _heading(title: str, *columns: str) -> Row:

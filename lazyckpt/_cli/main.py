@@ -15,7 +15,7 @@ from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, print_error
 from lazyckpt._tree.printing import printable
 from lazyckpt._version import __version__
 
-COMMANDS = ("ls", "show", "convert", "verify", "diff")
+COMMANDS = ("ls", "show", "convert", "average", "verify", "diff")
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 _TERMINATED = 143  # and SIGTERM
 _EXAMPLES = """examples:

@@ -11,6 +11,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from lazyckpt._base.messages import listed
 from lazyckpt._checks.verify import Verification, verify_source
 from lazyckpt._cli.options import SOURCE_HELP, source_options
 from lazyckpt._cli.output import COULD_NOT_RUN, EXPECTED_ERRORS, message_of, print_error, print_json, print_lines
@@ -92,4 +93,6 @@ def _verdict(result: Verification) -> str:
         verdict += ". There was no checksum to check, so changed values would go unnoticed"
     if result.absent_chunks:
         verdict += f". {plural(result.absent_chunks, 'chunk')} absent (lost or never written), read as the fill value"
+    if result.training_state:
+        verdict += f". Training state was checked too: {listed(result.training_state, 5)}"
     return verdict + "."

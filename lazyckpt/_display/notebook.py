@@ -1,16 +1,21 @@
-"""An overview as a collapsible tree. It needs no script, and takes its colours from the notebook's theme."""
+"""An overview or a difference as a collapsible tree. It needs no script, and takes the notebook's colours."""
 
+from collections.abc import Mapping, Sequence
 from html import escape
+from itertools import islice
 
 from lazyckpt._base.sizes import format_size
 from lazyckpt._display.outline import Branch, pruned
 from lazyckpt._display.overview import Overview
-from lazyckpt._tree.printing import clipped, plural, printable
+from lazyckpt._tree.printing import clipped, full_bar, plural, printable
 
 _MAX_ROWS = 1000
+_MAX_CHANGES = 200  # rows of each section
+_MAX_OPEN = 40  # a longer section starts closed
 _STYLE = """<style>
 .lazyckpt { font: 13px/1.7 ui-monospace, monospace; max-width: 62em }
 .lazyckpt .row { display: grid; grid-template-columns: 1fr 13em 8em 6em 7em; gap: 1em; align-items: center }
+.lazyckpt .row.change { grid-template-columns: 1fr 10em 12em; padding-left: 4ch }
 .lazyckpt .row:hover { background: #8882 }
 .lazyckpt .row > :first-child, .lazyckpt .value { overflow-wrap: anywhere }
 .lazyckpt summary { cursor: pointer; list-style: none }
@@ -39,6 +44,37 @@ def render_overview(about: Overview) -> str:
     )
 
 
+def render_changes(
+    title: str, sizes: Mapping[str, Sequence[tuple[str, float | None]]], others: Mapping[str, Mapping[str, str]]
+) -> str:
+    """Sections of names with their relative changes, and then sections of names with a remark."""
+    sections = []
+    for heading, rows in sizes.items():
+        longest = full_bar(size for _, size in rows)
+        inside = "".join(_change(name, size, longest) for name, size in rows[:_MAX_CHANGES])
+        inside += "".join(f'<div class="value">{line}</div>' for line in _rest(len(rows)))
+        sections.append(_details(heading, inside, is_open=len(rows) <= _MAX_OPEN))
+    for heading, remarks in others.items():
+        lines = [
+            f'{_text(clipped(name, 200))} <span class="dim">{_text(remark)}</span>'
+            for name, remark in islice(remarks.items(), _MAX_CHANGES)
+        ]
+        sections.append(_section(heading, lines + _rest(len(remarks))))
+    return f'{_STYLE}<div class="lazyckpt"><b>{_text(title)}</b>{"".join(sections)}</div>'
+
+
+def _change(name: str, size: float | None, longest: float) -> str:
+    return (
+        f'<div class="row change"><span>{_text(clipped(name, 200))}</span>'
+        f'<span class="size"><span class="dim">rel_l2</span> {"-" if size is None else f"{size:.3g}"}</span>'
+        f'<span class="bar" style="width: {100 * min(1.0, (size or 0) / longest):.1f}%"></span></div>'
+    )
+
+
+def _rest(count: int) -> list[str]:
+    return [f"… {count - _MAX_CHANGES:,} more"] if count > _MAX_CHANGES else []
+
+
 def _text(text: str) -> str:
     # A notebook would typeset what lies between dollar signs.
     return escape(printable(text)).replace("$", "<span>$</span>")
@@ -63,5 +99,9 @@ def _branch(branch: Branch, depth: int, total: int) -> str:
 
 
 def _section(title: str, lines: list[str]) -> str:
-    inside = "".join(f'<div class="value">{line}</div>' for line in lines)
-    return inside and f'<details><summary style="padding-left: 2ch"><b>{title}</b></summary>{inside}</details>'
+    return _details(title, "".join(f'<div class="value">{line}</div>' for line in lines))
+
+
+def _details(title: str, inside: str, is_open: bool = False) -> str:
+    summary = f'<summary style="padding-left: 2ch"><b>{title}</b></summary>'
+    return inside and f"<details{' open' if is_open else ''}>{summary}{inside}</details>"

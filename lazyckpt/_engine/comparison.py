@@ -71,7 +71,7 @@ class Comparison:
         """The largest absolute difference and the relative norm. `None` where values cannot be subtracted."""
         if not self._measured:
             return None, None
-        return self._max_abs, math.sqrt(self._error / self._norm) if self._norm else math.inf if self._error else 0.0
+        return self._max_abs, _ratio(self._error, self._norm)
 
     def _take(self, a: np.ndarray, b: np.ndarray) -> None:
         if not self._measured:
@@ -99,6 +99,17 @@ class Comparison:
             else self._atol
         )
         self.differs |= bool(((gap > allowed) | np.isinf(gap)).any())
+
+
+def relative_norm(comparisons: Sequence[Comparison]) -> float | None:
+    """The relative norm of several tensors as one. `None` if one differs whose values cannot be subtracted."""
+    if any(each.differs and not each._measured for each in comparisons):
+        return None
+    return _ratio(sum(each._error for each in comparisons if each.differs), sum(each._norm for each in comparisons))
+
+
+def _ratio(error: float, norm: float) -> float:
+    return math.sqrt(error / norm) if norm else math.inf if error else 0.0
 
 
 def _distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Short text for a person: what came from a file, made harmless, and shapes, counts and bars."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -50,6 +51,11 @@ def format_shape(shape: tuple[int, ...]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def full_bar(sizes: Iterable[float | None]) -> float:
+    """The size that a full bar stands for: the largest that is finite."""
+    return max((size for size in sizes if size and math.isfinite(size)), default=1.0)
 
 
 def bar(share: float, width: int) -> str:

@@ -60,3 +60,46 @@ def test_a_save_computes_a_large_tensor_once(tmp_path):
     loaded = load_file(*lazyckpt.save({"x": tensor}, tmp_path, dtype="float32"))
     assert_same(loaded["x"], torch.arange(6e6))
     assert calls == [1]
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_an_elementwise_function_gets_slices_of_all_tensors_which_broadcast(pair, framework):
+    checkpoint, tensors = pair
+    column, shapes = torch.randn(4, 1), []
+
+    def function(a, others, by):
+        shapes.append(tuple(a.shape))
+        a *= by
+        return a + others["row"] * others["column"]
+
+    others = {"row": checkpoint["b"][2], "column": column if framework == "torch" else column.numpy()}
+    tensor = lazyckpt.defer(function, checkpoint["a"], others, 3, framework=framework, elementwise=True)
+    expected = (tensors["a"] * 3 + tensors["b"][2] * column).numpy()
+    for key in [..., np.s_[::-1, 4:0:-2], np.s_[None, [3, 0, 3]], np.s_[:0], (2, 3), 1]:
+        assert_same(tensor[key].numpy(), expected[key])
+    assert shapes[-2:] == [(1, 1), (1, 6)]
+
+
+def test_an_elementwise_function_reads_only_the_slice_and_is_saved_in_pieces(saved, tmp_path):
+    values = torch.randn(1500, 1000).bfloat16()
+    checkpoint, sizes = lazyckpt.open(saved({"w": values}), mmap=False), []
+    tensor = lazyckpt.defer(lambda w: sizes.append(w.size) or -w, checkpoint["w"], elementwise=True)
+    before = checkpoint.stats.bytes_read
+    assert_same(tensor[9].torch(), -values[9])
+    assert checkpoint.stats.bytes_read - before < 4000
+    assert_same(load_file(*lazyckpt.save({"w": tensor}, tmp_path / "out.safetensors"))["w"], -values)
+    assert sum(sizes) == values.numel() + 1000 and max(sizes) < values.numel()
+
+
+def test_an_elementwise_function_is_frozen_pickled_and_checked(pair, tmp_path):
+    checkpoint, tensors = pair
+    shift = np.ones(6, np.float32)
+    tensor = lazyckpt.defer(np.add, checkpoint["a"], shift, elementwise=True)
+    assert_same(pickle.loads(pickle.dumps(tensor))[1].torch(), tensors["a"][1] + 1)
+    saving = lazyckpt.save_async(lazyckpt.average([{"w": tensor}, {"w": tensor}]), tmp_path / "out.safetensors")
+    shift += 1
+    assert_same(load_file(*saving.result())["w"], tensors["a"] + 1)
+    with pytest.raises(ValueError, match=r"broadcast to \(4, 6\), and one is \(4,\)"):
+        lazyckpt.defer(np.add, checkpoint["a"], np.ones(4), elementwise=True)
+    with pytest.raises(ValueError, match="shape of the slices"):
+        lazyckpt.defer(np.sum, checkpoint["a"], elementwise=True).numpy()
