@@ -182,7 +182,7 @@ class TensorTable(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     def settled(self) -> "TensorTable":
         """The same table with its config fitted, so that later views start from these tensors."""
-        if self.lineage.described is None:
+        if self.lineage.described is None or self.index.components:  # whose configs are fitted when each is taken
             return self
         fit = self.fit()
         files = self.files.changed(Changes({}, fit.config)) if fit and fit.config != self.files.config else self.files

@@ -1,7 +1,6 @@
 """What people ask of a checkpoint: its layout, its settings, its statistics, and what has changed."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -17,20 +16,6 @@ from tests.reference import Call, zip_with_pickle
 
 CALLBACK = "ModelCheckpoint{'monitor': 'val/loss.mean', 'mode': 'min', 'every_n_train_steps': 0, 'every_n_epochs': 1}"
 LAYERS = (3, 10, 2, 0, 1)
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        printed = capsys.readouterr()
-        if "--json" in arguments:
-            return json.loads(printed.out)
-        return printed.out or printed.err
-
-    return run
 
 
 def squeezed(text):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lazyckpt
-from tests.cli.test_questions import run, squeezed  # noqa: F401
+from tests.cli.test_questions import squeezed
 from tests.reference import assert_all_same
 
 STEPS = (500, 1000, 1500, 2000)
