@@ -10,8 +10,9 @@ import msgspec
 from lazyckpt._base.tuning import tuning
 from lazyckpt._index.records import Record
 from lazyckpt._tensor.tensor import LazyTensor
-from lazyckpt._tree.names import subtrees, unique
+from lazyckpt._tree.names import unique
 from lazyckpt._tree.nodes import SEQUENCES, children
+from lazyckpt._tree.prefixes import Subtrees
 from lazyckpt._tree.printing import brief, format_shape
 from lazyckpt._tree.values import Opaque
 
@@ -57,15 +58,16 @@ def values_at(path: str, tree: Any, tensors: Mapping[str, LazyTensor], metadata:
     for root in (dict(tensors.items()) if tree is msgspec.UNSET else tree, metadata):
         if not path:
             return [root]
-        if found := subtrees(root, path) or _leaves_at(root, path):
+        if found := Subtrees(root).below(path) or _leaves_at(root, path):
             return found
     return []
 
 
 def _leaves_at(root: Any, path: str) -> list[Any]:
     """The leaves at a path, which is split into a container and a key at the last dot that finds any."""
+    subtrees = Subtrees(root)
     for at in reversed([-1, *(at for at, char in enumerate(path) if char == ".")]):
-        parents = [root] if at < 0 else subtrees(root, path[:at])
+        parents = [root] if at < 0 else subtrees.below(path[:at])
         if found := [item for parent in parents for label, item in children(parent) or () if label == path[at + 1 :]]:
             return found
     return []

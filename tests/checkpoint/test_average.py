@@ -18,7 +18,8 @@ KEYS = [..., 1, (2, 3), np.s_[::-1, 4:0:-2], np.s_[None, [3, 0, 3]], np.s_[:0]]
 def mean(tensors, weights=None):
     """The exact mean, as near as float64 comes."""
     wide = torch.complex128 if tensors[0].is_complex() else torch.float64
-    return torch.as_tensor(np.average([each.to(wide).numpy() for each in tensors], axis=0, weights=weights))
+    arrays = [each.to(wide).numpy() for each in tensors]
+    return torch.as_tensor(np.average(arrays, axis=0, weights=weights or [1] * len(arrays)))
 
 
 @pytest.mark.parametrize("weights", [None, [1, 2, 5], [1, 1, -1], [0.3, 0, 0.9], [-1, -2, -4]])

@@ -131,7 +131,7 @@ def test_diff_ranks_and_folds_on_a_terminal(run, pair):
 
 def test_diff_selects_tensors_and_values(run, pair):
     found = run("diff", *pair, "--under", "model", "--select", "*.up", "--select", "h.2.lora", "--json", status=1)
-    assert list(found) == ["added", "removed", "changed", "values"]
+    assert list(found) == ["added", "removed", "changed", "values", "by_depth", "prefixes"]
     assert (found["added"], list(found["changed"])) == (["h.2.lora"], ["h.3.up", "h.10.up", "h.2.up", "h.1.up"])
     assert run("diff", *pair, "--select", "*.0.up", "--select", "seed", "--values").endswith("1 the same\n")
     assert "* epoch  1 -> 2" in run("diff", *pair, "--select", "epoch", "--values", status=1)
