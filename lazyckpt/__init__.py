@@ -54,6 +54,7 @@ _FUNCTIONS = {
 }
 
 if _typing.TYPE_CHECKING:
+    from lazyckpt import diffusers as diffusers
     from lazyckpt import metatensor as metatensor
     from lazyckpt import torch as torch
     from lazyckpt import transformers as transformers
@@ -66,7 +67,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name in ("metatensor", "torch", "transformers"):
+        if name in ("diffusers", "metatensor", "torch", "transformers"):
             return _importlib.import_module(f"lazyckpt.{name}")
         if name not in _FUNCTIONS:
             raise AttributeError(f"module 'lazyckpt' has no attribute {name!r}")

@@ -58,11 +58,14 @@ def read_folder(folder: Location, listing: Mapping[str, Location], limits: Limit
 
 
 def _component_names(listing: Mapping[str, Location], limits: Limits) -> list[str]:
-    """The keys whose value is a library and a class. A component that the pipeline goes without has two nulls."""
     file = listing[filenames.PIPELINE_INDEX].open()
     with blame(file.name):
         enforce(limits, "max_index_bytes", file.size, "the size of the pipeline's index")
-        fields = text.decode_json(bytes(file.read(0, file.size)), dict[str, Any], "pipeline's index")
+        return components_in(text.decode_json(bytes(file.read(0, file.size)), dict[str, Any], "pipeline's index"))
+
+
+def components_in(fields: Mapping[str, Any]) -> list[str]:
+    """The keys whose value is a library and a class. A component that the pipeline goes without has two nulls."""
     return [
         name
         for name, value in fields.items()

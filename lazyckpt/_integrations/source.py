@@ -72,7 +72,9 @@ class ModelSource:
         self._checkpoint: Checkpoint | None = None
         self._copies: list[str] = []
         self._keeps_copy = self._keeps_open = False
-        if isinstance(source, str | os.PathLike):
+        if isinstance(source, Location):  # within another source, which closes its files
+            self._target, self.name, self._open_state = source, source.name, None
+        elif isinstance(source, str | os.PathLike):
             storage = {name: value for name, value in options.items() if name not in ("limits", "format")}
             target = location_of(os.fsdecode(source), new_open_state(**storage))
             self._target, self.name, self._open_state = target, target.name, target.open_state
@@ -96,6 +98,20 @@ class ModelSource:
             self._files.origin.is_folder = True  # which a web server may not tell
         if self._checkpoint is not None:
             self.use_files_of(self._checkpoint)
+
+    @property
+    def folder(self) -> ModelFolder | None:
+        """The folder that the source names. `None` if it names a file."""
+        return self._folder if self._is_folder else None
+
+    def within(self, subfolder: str) -> "ModelSource":
+        """The source of a sub-folder, such as a pipeline's component. Its files close with this source."""
+        if self._checkpoint is not None and subfolder in table_of(self._checkpoint).index.components:
+            return ModelSource(self._checkpoint.under(subfolder), "", {})
+        if self.folder is None:
+            raise ValueError("subfolder= chooses within a folder, so the source must be a folder's path or URL")
+        location = self.folder.location.child(subfolder.strip("/")) if subfolder else self.folder.location
+        return ModelSource(location, "", {"limits": self._limits, "format": self._format})
 
     def use_files_of(self, view: Checkpoint) -> None:
         """Take the config and the companion files from a view of the weights."""

@@ -52,7 +52,7 @@ class Adapter(NamedTuple):
 
 def read_adapter(adapter: Model, base: Model, config: Any, open_state: OpenState) -> Adapter:
     """Sort an adapter's tensors and find its settings. Only the alphas that are stored as tensors are read."""
-    layers, whole, rows = _sorted(adapter.records)
+    layers, whole, rows = sorted_tensors(adapter.records)
     alphas = _read_alphas({name: whole.pop(f"{name}.alpha") for name in layers if f"{name}.alpha" in whole})
     is_peft = any(name.startswith(_PREFIX) for name in adapter.records)
     components = set() if is_peft else {_component(name) for name in layers}
@@ -72,7 +72,7 @@ def read_adapter(adapter: Model, base: Model, config: Any, open_state: OpenState
     else:
         scalings = {}
         for name, alpha in alphas.items():
-            if not math.isclose(alpha / _rank(layers[name]), settings.scaling(keys[name]), rel_tol=2**-8):
+            if not math.isclose(alpha / rank_of(layers[name]), settings.scaling(keys[name]), rel_tol=2**-8):
                 raise CheckpointError(f"'{name}.alpha' is {alpha:g}, which is not what lora_alpha in the config says")
     if settings.token_indices and not rows:
         raise FormatError(f"the adapter has trainable_token_indices={settings.token_indices!r:.200}, but no such rows")
@@ -84,7 +84,9 @@ def read_adapter(adapter: Model, base: Model, config: Any, open_state: OpenState
     )
 
 
-def _sorted(records: Mapping[str, Record]) -> tuple[dict[str, dict[str, Record]], dict[str, Record], dict[str, Record]]:
+def sorted_tensors(
+    records: Mapping[str, Record],
+) -> tuple[dict[str, dict[str, Record]], dict[str, Record], dict[str, Record]]:
     """The parts of each layer, the whole tensors, and the trained rows."""
     if not records:
         raise FormatError("the adapter has no tensors; under ZeRO-3 or FSDP, gather the weights before saving them")
@@ -159,7 +161,7 @@ def _read_alphas(records: Mapping[str, Record]) -> dict[str, float]:
     return {name: array.item() for name, array in zip(records, arrays)}
 
 
-def _rank(parts: Mapping[str, Record]) -> int:
+def rank_of(parts: Mapping[str, Record]) -> int:
     down = parts.get("A.weight") or parts.get("embedding_A")
     return down.shape[0] if down and down.shape else 1
 
@@ -179,7 +181,7 @@ def _own_scalings(
     if alphas:
         if lacking := [name for name in layers if name not in alphas]:
             raise FormatError(f"the adapter has an alpha for some layers, and none for {listed(lacking, 3)}")
-        return {name: alphas[name] / _rank(parts) for name, parts in layers.items()}
+        return {name: alphas[name] / rank_of(parts) for name, parts in layers.items()}
     if header is None:
         raise CheckpointError(
             f"the adapter has no {ADAPTER_CONFIG} beside it and states no alpha, so its scaling is unknown; "

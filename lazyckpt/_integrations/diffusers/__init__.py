@@ -1,0 +1,1 @@
+"""`lazyckpt.diffusers.from_pretrained`."""
