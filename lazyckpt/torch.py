@@ -1,6 +1,7 @@
-"""Stand-ins for `torch.load` and `safetensors.torch.load_file`, for every format and source."""
+"""`torch.load`, `safetensors.torch.load_file` and a reader of distributed checkpoints, for every format and source."""
 
 import warnings as _warnings
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from lazyckpt._base.errors import blame as _blame
@@ -11,7 +12,21 @@ from lazyckpt._integrations.standins.safe_open import safe_open as _safe_open
 from lazyckpt._tree.values import Opaque as _Opaque
 from lazyckpt._tree.walk import find_all as _find_all
 
-__all__ = ["load", "load_file"]
+if _TYPE_CHECKING:
+    from lazyckpt._integrations.dcp.reader import StorageReader
+else:
+
+    def __getattr__(name: str) -> _Any:
+        """Importing `torch.distributed.checkpoint` takes a second, which only the reader's users should wait for."""
+        if name != "StorageReader":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _torch_module()
+        from lazyckpt._integrations.dcp.reader import StorageReader
+
+        return StorageReader
+
+
+__all__ = ["StorageReader", "load", "load_file"]
 
 
 def load(

@@ -1,0 +1,1 @@
+"""Loading through `torch.distributed.checkpoint`."""
