@@ -1,11 +1,11 @@
 """Writing to S3, on the shaped endpoint: saving from memory, and converting from one bucket to another."""
 
-import io
+import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib.util import find_spec
+from pathlib import Path
 
 import s3fs
 import safetensors.torch
@@ -14,10 +14,11 @@ import torch
 import lazyckpt
 from benchmarks import inputs
 from benchmarks.harness import Entrant, peak_memory, race
-from benchmarks.remote import shaped, url
+from benchmarks.remote import BUCKET, shaped, url
 from benchmarks.sink import DISCARDING, Sink
 
 THREADS = 32
+MAX_INDEX = 100_000  # bytes of Dense's file that are not its tensors, in either format
 # Over plain HTTP botocore would also hash each part with SHA-256, which it does not over TLS.
 UNSIGNED = {"s3": {"payload_signing_enabled": False}, "max_pool_connections": THREADS}
 Upload = Callable[[str], object]  # writes Dense to a URL
@@ -56,29 +57,25 @@ def load_and_upload(target: str) -> None:
         with_boto3(path, target)
 
 
+def check_contents(upload: Upload) -> None:
+    """Upload once to the bucket that is a folder, where the result can be read without the endpoint's delays."""
+    with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder:
+        upload(f"s3://{BUCKET}/{Path(folder).name}/dense.safetensors")
+        if not inputs.is_dense(safetensors.torch.load_file(Path(folder, "dense.safetensors"))):
+            raise SystemExit("lazyckpt uploaded wrong bytes")
+
+
 def race_uploads(title: str, uploads: Mapping[str, tuple[Upload, str | None]], turns: int) -> None:
-    """Each entrant's bytes are first kept and read back. The timed turns discard them, and check how many came."""
-    fs, sizes = s3fs.S3FileSystem(use_listings_cache=False), {}
+    """lazyckpt's bytes are first kept and read back. The timed turns discard theirs, and check how many came."""
+    fs, target = s3fs.S3FileSystem(use_listings_cache=False), f"s3://{DISCARDING}/dense.safetensors"
 
-    def timed(name: str) -> str:
-        uploads[name][0](f"s3://{DISCARDING}/dense.safetensors")
-        return name
-
-    def has_arrived(name: str) -> bool:
-        size = int(fs.cat_file(target := f"{DISCARDING}/dense.safetensors"))
+    def has_arrived(_: object) -> bool:
+        size = int(fs.cat_file(target))
         fs.rm_file(target)
-        return size == sizes[name]
+        return 0 < size - 2 * sum(map(math.prod, inputs.dense_shapes().values())) < MAX_INDEX
 
-    for name, (upload, needs) in uploads.items():
-        if not needs or find_spec(needs):
-            upload(kept := "s3://kept/dense.safetensors")
-            data = fs.cat_file(kept, start=0, end=1 << 40)
-            fs.rm_file(kept)
-            sizes[name] = len(data)
-            if not inputs.is_dense(torch.load(io.BytesIO(data)) if data[:2] == b"PK" else safetensors.torch.load(data)):
-                raise SystemExit(f"{title}: {name} gave a wrong result")
-            del data
-    entrants = [Entrant(name, partial(timed, name), needs) for name, (_, needs) in uploads.items()]
+    check_contents(uploads["lazyckpt"][0])
+    entrants = [Entrant(name, partial(upload, target), needs) for name, (upload, needs) in uploads.items()]
     race(title, entrants, has_arrived, turns, inputs.DENSE_ROOM)
 
 
@@ -97,7 +94,7 @@ def save_from_memory(turns: int) -> None:
 
 def convert_between_buckets(turns: int) -> None:
     inputs.warm(inputs.path("dense", "pt"))
-    uploads = {"lazyckpt": (convert, None), "lazyckpt's `load`, `save_file`, and boto3": (load_and_upload, "boto3")}
+    uploads = {"lazyckpt": (convert, None), "a whole load, `save_file`, and boto3": (load_and_upload, "boto3")}
     race_uploads("Convert Dense from `.pt` in one bucket to safetensors in another, shaped", uploads, turns)
     peak, _ = peak_memory(convert, f"s3://{DISCARDING}/dense.safetensors")
     print(f"\nPeak memory of lazyckpt's conversion: {peak / 1e6:,.0f} MB.", flush=True)
