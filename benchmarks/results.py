@@ -9,7 +9,7 @@ RESULTS, PERFORMANCE = DOCS / "results.md", DOCS / "performance.md"
 
 _INTRODUCTION = """# Results
 
-`python -m benchmarks --record` writes this page. [Performance](performance.md) has the summary, the method and the terms.
+`python -m benchmarks --record` writes this page. [Performance](performance.md) has the summary and the method.
 """
 _SUMMARY_HEAD = "| Work | lazyckpt | Best peer | Its time | Ratio |\n|---|--:|---|--:|--:|\n"
 _ROW = re.compile(r"^\| (.+?) \| ([\d,]+ ms) \|.*\| ([\d.]+) \|$", re.MULTILINE)

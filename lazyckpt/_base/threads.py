@@ -95,7 +95,7 @@ def check_cancelled() -> None:
             raise Cancelled
 
 
-class _Deferred(threading.Event):
+class _GracePeriod(threading.Event):
     """Reads as set once a deadline has passed and one of some other events is set."""
 
     def __init__(self, events: tuple[threading.Event, ...], seconds: float) -> None:
@@ -110,7 +110,7 @@ class _Deferred(threading.Event):
 def grace(seconds: float) -> Iterator[None]:
     """A block that is not cancelled in its first seconds, such as one that cleans up after a cancellation."""
     stops = _stops()
-    _local.stops = (_Deferred(stops, seconds),)
+    _local.stops = (_GracePeriod(stops, seconds),)
     try:
         yield
     finally:

@@ -27,7 +27,7 @@ from lazyckpt._index.view import View
 from lazyckpt._storage.pages import memory_at
 
 
-class _Target(NamedTuple):
+class _WantedView(NamedTuple):
     """A view that this rank wants. `put` stores values at some places in it, and `alone` reads it without help."""
 
     view: View
@@ -61,7 +61,9 @@ def _nbytes(view: View) -> int:
     return view.size * view.record.dtype.itemsize
 
 
-def _agree_on_rounds(targets: list[_Target], known: list[bytes | None], group: Group) -> list[list[list[SharedRead]]]:
+def _agree_on_rounds(
+    targets: list[_WantedView], known: list[bytes | None], group: Group
+) -> list[list[list[SharedRead]]]:
     mine = [
         (identity, RecordLayout.of(view.record), Want(group.rank, number, view.box[: len(view.record.shape)]))
         for number, (identity, (view, _, _)) in enumerate(zip(known, targets))
@@ -79,7 +81,7 @@ def _agree_on_rounds(targets: list[_Target], known: list[bytes | None], group: G
 def _read_rounds(
     rounds: list[list[list[SharedRead]]],
     views: dict[Any, View],
-    targets: list[_Target],
+    targets: list[_WantedView],
     group: Group,
     advance: Callable[[int], None],
 ) -> None:
@@ -92,7 +94,7 @@ def _read_rounds(
         fill(copies)
         return [copy.target for copy in copies]
 
-    def receive(target: _Target, places: Places, values: np.ndarray) -> None:
+    def receive(target: _WantedView, places: Places, values: np.ndarray) -> None:
         target.put(*_in_view_order(target.view, places, values))
         advance(values.nbytes)
 
@@ -128,18 +130,18 @@ def _in_view_order(view: View, places: Places, values: np.ndarray) -> tuple[Plac
     return tuple(places[axis] for axis in view.axes), view.in_view_order(values)
 
 
-def _targets(task: ReadTask) -> Iterator[_Target]:
+def _targets(task: ReadTask) -> Iterator[_WantedView]:
     for copy in task.copies:
-        yield _Target(copy.view, partial(_put, copy.target, copy.convert), ReadTask([copy], list))
+        yield _WantedView(copy.view, partial(_put, copy.target, copy.convert), ReadTask([copy], list))
     for runs in task.runs:
         for view, address in zip(runs.views, runs.addresses):
             array = np.ndarray(view.shape, view.record.dtype.storage_dtype, memory_at(address, runs.length))
             alone = RunCopies([view], runs.start, runs.length, [address], runs.owner)
-            yield _Target(view, partial(_put, array, None), ReadTask([], list, runs=[alone]))
+            yield _WantedView(view, partial(_put, array, None), ReadTask([], list, runs=[alone]))
     for copies in task.device_copies:
         for row, view in enumerate(copies.views):
             one = copies.only([row])
-            yield _Target(view, partial(_put_on_device, one), ReadTask([], list, [one]))
+            yield _WantedView(view, partial(_put_on_device, one), ReadTask([], list, [one]))
 
 
 def _put(target: np.ndarray, convert: Convert | None, places: Places, values: np.ndarray) -> None:

@@ -14,7 +14,7 @@ from lazyckpt._index.casts import cast
 from lazyckpt._index.encodings.cast import Cast
 from lazyckpt._index.encodings.patched import Patched
 from lazyckpt._index.encodings.reshape import Reshaped, reshaped_strides
-from lazyckpt._index.encodings.tiles import Share, Tiled, part_of
+from lazyckpt._index.encodings.tiles import Tiled, TilePart, part_of
 from lazyckpt._index.records import as_numpy_index, positions
 from lazyckpt._index.view import View, blocks
 
@@ -33,7 +33,7 @@ class Expansion:
         #: Copies of records that must be decoded, in box order.
         self.encoded: list[Copy] = []
         self._afterwards: list[Callable[[], None]] = []
-        self._waiting: list[tuple[Copy, Tiled, int, Share, View | None]] = []  # until all their tiles are found
+        self._waiting: list[tuple[Copy, Tiled, int, TilePart, View | None]] = []  # until all their tiles are found
         for copy in copies:
             self._add(copy)
         while self._waiting:

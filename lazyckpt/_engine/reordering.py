@@ -23,7 +23,7 @@ from lazyckpt._index.view import View, blocks
 
 _WORKERS = 4
 
-Block = tuple[slice, ...]
+Slab = tuple[slice, ...]
 
 
 def _strides(view: View) -> list[int]:
@@ -56,7 +56,7 @@ def runs_across(view: View, max_elements: int) -> bool:
     )
 
 
-def _ranges(block: Block, shape: Shape) -> list[range]:
+def _ranges(block: Slab, shape: Shape) -> list[range]:
     return [range(length)[part] for length, part in zip(shape, block)]
 
 
@@ -75,7 +75,7 @@ class Spill:
         self._unread = view.size
         self._lock = Lock()
 
-    def read(self, block: Block, out: np.ndarray) -> None:
+    def read(self, block: Slab, out: np.ndarray) -> None:
         """Put one of the view's `blocks` in `out`. Take them one at a time, each once: the last removes the file."""
         if not self._is_written:
             self._write()
@@ -108,7 +108,7 @@ class Spill:
         with self._explained():
             file = self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
-        def add_slab(stored: Block) -> None:
+        def add_slab(stored: Slab) -> None:
             block = tuple(stored[order.index(axis)] for axis in range(len(order)))
             part = view.index(block)
             values = empty(part.shape, self._dtype)

@@ -47,7 +47,7 @@ class ModelFolder:
         return None
 
     def config_folder(self) -> "ModelFolder":
-        """This folder, or the one that has the config and the tokenizer in its place.
+        """The folder that has the config and the tokenizer, which is usually this one.
 
         verl keeps them in a sub-folder. A checkpoint of a folder format may lie within the model's as a file would.
         """

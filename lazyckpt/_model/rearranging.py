@@ -22,7 +22,7 @@ _RESHAPES = {aten.alias, aten.clone, aten.detach, aten._to_copy, aten.view, aten
 _RESHAPES |= {aten.squeeze, aten.unsqueeze}
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     inputs: Sequence[torch.Tensor]
     outputs: Sequence[torch.Tensor]
     forward: Callable[..., Sequence[Stack]]
@@ -34,7 +34,7 @@ class Rearrangement(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[_Step] = []
+        self._steps: list[_Operation] = []
         self._used: set[torch.Tensor] = set()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,7 +44,7 @@ class Rearrangement(TorchDispatchMode):
         if moves is None or not self._used.isdisjoint(inputs):
             raise CheckpointError(f"{function} cannot be undone")
         self._used.update(inputs)
-        self._steps.append(_Step(inputs, outputs, *moves))
+        self._steps.append(_Operation(inputs, outputs, *moves))
         return result
 
     def forward(self, inputs: Mapping[torch.Tensor, Stack]) -> dict[torch.Tensor, Stack]:

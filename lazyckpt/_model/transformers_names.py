@@ -73,7 +73,7 @@ def _empty_model(class_name: str, config: Config) -> Any:
     return None
 
 
-class _Conversion(NamedTuple):
+class _ConverterCall(NamedTuple):
     """One use of a converter. The meta tensors that went in and came out are known by their names."""
 
     rearrangement: Any
@@ -98,7 +98,7 @@ class LoadedModel(Mapping[str, Record]):
         self._renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
         #: Where each tensor comes from: a stored name, a conversion, or one that failed.
-        self._origins: dict[str, str | _Conversion | Exception] = {}
+        self._origins: dict[str, str | _ConverterCall | Exception] = {}
         sources: dict[str, dict[str, str]] = defaultdict(dict)
         for stored in sorted(records, key=loading.dot_natural_key):
             name, pattern = self._renamed(stored)
@@ -177,7 +177,7 @@ class LoadedModel(Mapping[str, Record]):
         from lazyckpt._model.rearranging import joined
 
         result: dict[str, Record] = {}
-        conversions: dict[int, _Conversion] = {}
+        conversions: dict[int, _ConverterCall] = {}
         for name, value in changes.items():
             origin = self._origin(name) if name in self else self._new_name(name)
             if isinstance(origin, str):
@@ -201,7 +201,7 @@ class LoadedModel(Mapping[str, Record]):
             return rename_source_key(stored, [], [], prefix, self._state)
         return name, pattern
 
-    def _converted(self, name: str, patterns: Mapping[str, str]) -> _Conversion:
+    def _converted(self, name: str, patterns: Mapping[str, str]) -> _ConverterCall:
         import torch
 
         from lazyckpt._model.rearranging import Rearrangement
@@ -216,9 +216,9 @@ class LoadedModel(Mapping[str, Record]):
                 converted = converter.convert(name, model=self._model, config=self._model.config)
         outputs = {key: each[0] if isinstance(each, list) else each for key, each in converted.items()}
         values = rearrangement.forward({tensor: self._records[stored] for stored, tensor in inputs.items()})
-        return _Conversion(rearrangement, inputs, outputs, values)
+        return _ConverterCall(rearrangement, inputs, outputs, values)
 
-    def _origin(self, name: str) -> str | _Conversion:
+    def _origin(self, name: str) -> str | _ConverterCall:
         if isinstance(origin := self._origins[name], Exception):
             raise CheckpointError(f"transformers makes {name!r} in a way that cannot be followed: {origin}")
         return origin

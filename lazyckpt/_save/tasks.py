@@ -103,13 +103,13 @@ def _run_here(tasks: Sequence[Task], checker: Checker | None, advance: Callable[
         return [tasks[0].run(checker, advance)]
     location = tasks[0].location
     workers = min(location.backend.costs.workers, tuning.upload_workers) if isinstance(location, RemoteLocation) else 1
-    outcomes = _Shards(tasks, checker, advance).run(workers)
+    outcomes = _ShardWriters(tasks, checker, advance).run(workers)
     if checker:
         checker.finish(fill)  # one checksum may cover tensors of several shards, and no index names those yet
     return outcomes
 
 
-class _Shards:
+class _ShardWriters:
     """Writes shards concurrently, in the memory of one stream.
 
     They start reading in order, each when the earlier ones leave room for what it reads ahead. So small shards are

@@ -124,3 +124,7 @@ class Location(ABC):
             raise ValueError(f"{path!r} is not a path within the destination")
         with self.child(path).create(len(data)) as output:
             output.write(data)
+
+
+#: What a folder holds, by name.
+Listing = Mapping[str, Location]

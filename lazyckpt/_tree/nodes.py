@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt._tree.values import CONFIGS, FROZEN_DICT, Opaque, Origin, unwrapped
+from lazyckpt._tree.values import CONFIGS, FROZEN_DICT, Opaque, PickledCall, unwrapped
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = (list, tuple, deque, set, frozenset)
@@ -136,7 +136,7 @@ def is_module(node: Opaque) -> bool:
 def is_wrapper_tensor(node: Any) -> bool:
     """Whether the node stands for a tensor subclass that keeps its values in other tensors, as torchao's do."""
     origin = node._origin if type(node) is Opaque else None
-    return isinstance(origin, Origin) and origin.callee.name.startswith(_TENSOR_MAKERS)
+    return isinstance(origin, PickledCall) and origin.callee.name.startswith(_TENSOR_MAKERS)
 
 
 def labelled(mapping: Mapping[Any, Any]) -> Iterable[tuple[str, Any]]:

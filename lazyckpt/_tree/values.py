@@ -9,7 +9,7 @@ _DICT_CLASSES = (".AttributeDict", ".EasyDict", ".AttrDict", ".CfgNode")
 FROZEN_DICT = "flax.core.frozen_dict.FrozenDict"
 
 
-class Origin(NamedTuple):
+class PickledCall(NamedTuple):
     """The call by which a pickle made an object, so that it can be written back."""
 
     callee: Any
@@ -56,7 +56,7 @@ class Opaque:
         self._listitems: list[Any] | None = None
         self._called = args is not None
         #: For a class or function, its module and name as the pickle spelled them. `None` if it cannot be written back.
-        self._origin: Origin | tuple[str, str] | None = None
+        self._origin: PickledCall | tuple[str, str] | None = None
 
     def _contents(self) -> dict[str, Any]:
         """The fields beside `state` that hold something."""

@@ -11,7 +11,7 @@ from lazyckpt._storage.streams.cursor import Cursor
 BLOCK = 512
 
 
-class Entry(NamedTuple):
+class TarEntry(NamedTuple):
     name: str
     start: int
     size: int
@@ -22,7 +22,7 @@ def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def entries(cursor: Cursor, max_headers: int | None = None) -> Iterator[Entry]:
+def entries(cursor: Cursor, max_headers: int | None = None) -> Iterator[TarEntry]:
     """The regular files and links of a tar, in order."""
     import tarfile
 
@@ -46,9 +46,9 @@ def entries(cursor: Cursor, max_headers: int | None = None) -> Iterator[Entry]:
             if header.type == tarfile.GNUTYPE_SPARSE or any(key.startswith("GNU.sparse") for key in extended):
                 raise FormatError(f"{name!r} is stored as a sparse file; extract the tar first")
             if header.isreg():
-                yield Entry(name, start, size)
+                yield TarEntry(name, start, size)
             elif header.islnk() or header.issym():
-                yield Entry(
+                yield TarEntry(
                     name, start, 0, target if header.islnk() else posixpath.join(posixpath.dirname(name), target)
                 )
             extended = {}

@@ -19,7 +19,7 @@ _MAX_HOPS = 16  # soft links on the way to one object, as in the library
 # The library can crash on a damaged sequence, and a reference means nothing outside it.
 _ATTRIBUTE_CLASSES = (h5t.INTEGER, h5t.FLOAT, h5t.ENUM, h5t.STRING)
 
-Group = dict[str, Any]
+GroupTree = dict[str, Any]
 
 
 def read_groups(blob: Blob, limits: Limits) -> Index:
@@ -39,7 +39,7 @@ class _GroupWalk:
         self._file = file
         self._datasets = Datasets(file)
         self._seen: dict[int, Any] = {}  # by address, since an object may have several names
-        self._soft_links: list[tuple[Group, str]] = []  # until it is resolved, such an entry is its target's path
+        self._soft_links: list[tuple[GroupTree, str]] = []  # until it is resolved, such an entry is its target's path
 
     def visit(self, node: Any, address: int, path: tuple[bytes, ...], depth: int) -> Any:
         """A dict for a group, a record for a dataset, and `None` for a named type."""
@@ -53,12 +53,12 @@ class _GroupWalk:
                 self._seen[address] = self._datasets.record(node, path, attributes)
         elif isinstance(node, h5g.GroupID):
             enforce(self._file.limits, "max_depth", depth, "the depth of nesting")
-            group: Group = {}
+            group: GroupTree = {}
             self._seen[address] = group  # before it is filled, since it may lead to itself
             self._fill(group, node, path, depth)
         return self._seen[address]
 
-    def _fill(self, group: Group, node: Any, path: tuple[bytes, ...], depth: int) -> None:
+    def _fill(self, group: GroupTree, node: Any, path: tuple[bytes, ...], depth: int) -> None:
         links: dict[bytes, tuple[int, int]] = {}
 
         def note(name: bytes, link: Any) -> bool | None:
@@ -83,7 +83,7 @@ class _GroupWalk:
                 reason = "it is a link to another file, which is never followed; open that file itself"
                 group[key] = unreadable(reason, (), self._file.blob(0, 0), "external link")
 
-    def resolve_soft_links(self, top: Group) -> tuple[str, ...]:
+    def resolve_soft_links(self, top: GroupTree) -> tuple[str, ...]:
         """Replace soft links by their targets. Returns a remark for each link that leads nowhere."""
         targets = [_follow(top, group, group[key]) for group, key in self._soft_links]
         remarks = []
@@ -94,7 +94,7 @@ class _GroupWalk:
         return tuple(remarks)
 
 
-def _follow(top: Group, group: Group, path: str) -> Any:
+def _follow(top: GroupTree, group: GroupTree, path: str) -> Any:
     node: Any = group
     steps: list[str] = []  # the last is the next
     for _ in range(_MAX_HOPS):

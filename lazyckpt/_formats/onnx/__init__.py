@@ -41,7 +41,7 @@ def matches(probe: Probe) -> bool:
 
 
 def read_index(probe: Probe) -> Index:
-    model = _Model(probe)
+    model = _GraphWalk(probe)
     try:
         found = model.read()
     except RecursionError:
@@ -64,7 +64,7 @@ def read_index(probe: Probe) -> Index:
     return Index("onnx", records, model.metadata, remarks=tuple(dict.fromkeys(remarks)))
 
 
-class _Model:
+class _GraphWalk:
     """One walk through the file, which skips the tensors' data."""
 
     def __init__(self, probe: Probe) -> None:

@@ -25,7 +25,7 @@ _SEQUENCE = 1  # the type of a key that is a position in a list
 _EMPTY: dict[str, type] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
 
 
-class _Key(msgspec.Struct):
+class _TreeKey(msgspec.Struct):
     key: str | int
     key_type: int
 
@@ -36,7 +36,7 @@ class _Value(msgspec.Struct):
 
 
 class _TreeEntry(msgspec.Struct):
-    key_metadata: list[_Key]
+    key_metadata: list[_TreeKey]
     value_metadata: _Value
 
     @property

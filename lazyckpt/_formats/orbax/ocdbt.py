@@ -23,7 +23,7 @@ MANIFEST = "manifest.ocdbt"
 _ENTRY_BYTES = 128  # what an entry takes in memory, besides its key and value
 
 
-class _Range(NamedTuple):
+class _FileRange(NamedTuple):
     """A byte range of a data file. The file is opened on demand, so a missing one blocks only its own tensors."""
 
     file: Sibling
@@ -46,7 +46,7 @@ class OcdbtLookup:
 
     def find(self, key: str) -> Blob | None:
         value = self._values.get(key.encode(errors="surrogatepass"))
-        return value.blob() if isinstance(value, _Range) else value
+        return value.blob() if isinstance(value, _FileRange) else value
 
     def confirm(self, key: str, document: Blob) -> None:
         """Nothing to check: the table was read once, and the files that it names are pinned."""
@@ -59,7 +59,7 @@ class _BTree:
         self._siblings = Siblings(manifest, budget.limits)
         self._files: dict[str, Sibling] = {}
 
-    def values(self) -> Iterator[tuple[bytes, Blob | _Range]]:
+    def values(self) -> Iterator[tuple[bytes, Blob | _FileRange]]:
         """All keys and values, level by level. The keys in a node lack the prefix that its parents give."""
         self._budget.hold(self._manifest.size)
         versions = _decode(Blob(self._manifest, 0, self._manifest.size), None).get("versions")
@@ -87,11 +87,11 @@ class _BTree:
                         yield key, Blob(BufferSource.derived_from(self._manifest, inline), 0, len(inline))
             level = below
 
-    def _range(self, location: str) -> _Range:
+    def _range(self, location: str) -> _FileRange:
         _, base, relative, offset, size = location.split(":")
         if (path := unquote(base + relative)) not in self._files:
             self._files[path] = self._siblings.find(path)
-        return _Range(self._files[path], int(offset), int(size))
+        return _FileRange(self._files[path], int(offset), int(size))
 
 
 @functools.cache

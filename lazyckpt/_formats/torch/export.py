@@ -35,7 +35,7 @@ _TYPES = {
 _STRIDED = 7  # the number of that layout
 
 
-class _Size(msgspec.Struct):
+class _SymInt(msgspec.Struct):
     as_int: int
 
 
@@ -46,9 +46,9 @@ class _Device(msgspec.Struct):
 
 class _TensorMeta(msgspec.Struct):
     dtype: int
-    sizes: list[_Size]
-    strides: list[_Size]
-    storage_offset: _Size
+    sizes: list[_SymInt]
+    strides: list[_SymInt]
+    storage_offset: _SymInt
     device: _Device
     requires_grad: bool = False
     layout: int = _STRIDED
@@ -61,7 +61,7 @@ class _Payload(msgspec.Struct):
     tensor_meta: _TensorMeta | None = None
 
 
-class _Config(msgspec.Struct):
+class _Payloads(msgspec.Struct):
     config: dict[str, _Payload]
 
 
@@ -111,7 +111,7 @@ class _Package:
                 raise FormatError(f"{member.text} does not hold a dict")
             return saved
         values = {}
-        for name, payload in decode_json(self._read(member), _Config, f"table in {member.text}").config.items():
+        for name, payload in decode_json(self._read(member), _Payloads, f"table in {member.text}").config.items():
             with blame(None, name):
                 values[name] = self._value(payload, b"data/%s/" % table["kind"])
         return values

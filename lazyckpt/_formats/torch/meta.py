@@ -4,7 +4,7 @@ The files do not record the axes along which they were cut, so those come from t
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -20,9 +20,7 @@ from lazyckpt._formats.torch import ranks
 from lazyckpt._formats.torch.slices import META_FILE
 from lazyckpt._index.encodings.tiles import concatenated
 from lazyckpt._index.records import Index, Record
-from lazyckpt._storage.location import Location
-
-Listing = Mapping[str, Location]
+from lazyckpt._storage.location import Listing, Location
 
 _BY_ROWS = re.compile(r"(layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13])|output)\.weight")
 _BY_COLUMNS = re.compile(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight")

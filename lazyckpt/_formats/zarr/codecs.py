@@ -27,7 +27,7 @@ from lazyckpt._formats.containers.codecs import (
 )
 from lazyckpt._index.records import Shape
 
-Step = Callable[[np.ndarray], np.ndarray]
+CodecStep = Callable[[np.ndarray], np.ndarray]
 
 _ABSENT = 2**64 - 1  # for both numbers of an entry in a shard's index
 _WIDENING = {"astype", "delta", "fixedscaleoffset", "packbits", "quantize"}
@@ -71,7 +71,7 @@ def chunk_spec(shape: Shape, dtype: Any, fill_value: Any) -> ArraySpec:
 class ChunkDecoder:
     """Undoes the steps by which a chunk was stored, the last one first."""
 
-    def __init__(self, steps: Sequence[Step], plain: np.dtype | None) -> None:
+    def __init__(self, steps: Sequence[CodecStep], plain: np.dtype | None) -> None:
         self._steps = steps[::-1]
         #: The type of the elements, if the stored bytes are just those, in C order.
         self.plain = plain
@@ -90,13 +90,13 @@ class ChunkDecoder:
 def v2_decoder(metadata: Any) -> ChunkDecoder:
     dtype, filters = metadata.dtype.to_native_dtype(), metadata.filters or ()
     max_bytes = with_slack(math.prod(metadata.chunks) * (dtype.itemsize + _WIDEST * bool(filters)))
-    steps: list[Step] = [partial(_elements, dtype, metadata.chunks, metadata.order)]
+    steps: list[CodecStep] = [partial(_elements, dtype, metadata.chunks, metadata.order)]
     steps += [_bytes_step(codec.get_config(), max_bytes) for codec in (*filters, metadata.compressor) if codec]
     return ChunkDecoder(steps, dtype if len(steps) == 1 and metadata.order == "C" else None)
 
 
 def v3_decoder(codecs: Sequence[Any], spec: ArraySpec) -> ChunkDecoder:
-    steps: list[Step] = []
+    steps: list[CodecStep] = []
     itemsize, count, dtype = spec.dtype.to_native_dtype().itemsize, math.prod(spec.shape), None
     for codec in codecs:
         described = codec.to_dict()
@@ -171,7 +171,7 @@ class Shards:
         return values
 
 
-def _bytes_step(config: dict[str, Any], max_bytes: int) -> Step:
+def _bytes_step(config: dict[str, Any], max_bytes: int) -> CodecStep:
     name = config["id"]
     if name in COMPRESSORS:
         return partial(decompress, name, max_bytes=max_bytes, config=config)

@@ -16,7 +16,7 @@ from lazyckpt._index.records import AxisIndex, Box, Fetch, Record, Shape
 from lazyckpt._index.view import View
 
 #: Where a tile's share of a box is in that box, and which of the tile's own positions it is.
-Share = tuple[tuple[slice, ...], Box]
+TilePart = tuple[tuple[slice, ...], Box]
 
 _MAX_BATCH_GROWTH = 4  # times the usual size
 
@@ -59,7 +59,7 @@ class Tiled(Transparent):
     def _is_one_tile(self) -> bool:
         return len(self.starts) == 1 and not self.starts.any() and tuple(self.stops[0]) == self.shape
 
-    def shares(self, box: Box) -> dict[int, Share]:
+    def shares(self, box: Box) -> dict[int, TilePart]:
         """The tiles that a box touches, by number. The box must ascend. Raises on a gap or an overlap."""
         if self._is_one_tile:
             return {0: ((slice(None),) * len(box), box)}

@@ -25,7 +25,7 @@ from lazyckpt._storage.retry import log
 LAYOUT = "lazyckpt-v1"
 _CRC_SIZE = 4
 
-Fetch = Callable[[ScatterBuffer, int], None]
+Download = Callable[[ScatterBuffer, int], None]
 
 
 def cache_at(folder: str, bound: int) -> "Cache":
@@ -48,7 +48,7 @@ class Cache:
             cause = f"The cache's folder cannot be made ({error.strerror}); name another, or use no cache"
             raise OSError(error.errno, cause, self._folder) from None
 
-    def fill(self, key: str, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> None:
+    def fill(self, key: str, scatter: ScatterBuffer, stop: int, fetch: Download) -> None:
         """Fill the buffers up to `stop`. `fetch` does the same for the parts that are not here, which are then kept."""
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:40]
         while scatter.position < stop:
@@ -61,7 +61,7 @@ class Cache:
             if not self._fill_from(zone, scatter, end, fetch) and not self._fill_from(zone, scatter, end, fetch):
                 self._fetch_and_keep(zone, scatter, end, fetch)
 
-    def _fill_from(self, zone: Zone, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> bool:
+    def _fill_from(self, zone: Zone, scatter: ScatterBuffer, stop: int, fetch: Download) -> bool:
         """Read the entries and fetch the holes. Stops and returns False at an entry that is damaged or has gone."""
         entries = zone.find(scatter.position, stop)
         hole_ends = dict(holes(entries, scatter.position, stop, tuning.cache_gap))
@@ -75,7 +75,7 @@ class Cache:
         self._fetch_and_keep(zone, scatter, stop, fetch)
         return True
 
-    def _fetch_and_keep(self, zone: Zone, scatter: ScatterBuffer, stop: int, fetch: Fetch) -> None:
+    def _fetch_and_keep(self, zone: Zone, scatter: ScatterBuffer, stop: int, fetch: Download) -> None:
         start = scatter.position
         if start >= stop:
             return

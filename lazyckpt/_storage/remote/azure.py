@@ -142,7 +142,7 @@ class AzureBackend(RestBackend):
 
     @property
     def _options(self) -> dict[str, Any]:
-        """Those of each call of the library, which hold it to the terms of our own requests."""
+        """The options of each call of the library, which hold it to the terms of our own requests."""
         waits = {"connection_timeout": self._timeout, "read_timeout": self._timeout}
         version = {"headers": {"x-ms-version": _API_VERSION}}  # an emulator may not know the newest
         return {"retry_total": 0, "permit_redirects": False, "connection_verify": trusted(), **waits, **version}

@@ -32,7 +32,7 @@ def merged(base: Model, saved: Model, scale: float, config: Any, open_state: Ope
         raise ValueError(f"scale must be a finite number, not {scale}")
     adapter = read_adapter(saved, base, config, open_state)
     target = find_target(base, adapter)
-    model, settings = _Weights(base.records, target), adapter.settings
+    model, settings = _MergedTensors(base.records, target), adapter.settings
     for name, record in adapter.whole.items():
         with blame(record.file, name):
             model.replace(target.name(name), record, settings.is_saved_whole(name))
@@ -50,7 +50,7 @@ def merged(base: Model, saved: Model, scale: float, config: Any, open_state: Ope
     return Changes(records, new_config, *companions.files_for(base, saved))
 
 
-class _Weights:
+class _MergedTensors:
     """The model's tensors while they are being changed, under the target's names."""
 
     def __init__(self, stored: Records, target: Target) -> None:
@@ -130,7 +130,7 @@ def _parameters(target: Target, layer: str, settings: LoraSettings) -> list[str]
     return [name for ending in endings if settings.is_target_parameter(name := f"{module}.{ending}")]
 
 
-def _merge_layers(model: _Weights, adapter: Adapter, scale: float) -> None:
+def _merge_layers(model: _MergedTensors, adapter: Adapter, scale: float) -> None:
     """Merge into the linear layers, embeddings and convolutions."""
     target, settings = model.target, adapter.settings
     layers = {name: layer for name, layer in adapter.layers.items() if not _parameters(target, name, settings)}
@@ -147,7 +147,7 @@ def _merge_layers(model: _Weights, adapter: Adapter, scale: float) -> None:
                 model.changes[f"{stem}bias"] = _merged_bias(model.plain(f"{stem}bias"), bias, scaling)
 
 
-def _merge_parameters(model: _Weights, adapter: Adapter, scale: float) -> dict[str, list[Record]]:
+def _merge_parameters(model: _MergedTensors, adapter: Adapter, scale: float) -> dict[str, list[Record]]:
     """Merge into the `target_parameters`. The result has the fused experts, one by one."""
     target, settings = model.target, adapter.settings
     modules: dict[str, list[str]] = defaultdict(list)
@@ -227,7 +227,7 @@ def _check_parts(parts: Records, needed: Sequence[str]) -> None:
         raise FormatError("the adapter's tensors for it are not floats of 16 bits or more")
 
 
-def _flipped_layers(model: _Weights, layers: Mapping[str, Records], settings: LoraSettings) -> set[str]:
+def _flipped_layers(model: _MergedTensors, layers: Mapping[str, Records], settings: LoraSettings) -> set[str]:
     """The linear layers whose weights are stored as (inputs, outputs).
 
     `fan_in_fan_out` is one flag for all the layers, and PEFT overrules it by each layer's class. So it decides only
@@ -286,7 +286,7 @@ def _merged_bias(bias: Record, added: Record, scaling: float) -> Record:
     return arithmetic.added(bias, added, scaling)
 
 
-def _settle_tie(model: _Weights, group: Sequence[str], adapter: Adapter) -> bool:
+def _settle_tie(model: _MergedTensors, group: Sequence[str], adapter: Adapter) -> bool:
     """Change tied weights together, or leave them apart, as they were in training. Returns whether they are apart."""
     target, settings, changes, (first, *others) = model.target, adapter.settings, model.changes, group
     if changes.keys().isdisjoint(group):

@@ -23,17 +23,17 @@ _HARMLESS = """_load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant
     bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_skip_modules
     llm_int8_threshold load_in_4bit"""
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(nf4|fp4)", re.DOTALL)
-_Size = Annotated[int, msgspec.Meta(gt=0)]
+_PositiveInt = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class _State(msgspec.Struct, forbid_unknown_fields=True):
     """JSON, within a tensor of bytes."""
 
     quant_type: str
-    blocksize: _Size
+    blocksize: _PositiveInt
     dtype: str
-    shape: Annotated[tuple[_Size, ...], msgspec.Meta(min_length=1)]
-    nested_blocksize: _Size | None = None  # the scales are quantized too
+    shape: Annotated[tuple[_PositiveInt, ...], msgspec.Meta(min_length=1)]
+    nested_blocksize: _PositiveInt | None = None  # the scales are quantized too
     nested_dtype: str | None = None
     nested_offset: float = 0.0
 

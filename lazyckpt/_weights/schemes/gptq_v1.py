@@ -11,7 +11,7 @@ from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.records import Box, Record, positions
 from lazyckpt._weights.packing import unpacked
 
-Version = tuple[int, ...]
+Release = tuple[int, ...]
 
 #: What GPTQModel subtracts from each whole word, so that a zero point of 0 borrows from its neighbour.
 #: Those for 3 bits take turns along a row. They are not a one in each field, so no other reader gets such files right.
@@ -21,14 +21,14 @@ _THREE_BITS_BY_FIELD = (7, 0, 0)
 _LAST_BY_WORD = (7, 7, 0)
 
 
-def gptqmodel_version(meta: Any) -> Version | None:
+def gptqmodel_version(meta: Any) -> Release | None:
     """The version of GPTQModel that a config's `meta` names as its quantizer, if it does."""
     quantizers = meta.get("quantizer") if isinstance(meta, Mapping) else None
     found = re.search(r"gptqmodel:(\d{1,4})\.(\d{1,4})\.?(\d{0,4})", str(quantizers), re.IGNORECASE)
     return tuple(int(number or 0) for number in found.groups()) if found else None
 
 
-def v1_zero_points(words: Record, bits: int, gptqmodel: Version | None) -> Record:
+def v1_zero_points(words: Record, bits: int, gptqmodel: Release | None) -> Record:
     if gptqmodel is None or (bits == 3 and gptqmodel >= _THREE_BITS_BY_FIELD) or not words.shape:
         return unpacked(words, bits, plus=1)
     restored = _AddedToWords(words, _OFFSETS[bits], is_sure=gptqmodel <= _LAST_BY_WORD)

@@ -14,7 +14,7 @@ import numpy as np
 
 from lazyckpt._base.warnings import warn
 from lazyckpt._formats.containers.pickle.writer import Call, Global, Pickler
-from lazyckpt._tree.values import Opaque, Origin
+from lazyckpt._tree.values import Opaque, PickledCall
 from lazyckpt._tree.walk import path_below
 
 #: What the machine makes real values of, and torch's safe loader refuses or would get as another type.
@@ -58,7 +58,7 @@ class ObjectPickler(Pickler):
         origin = value._origin
         if origin is None:
             raise TypeError(f"{name!r} is {value!r}, which cannot be written back as it was; leave it out")
-        if not isinstance(origin, Origin):
+        if not isinstance(origin, PickledCall):
             self._global(*origin, name)
             self._put(id(value), value)
             return

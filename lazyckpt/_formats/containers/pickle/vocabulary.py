@@ -14,7 +14,7 @@ from lazyckpt._index.records import Blob, Record
 from lazyckpt._storage.memory import BufferSource
 from lazyckpt._storage.source import Source
 from lazyckpt._storage.state import OpenState
-from lazyckpt._tree.values import Opaque, Origin
+from lazyckpt._tree.values import Opaque, PickledCall
 
 _RENAMED_MODULES = {
     "__builtin__": "builtins",
@@ -49,7 +49,7 @@ class Vocabulary:
         self.globals: dict[str, None] = {}
         #: Objects that turned into a value when their state came, though the memo still holds them.
         self.built: dict[Opaque, Any] = {}
-        self._origins: dict[tuple[Opaque, bool], Origin] = {}
+        self._origins: dict[tuple[Opaque, bool], PickledCall] = {}
         self._uncounted = OpenState()
 
     def hold(self, data: bytes | bytearray) -> Blob:
@@ -80,13 +80,13 @@ class Vocabulary:
             made._origin = self._origin(callee, is_new, None if made.args is args else args, made.state)
         return made
 
-    def _origin(self, callee: Opaque, is_new: bool, args: Any, state: Any) -> Origin:
-        """Objects of one class share an `Origin`, unless they have arguments or state to keep in it."""
+    def _origin(self, callee: Opaque, is_new: bool, args: Any, state: Any) -> PickledCall:
+        """Objects of one class share a `PickledCall`, unless they have arguments or state to keep in it."""
         is_shared = args is None and state is None
         if is_shared and (known := self._origins.get((callee, is_new))):
             return known
         self.budget.spend(prices.ENTRY + (prices.ENTRY if is_shared else 0))
-        origin = Origin(callee, is_new, args, state)
+        origin = PickledCall(callee, is_new, args, state)
         if is_shared:
             self._origins[callee, is_new] = origin
         return origin

@@ -4,7 +4,6 @@ The model file has their names and shapes, and all that is not trained.
 """
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt._base.errors import FormatError, blame
@@ -22,9 +21,7 @@ from lazyckpt._index.dtypes import FLOAT32
 from lazyckpt._index.encodings.cast import as_type
 from lazyckpt._index.records import Index, Record
 from lazyckpt._index.view import View
-from lazyckpt._storage.location import Location
-
-Listing = Mapping[str, Location]
+from lazyckpt._storage.location import Listing, Location
 
 _RANK_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_(\d{1,9})_(optim|model)_states\.pt")
 _WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"  # of stages 1 and 2

@@ -16,7 +16,7 @@ from lazyckpt._index.view import View
 #: For each rank, its part of each group of parameters.
 Partitions = Sequence[Sequence[Record]]
 #: The number of a flat tensor, and some of its positions.
-_Run = tuple[int, range]
+_RankSpan = tuple[int, range]
 
 
 class Misfit(Exception):
@@ -69,7 +69,7 @@ def from_fragments(fragments: Sequence[Record], shape: Shape) -> Record:
     return _from_shares([[each] for each in fragments], [(0, range(share))], shape)
 
 
-def _from_shares(partitions: Partitions, runs: list[_Run], shape: Shape) -> Record:
+def _from_shares(partitions: Partitions, runs: list[_RankSpan], shape: Shape) -> Record:
     if 0 in shape:
         return _shaped([], shape, partitions[0][0])
     shares = _Shares(partitions, runs, math.prod(shape))
@@ -82,7 +82,7 @@ class _Shares(Tiled):
     A model has too many tiles on hundreds of ranks to make a view of each in advance.
     """
 
-    def __init__(self, partitions: Partitions, runs: list[_Run], size: int) -> None:
+    def __init__(self, partitions: Partitions, runs: list[_RankSpan], size: int) -> None:
         parts = [groups[number] for groups in partitions for number, _ in runs]
         if len({partitions[0][number].dtype.name for number, _ in runs}) > 1:
             raise FormatError("a parameter lies in groups of different types")
@@ -106,7 +106,7 @@ def _edges(parts: Sequence[Record]) -> list[int]:
     return [0, *itertools.accumulate(part.shape[0] for part in parts)]
 
 
-def _runs(edges: list[int], start: int, stop: int) -> list[_Run]:
+def _runs(edges: list[int], start: int, stop: int) -> list[_RankSpan]:
     """Where the elements from `start` to `stop` are, among flat tensors that lie end to end between the edges."""
     numbers = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
     runs = [(n, range(max(start, edges[n]) - edges[n], min(stop, edges[n + 1]) - edges[n])) for n in numbers]

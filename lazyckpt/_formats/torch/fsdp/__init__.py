@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 
 from lazyckpt._base.errors import FormatError
@@ -14,9 +13,7 @@ from lazyckpt._formats.probe import Probe
 from lazyckpt._formats.registry import FORMATS
 from lazyckpt._formats.torch import zip as torch_zip
 from lazyckpt._index.records import Index
-from lazyckpt._storage.location import Location
-
-Listing = Mapping[str, Location]
+from lazyckpt._storage.location import Listing, Location
 
 _EXTENSIONS = FORMATS["torch-zip"].output_formats[0].extensions
 #: Trainers' names for the files beside the model's. Skipping these saves reading their indexes.
