@@ -33,7 +33,7 @@ class Rearrangement(TorchDispatchMode):
     """A context that records the operations on meta tensors. One that does more than move elements is an error."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._steps: list[_Operation] = []
         self._used: set[torch.Tensor] = set()
 

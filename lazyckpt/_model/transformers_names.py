@@ -209,7 +209,7 @@ class LoadedModel(Mapping[str, Record]):
         first = next(iter(patterns.values()))
         converter = copy.deepcopy(next(each for each in reversed(self._converters) if first in each.source_patterns))
         with torch.inference_mode(False):  # where torch does not break operations into the basic ones
-            inputs = {stored: torch.empty(self._records[stored].shape, device="meta") for stored in patterns}
+            inputs: dict[str, Any] = {each: torch.empty(self._records[each].shape, device="meta") for each in patterns}
             for stored, pattern in patterns.items():
                 converter.add_tensor(name, stored, pattern, inputs[stored])
             with Rearrangement() as rearrangement:
@@ -231,7 +231,8 @@ class LoadedModel(Mapping[str, Record]):
         """The name to store a tensor under that the checkpoint lacks, in the style of the checkpoint's other names."""
         from transformers.core_model_loading import PrefixChange, apply_renamings
 
-        undoing = [each.reverse_transform() for each in self._style[::-1] if not isinstance(each, PrefixChange)]
+        style = [each for each in self._style[::-1] if not isinstance(each, PrefixChange)]
+        undoing: list[Any] = [each.reverse_transform() for each in style]
         for stored in (apply_renamings(name, undoing), name):
             if stored not in self._records and self._renamed(stored) == (name, None):
                 return stored

@@ -36,8 +36,9 @@ def is_meta_slice(index: Index, entries: Mapping[str, object], location: Locatio
     if index.format not in ("torch-zip", "sharded") or not META_FILE.fullmatch(_first_file(entries)):
         return False
     # The attention's output is about square in a whole model. This tells even where the other files are not there.
-    if len(shape := getattr(entries.get("layers.0.attention.wo.weight"), "shape", ())) == 2:
-        return bool(shape[0] >= 2 * shape[1])
+    shape: tuple[int, ...] = getattr(entries.get("layers.0.attention.wo.weight"), "shape", ())
+    if len(shape) == 2:
+        return shape[0] >= 2 * shape[1]
     if index.shards:
         return any(f"{name}#1" in entries for name in entries)
     return any((match := META_FILE.fullmatch(name)) and int(match[1]) for name in _neighbours(location))
