@@ -134,7 +134,10 @@ class _Mean(Elementwise):
         total, term = (scratch_like(arrays[0], self._wide, purpose) for purpose in ("values", "rounded"))
         for position, (array, weight) in enumerate(zip(arrays, self._weights)):
             values = term if position else total
-            np.copyto(values, array, casting="unsafe")
+            if self._wide is np.float32 and self.parts[position].dtype.name == "bfloat16":  # quicker than a cast
+                np.left_shift(array.view(np.uint16), 16, out=values.view(np.uint32), dtype=np.uint32)
+            else:
+                np.copyto(values, array, casting="unsafe")
             values *= weight
             if position:
                 total += term
