@@ -24,6 +24,7 @@ __all__ = [
     "Opaque",
     "SourceChangedError",
     "__version__",
+    "average",
     "concatenate",
     "convert",
     "defer",
@@ -44,6 +45,7 @@ for _name in __all__:
 
 # Imported on first use, so that listing a checkpoint starts quickly.
 _FUNCTIONS = {
+    "average": "_checkpoint.average",
     "convert": "_convert.convert",
     "defer": "_tensor.defer",
     "diff": "_checks.diff",
@@ -58,6 +60,7 @@ if _typing.TYPE_CHECKING:
     from lazyckpt import metatensor as metatensor
     from lazyckpt import torch as torch
     from lazyckpt import transformers as transformers
+    from lazyckpt._checkpoint.average import average
     from lazyckpt._checks.diff import diff
     from lazyckpt._checks.verify import verify
     from lazyckpt._convert.convert import convert
