@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,7 +24,8 @@ from lazyckpt._engine.checksums import check_file
 from lazyckpt._formats.filenames import WeightsName, looks_like_a_file
 from lazyckpt._formats.registry import OutputFormat, output_format_by_extension
 from lazyckpt._model.folder import ModelFolder
-from lazyckpt._save.destination import Destination, locate
+from lazyckpt._save.delta.plan import opened_base
+from lazyckpt._save.destination import Destination, locate, locate_delta
 from lazyckpt._save.metadata import carried_metadata, lost_metadata
 from lazyckpt._save.plan import FilesPlan, Options, SavePlan, TreeOf
 from lazyckpt._save.save import plan_save_to
@@ -64,8 +65,11 @@ def convert(
     select: Pattern | Iterable[Pattern] = (),
     exclude: Pattern | Iterable[Pattern] = (),
     rename: Rename = (),
+    deltas: Any = (),
+    base_version: int | None = None,
     dequantize: bool = False,
     lora: Any = None,
+    base: Any = None,
     format: str | None = None,
     metadata: Mapping[str, Any] | None = None,
     dtype: Any = None,
@@ -93,6 +97,9 @@ def convert(
     After `drop`, `dequantize` undoes quantization, to `dtype` or else to bfloat16, and the adapter `lora` is merged in.
     `config` changes fields of the model's config, as `Checkpoint.replace` does, before all of these.
 
+    `deltas` and `base_version` go to `Checkpoint.apply_delta`, right after `under`. With `base`, `dest` becomes a delta
+    from that checkpoint, as it does for `save`, and gets no other files.
+
     `limits`, `cache` and `cache_size` are those of `open`. `connections` and `storage_options` serve the source and
     `dest`, which may have `dest_options` instead. The other options are those of `save`, but `overwrite` is off.
 
@@ -105,6 +112,7 @@ def convert(
     dest = os.fsdecode(dest)
     dest_options = storage_options if dest_options is None else dest_options
     choice = Choice(under, as_tuple(drop), as_tuple(select), as_tuple(exclude), rename)
+    deltas = tuple(deltas) if isinstance(deltas, list | tuple | Iterator) else () if deltas is None else (deltas,)
     options = Options(
         metadata=metadata,
         dtype=dtype,
@@ -139,19 +147,23 @@ def convert(
             )
             opened.enter_context(found)
         from_folder = isinstance(found, ModelFolder)
-        if _means_a_new_folder(dest, format, from_folder):
-            dest += "/"
-        destination = locate(dest, format, dest_options, keeps_format=not from_folder, connections=connections)
+        if base is None:
+            dest += "/" if _means_a_new_folder(dest, format, from_folder) else ""
+            destination = locate(dest, format, dest_options, keeps_format=not from_folder, connections=connections)
+        else:
+            destination = locate_delta(dest, format, dest_options, connections)
+            reading = {"storage_options": storage_options, "limits": limits, "cache": cache, "cache_size": cache_size}
+            options = replace(options, base=opened_base(base, found, opened, connections=connections, **reading))
         # A file that is named by its path stands for its tensors alone.
         is_model = destination.is_in_folder and (from_folder or found is source or config is not None)
-        is_partial = any(choice) or lora is not None
+        is_partial = any(choice) or lora is not None or bool(deltas)
         weights, files, left_out = _inputs(found, destination, limits or Limits(), is_model, dtype, is_partial)
         if any(choice) and not any(each.is_main for each in weights):
             paths = ", ".join(each.path for each in weights)
             raise ValueError(f"{location.name} holds several models, so tensors cannot be chosen; name one of {paths}")
         for file in files.values() if check and not dry_run else ():
             check_file(file)
-        transform = Transform(config, dequantize, lora, dtype)
+        transform = Transform(config, deltas, base_version, dequantize, lora, dtype)
         weights = transform.chosen(weights, left_out)
 
         # Everything is planned, and so checked, before anything is written.
@@ -215,6 +227,8 @@ def _prepare(
     root, choice, left_out = transform.apply(weights, choice if weights.is_main else Choice(), options.keep_objects)
     contents, not_chosen = choose(root, choice, output_format, options)
     chosen = _tensors_of(contents)
+    if options.base is not None:  # which keeps its own metadata
+        return contents, options, left_out | not_chosen
     metadata = carried_metadata(chosen, output_format)
     left_out |= not_chosen | lost_metadata(chosen, metadata)
     return contents, replace(options, metadata={**metadata, **(options.metadata or {})}), left_out

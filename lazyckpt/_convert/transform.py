@@ -1,4 +1,4 @@
-"""A conversion's `config`, `dequantize` and `lora`, which make the view that its tensors are chosen from."""
+"""A conversion's `config`, `deltas`, `dequantize` and `lora`, which make the view that its tensors are chosen from."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,18 @@ from lazyckpt._model.names import ADAPTER_CONFIG
 
 
 class Transform:
-    def __init__(self, config: Mapping[str, Any] | None, dequantize: bool, lora: Any, dtype: Any) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any] | None,
+        deltas: tuple[Any, ...],
+        base_version: int | None,
+        dequantize: bool,
+        lora: Any,
+        dtype: Any,
+    ) -> None:
+        if base_version is not None and not deltas:
+            raise ValueError("base_version is the version to which deltas are applied, and there are none")
+        self._deltas, self._base_version = deltas, base_version
         self._config, self._dequantize, self._lora = config, dequantize, lora
         single = CastRule(dtype).single
         # Where a cast follows, it gets values that have not been rounded yet.
@@ -28,6 +39,8 @@ class Transform:
         """Leave out an adapter that lies beside a merged model, since transformers would apply it once more."""
         if self._config is not None and not any(each.is_main for each in weights):
             raise ValueError("the source is not one model whose config can be changed; name the model's folder")
+        if self._deltas and not any(each.is_main for each in weights):
+            raise ValueError("the source is not one model that deltas can be applied to; name the model's folder")
         if not self._merges(weights):
             return weights
         adapters = [each.path for each in weights if not each.folder and each.is_adapter]
@@ -42,15 +55,20 @@ class Transform:
         root, merges = weights.checkpoint, self._lora is not None and weights.is_main
         if self._config is not None and not weights.folder and (weights.is_main or not weights.is_adapter):
             root = root.replace(config=self._config)
-        if not self._dequantize and not merges:
+        patches = bool(self._deltas) and weights.is_main
+        if not self._dequantize and not merges and not patches:
             return root, choice, {}
         scope = drop.without(root.under(choice.under), choice.drop)
-        view = scope.dequantize(self._dtype) if self._dequantize else scope
+        view = scope
+        if patches:  # before `drop`, since the deltas may change what that removes
+            view = root.under(choice.under).apply_delta(*self._deltas, base_version=self._base_version)
+            view = with_table(view, table_of(view).subset(scope)) if choice.drop else view
+        view = view.dequantize(self._dtype) if self._dequantize else view
         if merges:
             view = view.merge_lora(self._lora)
         elif table_of(view).records() == table_of(scope).records():  # nothing was quantized, so the structure is kept
             table = replace(table_of(scope), files=table_of(view).files, lineage=table_of(view).lineage)
             return with_table(view, table), choice._replace(under="", drop=()), {}
         if keep_objects:
-            raise ValueError("objects cannot be kept when weights are dequantized or merged")
+            raise ValueError("objects cannot be kept when weights are patched, dequantized or merged")
         return view, choice._replace(under="", drop=()), prune.left_out_of_flat(scope.tree)

@@ -12,7 +12,7 @@ from lazyckpt._index.records import Deferred, Index, Pending, Record
 from lazyckpt._tree.names import unique
 
 
-class _IndexFile(msgspec.Struct):
+class IndexFile(msgspec.Struct):
     weight_map: dict[str, str]
     metadata: dict[str, Any] | None = None
 
@@ -21,8 +21,13 @@ def matches(probe: Probe) -> bool:
     return text.is_json_object(probe.head)
 
 
+def parse_index(data: bytes) -> IndexFile:
+    index: IndexFile = text.decode_json(data, IndexFile, "checkpoint or shard index")
+    return index
+
+
 def read_index(probe: Probe) -> Index:
-    index = text.decode_json(probe.read(0, probe.source.size), _IndexFile, "checkpoint or shard index")
+    index = parse_index(probe.read(0, probe.source.size))
     siblings = Siblings(probe.source, probe.limits, probe.format)
     shards: dict[str, Deferred] = {file: siblings.find(file) for file in dict.fromkeys(index.weight_map.values())}
     siblings.pin()

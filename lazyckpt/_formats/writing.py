@@ -127,6 +127,10 @@ class TensorStream(ABC):
     def arrange(self, output: OutputFile, tensors: list[TensorToWrite]) -> list[TensorToWrite]:
         """The order in which `write` moves the fewest bytes, for a format that allows any. Usually the one given."""
 
+    @abstractmethod
+    def finish_checks(self) -> None:
+        """Compare the remaining checksums of the sources. `save` does, after a writer that need not do it sooner."""
+
 
 class OutputContents(msgspec.Struct):
     """The tensors and metadata of one file or folder."""

@@ -72,10 +72,7 @@ def locate(
     Without a `format`, `keeps_format` lets the weights in a folder choose it.
     """
     path = os.fsdecode(dest)
-    if not path:
-        raise ValueError("the destination is empty")
-    # A state of its own keeps a save out of the stats and the cache of the checkpoint that it reads.
-    location = location_of(path, OpenState(storage_options=options, is_saving=True, connections=connections))
+    location = _location(path, options, connections)
     name = indexed_file(location.basename) or location.basename
     index = location.basename if name != location.basename else ""
     output_format = registry.choose_output_format(format, name) if format else registry.output_format_by_extension(name)
@@ -89,6 +86,29 @@ def locate(
     return Destination(
         location.parent(), name, output_format or registry.choose_output_format(None, location.name), False, index
     )
+
+
+def locate_delta(
+    dest: object, format: str | None, options: Mapping[str, Any] | None, connections: int = CONNECTIONS
+) -> Destination:
+    """A delta is a folder of its own."""
+    if not isinstance(dest, str | os.PathLike):
+        raise ValueError("a delta is a folder, so it needs a path or a URL")
+    path = os.fsdecode(dest)
+    location = _location(path, options, connections)
+    if format not in (None, "safetensors"):
+        raise ValueError(f"a delta is a folder of safetensors files, and cannot be {format}")
+    is_file = not path.endswith(("/", os.sep)) and (filenames.looks_like_a_file(path) or indexed_file(path))
+    if is_file or not location.basename:
+        raise ValueError(f"{location.name}: a delta needs a folder of its own, such as weight_v000001/")
+    return Destination(location.parent(), location.basename, registry.choose_output_format("safetensors", ""), False)
+
+
+def _location(path: str, options: Mapping[str, Any] | None, connections: int) -> Location:
+    if not path:
+        raise ValueError("the destination is empty")
+    # A state of its own keeps a save out of the stats and the cache of the checkpoint that it reads.
+    return location_of(path, OpenState(storage_options=options, is_saving=True, connections=connections))
 
 
 def _is_folder(location: Location) -> bool:

@@ -48,6 +48,8 @@ class Options:
     check: bool
     executor: Executor | None
     progress: bool
+    #: A checkpoint or a dict of tensors, from which a delta is to be written.
+    base: Any = None
 
     def __post_init__(self) -> None:
         if self.tied not in ("copy", "drop"):
@@ -95,7 +97,7 @@ def _config_of(obj: Any) -> Mapping[str, Any] | None:
 
 def plan_save(obj: Any, destination: Destination, options: Options) -> "SavePlan":
     """Make every check that needs no writing, and return the plan."""
-    kind = _FolderPlan if issubclass(destination.output_format.writer, FolderWriter) else FilesPlan
+    kind = FolderPlan if issubclass(destination.output_format.writer, FolderWriter) else FilesPlan
     return kind(obj, destination, options)
 
 
@@ -131,14 +133,18 @@ class _ReplacingPlan(SavePlan):
         return self._destination.folder.child(name).name
 
 
-class _FolderPlan(_ReplacingPlan):
+class FolderPlan(_ReplacingPlan):
     def __init__(self, obj: Any, destination: Destination, options: Options) -> None:
         super().__init__(obj, destination, options)
-        self._writer = destination.output_format.writer(self._whole)
+        self._writer = self._new_writer()
         self._replacement = FolderReplacement(destination.folder, destination.name, self._writer, options.overwrite)
 
+    def _new_writer(self) -> FolderWriter:
+        writer: FolderWriter = self._destination.output_format.writer(self._whole)
+        return writer
+
     def sizes(self) -> dict[str, int]:
-        return {self._path(self._destination.name): self._whole.nbytes}
+        return {self._path(self._destination.name): self._writer.contents.nbytes}
 
     def run(self) -> tuple[list[str], list[str]]:
         with _abandoned_on_error(self._replacement, self._destination):

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from lazyckpt._distributed import joining
 from lazyckpt._save import background
 from lazyckpt._save.deferred import arrays_behind
-from lazyckpt._save.destination import Destination, locate
+from lazyckpt._save.delta.plan import DeltaPlan, opened_base
+from lazyckpt._save.destination import Destination, locate, locate_delta
 from lazyckpt._save.open_file import OpenFilePlan, is_device
 from lazyckpt._save.plan import Options, SavePlan, plan_save
 from lazyckpt._save.snapshot import snapshot
@@ -33,6 +34,7 @@ def save(
     obj: Any,
     dest: str | os.PathLike[str] | BinaryIO,
     *,
+    base: Any = None,
     format: str | None = None,
     metadata: Mapping[str, Any] | None = None,
     dtype: Any = None,
@@ -59,6 +61,9 @@ def save(
     cuts the checkpoint into shards with an index. `tied="drop"` keeps only the first name of tied tensors, where
     the format cannot share bytes. `manifest` adds a YAML file of digests. `executor` writes one shard a task.
 
+    With `base`, which is a checkpoint, a dict of tensors or anything that `open` takes, `dest` becomes a folder that
+    holds only the changes from it. `Checkpoint.apply_delta` reads that.
+
     `connections` is the most requests in flight to a cloud. Within one S3 store, the server copies long runs of bytes
     that do not change.
 
@@ -71,7 +76,7 @@ def save(
     All ranks of the torch process `group` make the call, and may pass DTensors. Together they write one ordinary
     checkpoint, each a share of its shards. What is no DTensor must be the same on all.
     """
-    with joining(group) as ranks:
+    with joining(group) as ranks, ExitStack() as held:
         options = Options(
             metadata=metadata,
             dtype=dtype,
@@ -83,10 +88,11 @@ def save(
             check=check,
             executor=executor,
             progress=progress,
+            base=opened_base(base, obj, held, storage_options=storage_options, connections=connections),
         )
         call = _Save(dest, format, storage_options, connections, options)
         background.wait_for_saves([call.place])
-        _wait_for_devices(obj)
+        _wait_for_devices([obj, options.base])
         return call.plan(obj, ranks)()
 
 
@@ -110,12 +116,15 @@ def save_async(obj: Any, dest: str | os.PathLike[str] | BinaryIO, **options: Any
         with joining(group) as ranks:
             options["metadata"] = copy.deepcopy(options["metadata"] and dict(options["metadata"]))
             format, storage_options, connections = map(options.pop, ("format", "storage_options", "connections"))
+            base = opened_base(options["base"], obj, held, storage_options=storage_options, connections=connections)
             call = _Save(dest, format, storage_options, connections, Options(**options))
             locks.append(background.DestinationLock([call.place]))
             background.raise_unseen_error()
-            _wait_for_devices(obj)
+            _wait_for_devices([obj, base])
             copied, open_states = snapshot(obj, has_group=group is not None)
-            for open_state in open_states:
+            copied_base, base_states = snapshot(base, has_group=False)
+            call.options = replace(call.options, base=copied_base)
+            for open_state in open_states | base_states:
                 held.enter_context(open_state.held())
             write = call.plan(copied, ranks)
     except BaseException:
@@ -156,9 +165,9 @@ class _Save:
         connections: int,
         options: Options,
     ) -> None:
-        self._options = options
+        self.options = options
         self._dest, self._format = dest, format
-        self._destination = _destination(dest, format, storage_options, connections)
+        self._destination = _destination(dest, format, storage_options, connections, options)
         #: Equal for two saves to one place, however it was spelled.
         self.place: Hashable = os.fspath(dest) if isinstance(dest, str | os.PathLike) else id(dest)
         self.name = str(dest)
@@ -171,21 +180,23 @@ class _Save:
     def plan(self, obj: Any, group: "Group | None") -> Callable[[], list[str]]:
         """Make every check, and give the function that writes."""
         if group is None:
-            _warn(self._prepare(obj, self._options.executor))
+            _warn(self._prepare(obj, self.options.executor))
             return self._write
         from lazyckpt._save.distributed.save import Rounds
 
-        if self._destination is None or self._options.executor is not None:
+        if self.options.base is not None:
+            raise ValueError("a delta is written by one process, without group=; gather the tensors there first")
+        if self._destination is None or self.options.executor is not None:
             raise ValueError("a save with group= needs a path or a URL, and takes no executor: the ranks are that")
         group.check_same("saving", {"the destination": repr(self.place)})
-        rounds = Rounds(obj, group, is_sharded=bool(self._options.shard_size))
+        rounds = Rounds(obj, group, is_sharded=bool(self.options.shard_size))
         messages = rounds.run(partial(self._prepare, rounds.tree, rounds))
         _warn(messages if group.rank == 0 else ())
         return partial(rounds.run, self._write)
 
     def _prepare(self, obj: Any, executor: Executor | None) -> list[str]:
         """Make the plan, and give its warnings."""
-        self._plan = _plan(obj, self._destination, self._dest, self._format, replace(self._options, executor=executor))
+        self._plan = _plan(obj, self._destination, self._dest, self._format, replace(self.options, executor=executor))
         return self._plan.warnings
 
     def _write(self) -> list[str]:
@@ -203,13 +214,15 @@ def plan_save_to(
     connections: int = CONNECTIONS,
 ) -> SavePlan:
     """`plan_save`, for a destination as the caller wrote it."""
-    return _plan(obj, _destination(dest, format, storage_options, connections), dest, format, options)
+    return _plan(obj, _destination(dest, format, storage_options, connections, options), dest, format, options)
 
 
 def _destination(
-    dest: object, format: str | None, storage_options: Mapping[str, Any] | None, connections: int
+    dest: object, format: str | None, storage_options: Mapping[str, Any] | None, connections: int, options: Options
 ) -> Destination | None:
     """Locate the destination. An open file, a pipe or a device has none."""
+    if options.base is not None:
+        return locate_delta(dest, format, storage_options, connections)
     if isinstance(dest, str | os.PathLike) and not is_device(dest):
         return locate(dest, format, storage_options, connections=connections)
     return None
@@ -223,7 +236,7 @@ def _plan(
     options: Options,
 ) -> SavePlan:
     if destination:
-        return plan_save(obj, destination, options)
+        return (plan_save if options.base is None else DeltaPlan)(obj, destination, options)
     return OpenFilePlan(obj, dest, format, options)
 
 

@@ -44,11 +44,7 @@ class Safetensors(FileWriter):
                 raise TypeError(f"tensor {name!r} is a {tensor.dtype.name} scalar, which safetensors cannot hold")
             (code, shape), offset = spelled, offsets[tensor]
             header[name] = {"dtype": code, "shape": shape, "data_offsets": (offset, offset + tensor.nbytes)}
-        text = msgspec.json.encode(header)
-        text += b" " * (-(8 + len(text)) % 64)
-        if len(text) > _MAX_HEADER:
-            raise ValueError(f"safetensors does not read a header of {len(text):,} bytes; set a maximum shard size")
-        return len(text).to_bytes(8, "little") + text
+        return encode_header(header)
 
     def expected_size(self) -> int:
         return len(self._header) + self.contents.nbytes
@@ -56,6 +52,15 @@ class Safetensors(FileWriter):
     def write(self, output: OutputFile, stream: TensorStream) -> None:
         order = _aligned(stream.arrange(output, self._order))
         stream.write(output, self._header if order == self._order else self._header_for(order), order)
+
+
+def encode_header(entries: dict[str, Any]) -> bytes:
+    """All that comes before the first tensor."""
+    text = msgspec.json.encode(entries)
+    text += b" " * (-(8 + len(text)) % 64)
+    if len(text) > _MAX_HEADER:
+        raise ValueError(f"safetensors does not read a header of {len(text):,} bytes; set a maximum shard size")
+    return len(text).to_bytes(8, "little") + text
 
 
 def _aligned(tensors: Iterable[TensorToWrite]) -> list[TensorToWrite]:

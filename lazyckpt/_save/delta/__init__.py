@@ -1,0 +1,1 @@
+"""Saving a checkpoint as a delta from another."""
