@@ -5,6 +5,7 @@ examples:
   lazyckpt convert last.ckpt small.ckpt --drop optimizer_states --keep-objects
   lazyckpt convert model-folder s3://models/run7/ --max-shard-size 5GB
   lazyckpt convert quantized-model merged/ --dequantize --lora adapter-folder
+  lazyckpt convert base-model step-2/ --delta weight_v000001 --delta weight_v000002
   lazyckpt convert last.ckpt part.pt --select 'state_dict.layers.{0..3}.*' --rename '^state_dict\\.='
 """
 
@@ -31,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("dest", metavar="DEST", help=DEST_HELP)
     add_choice_options(parser)
+    add_repeated(parser, "--delta", "DELTA", "apply a delta, given by its path or URL; repeat it for each step")
+    parser.add_argument("--base-version", metavar="N", type=int, help="the version that the first --delta follows")
     parser.add_argument("--lora", metavar="ADAPTER", help="merge in a LoRA adapter, given by its path or URL")
     add_output_options(parser)
 
@@ -48,6 +51,7 @@ def add_choice_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base", help="make DEST a folder that holds only the changes from this checkpoint")
     parser.add_argument("--dtype", help="cast the weights of 16 bits or more, for example to bfloat16")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards of up to this size, such as 5GB")
     parser.add_argument("--format", help="the format to write, whatever the extension")
@@ -97,6 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
         select=arguments.select,
         exclude=arguments.exclude,
         dequantize=arguments.dequantize,
+        deltas=arguments.delta,
+        base_version=arguments.base_version,
         lora=arguments.lora,
         **source_options(arguments),
     )
@@ -113,6 +119,7 @@ def write(source: Any, arguments: argparse.Namespace, **options: Any) -> int:
                 source,
                 arguments.dest,
                 rename=arguments.rename,
+                base=arguments.base,
                 format=arguments.format,
                 metadata=dict(arguments.metadata),
                 dtype=arguments.dtype,
