@@ -16,6 +16,7 @@ from lazyckpt.transformers import from_pretrained
 from tests.integrations.pretrained import TOKENS, outputs, tiny_config
 
 EXPERTS, EXPERT = 32, 3 * 32 * 256 * 4  # in a layer; and the bytes of one
+ROW = 32 * 4  # of the embedding, which is read for each token
 PROMPT = torch.arange(3, 99)[None]
 
 
@@ -117,7 +118,7 @@ def test_a_token_from_s3_reads_its_experts_alone(folder, reference, s3):
             assert torch.equal(logits(model, [[5]]), logits(reference, [[5]]))
         with routed_bytes(reference) as second:
             logits(reference, [[6]])
-        assert bytes_read(checkpoint, model, [[6]]) == EXPERT * len(second.keys() - first.keys()) > 0
+        assert bytes_read(checkpoint, model, [[6]]) - ROW == EXPERT * len(second.keys() - first.keys()) > 0
 
 
 def test_experts_that_are_used_often_outlast_a_run_of_others(folder, reference):
@@ -126,7 +127,7 @@ def test_experts_that_are_used_often_outlast_a_run_of_others(folder, reference):
         for _ in range(10):
             logits(model, [[5]])
         assert sum(bytes_read(checkpoint, model, [[token]]) for token in range(6, 14)) > 8 * EXPERT
-        assert bytes_read(checkpoint, model, [[5]]) == 0
+        assert bytes_read(checkpoint, model, [[5]]) == ROW
 
 
 def test_a_cache_that_is_smaller_than_a_token_still_saves(tmp_path):
@@ -134,7 +135,7 @@ def test_a_cache_that_is_smaller_than_a_token_still_saves(tmp_path):
     with lazyckpt.open(tmp_path) as checkpoint:
         model = from_pretrained(AutoModelForCausalLM, checkpoint, offload=budget_for(reference, 10))
         reads = [bytes_read(checkpoint, model, [[5]]) for _ in range(4)]
-        assert max(reads[1:]) <= (16 - 8) * EXPERT  # two of the ten are for the layer that runs
+        assert max(reads[1:]) <= ROW + (16 - 8) * EXPERT  # two of the ten are for the layer that runs
 
 
 def test_gradients_reach_the_input(folder, reference):
@@ -187,7 +188,7 @@ def test_checkpoint_offload_routes_too_and_leaves_the_config_alone(reference, tm
     with lazyckpt.open(tmp_path / "fused.pt") as checkpoint:
         with checkpoint.offload(model.eval(), max_memory=budget_for(reference, 4)):
             assert torch.equal(logits(model, PROMPT), logits(reference, PROMPT))
-            assert bytes_read(checkpoint, model, [[5]]) <= 4 * EXPERT
+            assert bytes_read(checkpoint, model, [[5]]) <= ROW + 4 * EXPERT
             assert model.get_experts_implementation() == implementation
         assert all(layer.config is model.config for layer in layers_of(model))
 
@@ -256,4 +257,4 @@ def test_an_architecture_runs_on_less_than_a_layer(kind, tmp_path):
             before = checkpoint.stats.bytes_read
             with routed_bytes(reference) as routed:
                 assert torch.equal(logits(model, [[token]]), logits(reference, [[token]]))
-            assert checkpoint.stats.bytes_read - before <= sum(routed.values()) < budget
+            assert checkpoint.stats.bytes_read - before - ROW <= sum(routed.values()) < budget

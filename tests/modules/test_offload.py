@@ -42,11 +42,12 @@ def made(tmp_path):
 def reads(monkeypatch):
     """The names that were read, by whether the caller waited for them, and the most bytes that were alive."""
     read, alive = materialize.read, []
-    seen = {"now": [], "ahead": [], "peak": 0}
+    seen = {"now": [], "ahead": [], "peak": 0, "bytes": 0}
 
-    def watched(items, **options):
-        results = read(items, **options)
+    def watched(items, *args, **options):
+        results = read(items, *args, **options)
         seen["now" if threading.current_thread().name != "lazyckpt" else "ahead"] += [view.name for view in items.views]
+        seen["bytes"] += sum(result.nbytes for result in results)
         alive.extend((weakref.ref(result.untyped_storage()), result.nbytes) for result in results)
         seen["peak"] = max(seen["peak"], sum(size for storage, size in alive if storage() is not None))
         return results

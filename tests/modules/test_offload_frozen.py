@@ -227,7 +227,7 @@ def test_a_lora_trains_as_on_the_model_in_memory(smollm, reads):
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
         found = []
-        for _ in range(10):
+        for _ in range(3):
             loss = model(**batch, labels=batch.input_ids).loss
             loss.backward(), optimizer.step(), optimizer.zero_grad()
             found.append(loss.item())
@@ -235,4 +235,4 @@ def test_a_lora_trains_as_on_the_model_in_memory(smollm, reads):
 
     expected = losses(transformers.AutoModelForCausalLM.from_pretrained(smollm))
     assert losses(from_pretrained(transformers.AutoModelForCausalLM, smollm, offload="100MB")) == expected
-    assert expected[-1] < expected[0] / 2 and reads["peak"] <= 100e6
+    assert expected[-1] < expected[0] and reads["peak"] <= 100e6

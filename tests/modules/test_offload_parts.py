@@ -108,13 +108,15 @@ def test_a_head_larger_than_the_budget_is_computed_in_blocks(made, reads, head):
 
 
 @pytest.mark.parametrize("share", [0.1, 0.21, 0.25, 0.5, 0.9])
-def test_a_pass_reads_about_the_size_less_the_budget(made, share):
+def test_a_pass_reads_about_the_size_less_the_budget(made, reads, share):
     real, checkpoint, model = made(lambda: Language("tied", layers=252, words=4032))
     size = sum(weight.nbytes for weight in real.parameters())
     with checkpoint.offload(model, max_memory=int(share * size)):
         model(IDS), model(IDS)
-        _, nbytes = read_by(checkpoint, lambda: [model(IDS) for _ in range(4)])
-    assert nbytes / 4 <= size * (1 - 0.8 * share)
+        reads["bytes"] = 0  # the file's count would include the gaps between such small weights
+        for _ in range(4):
+            model(IDS)
+    assert reads["bytes"] / 4 <= size * (1 - 0.8 * share)
 
 
 class Mixture(nn.Module):

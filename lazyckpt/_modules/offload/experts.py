@@ -17,7 +17,7 @@ import torch
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from lazyckpt._modules.offload.experts_cache import ExpertCache, Layer, Wave
+from lazyckpt._modules.offload.experts_cache import ExpertCache, StackedExperts, Wave
 from lazyckpt._modules.offload.weights import Weight
 
 _MOE = "transformers.integrations.moe"
@@ -53,18 +53,24 @@ def _eager_forward(cls: type) -> Callable[..., Any] | None:
 
 
 class RoutedExperts:
-    """The `PartReader` of all a model's experts."""
+    """Runs all a model's layers of experts. Their matrices stay placeholders, and so the budget need not hold them."""
 
     def __init__(self, weights: Mapping[Module, Sequence[Weight]]) -> None:
         self.weights = weights
         self._cache = ExpertCache(list(weights.values()))
-        self._layers: dict[Module, Layer] = dict(zip(weights, self._cache.layers))
+        self._layers: dict[Module, StackedExperts] = dict(zip(weights, self._cache.layers))
         self._configs: dict[Any, Any] = {}
-        self.least, self.ample = self._cache.least, self._cache.ample
+        #: The fewest bytes that it can work in.
+        self.least = self._cache.least
 
-    def start(self, share: int) -> None:
+    def take_share(self, budget: int, others_ample: int, others_least: int) -> int:
+        """Size the cache, and return its bytes. The other weights come first, since every pass uses them all."""
+        share = max(self.least, min(self._cache.ample, budget // 4), budget - others_ample)
+        self._cache.size = min(share, budget - others_least)
+        return self._cache.size
+
+    def install(self) -> None:
         """Each module gets a copy of its config, since other models may share the original."""
-        self._cache.size = share
         sys.modules[_MOE].ExpertsInterface.register(_IMPLEMENTATION, _experts_forward)
         self._configs = {module: module.config for module in self.weights}
         copies = {id(config): config for config in self._configs.values()}
@@ -92,7 +98,7 @@ class RoutedExperts:
         """The call's result, while the experts that `routing` names for each token come into memory in order."""
         if (layer := self._layers.get(module)) is None or needs_grad:
             return call()
-        with closing(self._cache.waves(layer, routing.cpu().numpy())) as waves, _Rows(layer.weights, waves):
+        with closing(self._cache.waves(layer, routing.cpu().numpy())) as waves, _RowsFromWaves(layer.weights, waves):
             return call()
 
 
@@ -110,7 +116,7 @@ def _experts_forward(module: Module, *args: Any, **kwargs: Any) -> Any:
     return reader.with_routed(module, inputs[1], needs_grad, call)
 
 
-class _Rows(TorchFunctionMode):
+class _RowsFromWaves(TorchFunctionMode):
     """Answers `weight[expert]` from the waves. Any other use of a weight is left to its placeholder."""
 
     def __init__(self, weights: Sequence[Weight], waves: Iterator[Wave]) -> None:

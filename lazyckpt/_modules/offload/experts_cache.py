@@ -22,7 +22,7 @@ _TWO_WAVES = 256 * MIB  # each keeps a cloud's connections busy. More would only
 _HALF_LIFE = 512  # tokens, after which a use of an expert counts for half
 
 
-class Layer:
+class StackedExperts:
     """The stacked weights of one layer's experts. Among all the model's experts, its own are numbered from `first`."""
 
     def __init__(self, weights: Sequence[Weight], first: int) -> None:
@@ -42,7 +42,7 @@ class Layer:
         return self._uses / max(self._tokens, 1)
 
 
-class _Buffer:
+class _RowMemory:
     """Memory for one expert's row of one weight. Fresh memory costs a page fault for each page, so it is used again."""
 
     def __init__(self, nbytes: int) -> None:
@@ -67,14 +67,14 @@ class _Buffer:
 class _Expert:
     """One expert's rows, and the buffers of those that are on the CPU. Other devices have torch's caching allocator."""
 
-    def __init__(self, layer: Layer, spare: dict[int, list[_Buffer]]) -> None:
+    def __init__(self, layer: StackedExperts, spare: dict[int, list[_RowMemory]]) -> None:
         self.rows: list[torch.Tensor] = []
-        self.buffers: list[_Buffer] = []
+        self.buffers: list[_RowMemory] = []
         for weight in layer.weights:
             like = weight.template
             if weight.device.type == "cpu":
                 nbytes = weight.nbytes // layer.count
-                self.buffers.append(spare[nbytes].pop() if spare.get(nbytes) else _Buffer(nbytes))
+                self.buffers.append(spare[nbytes].pop() if spare.get(nbytes) else _RowMemory(nbytes))
                 self.rows.append(self.buffers[-1].lend(like))
             else:
                 self.rows.append(torch.empty(like.shape[1:], dtype=like.dtype, device=weight.device))
@@ -84,10 +84,10 @@ class ExpertCache:
     """Holds experts, and those that are being read, within `size` bytes. It is for one thread at a time."""
 
     def __init__(self, layers: Sequence[Sequence[Weight]]) -> None:
-        self.layers: list[Layer] = []
+        self.layers: list[StackedExperts] = []
         total = 0
         for weights in layers:
-            self.layers.append(Layer(weights, total))
+            self.layers.append(StackedExperts(weights, total))
             total += self.layers[-1].count
         self.size = self.least = max(layer.expert_size for layer in self.layers)
         self.ample = max(layer.expert_size * min(layer.count, _USUALLY_ROUTED) for layer in self.layers)
@@ -100,7 +100,7 @@ class ExpertCache:
     def clear(self) -> None:
         self._experts.clear()
 
-    def waves(self, layer: Layer, routing: np.ndarray) -> Generator[Wave, None, None]:
+    def waves(self, layer: StackedExperts, routing: np.ndarray) -> Generator[Wave, None, None]:
         """Yield the routed experts in order, each wave from one plan. Drop a wave before asking for the next."""
         uses = layer.uses(routing)
         routed = layer.first + np.flatnonzero(uses)
@@ -120,14 +120,14 @@ class ExpertCache:
             if coming:
                 coming.cancel()
 
-    def _divide(self, layer: Layer, routed: list[int], for_token: int) -> list[list[int]]:
+    def _divide(self, layer: StackedExperts, routed: list[int], for_token: int) -> list[list[int]]:
         """One wave if they fit. Otherwise waves of half the room, so that one is read while another computes."""
         room = min(self.size // layer.expert_size, max(_TWO_WAVES // layer.expert_size, for_token))
         step = max(1, room if len(routed) <= room else room // 2)
         return [routed[start : start + step] for start in range(0, len(routed), step)]
 
     def _reader(
-        self, layer: Layer, wave: list[int], kept: list[int], routed: np.ndarray
+        self, layer: StackedExperts, wave: list[int], kept: list[int], routed: np.ndarray
     ) -> Callable[[], dict[int, _Expert]]:
         """Make room for the wave's experts that are absent. Any thread may call the result, which reads them."""
         absent = [number for number in wave if number not in self._experts]
@@ -143,7 +143,7 @@ class ExpertCache:
             )
         return partial(_after, partial(execute, tasks), experts)
 
-    def _evict(self, nbytes: int, kept: list[int], awaited: np.ndarray) -> dict[int, list[_Buffer]]:
+    def _evict(self, nbytes: int, kept: list[int], awaited: np.ndarray) -> dict[int, list[_RowMemory]]:
         """Drop experts until so many more bytes fit, and return their free buffers by size.
 
         The least often used go first, and those that this call still needs go last. Among equals the last used goes,
@@ -151,7 +151,7 @@ class ExpertCache:
         """
         held = np.fromiter(self._experts, np.int64, len(self._experts))
         excess = int(self._sizes[held].sum()) + nbytes - self.size
-        spare: dict[int, list[_Buffer]] = {}
+        spare: dict[int, list[_RowMemory]] = {}
         if excess <= 0:
             return spare
         held = held[~np.isin(held, kept)]

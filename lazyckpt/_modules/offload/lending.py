@@ -12,12 +12,11 @@ from torch.nn import Module
 
 from lazyckpt._base.errors import LimitError
 from lazyckpt._base.sizes import format_size
-from lazyckpt._modules.offload.budget import Budget
 from lazyckpt._modules.offload.experts import find_experts
 from lazyckpt._modules.offload.gradients import rereading
-from lazyckpt._modules.offload.parts import PartReader, share_for
 from lazyckpt._modules.offload.reading import check_unchanged, keep, may_be_mapped, read_parts
 from lazyckpt._modules.offload.readonly import counting_changes, guarded
+from lazyckpt._modules.offload.residency import Residency
 from lazyckpt._modules.offload.sharing import SharedBudget
 from lazyckpt._modules.offload.usage import Usage
 from lazyckpt._modules.offload.weights import Own, Weight, lost_change
@@ -33,53 +32,58 @@ class Lender:
     def __init__(self, root: Module, weights: Sequence[Weight], max_memory: int | SharedBudget, reserved: int) -> None:
         """`reserved` bytes of the budget are taken already."""
         self._shared = max_memory if isinstance(max_memory, SharedBudget) else SharedBudget(max_memory)
-        budget = self._shared.nbytes
-        self._budget, self._own, self._weights = budget, Own(), weights
-        #: The most that it holds.
-        self.nbytes = min(budget, sum(weight.nbytes for weight in weights) + reserved)
+        self._budget, self._own = self._shared.nbytes, Own()
         for weight in weights:
             weight.lender = self
             for module in dict.fromkeys(slot.module for slot in weight.slots):
                 self._own.setdefault(module, []).append(weight)
-        fits = sum(weight.nbytes for weight in weights) + reserved <= budget
-        self._reader: PartReader | None = None if fits else find_experts(self._own)
-        in_parts = {weight for each in self._reader.weights.values() for weight in each} if self._reader else set()
-        whole = {module: [each for each in mine if each not in in_parts] for module, mine in self._own.items()}
+        total = sum(weight.nbytes for weight in weights) + reserved
+        #: The most that it holds.
+        self.nbytes = min(self._budget, total)
+        self._experts = None if total <= self._budget else find_experts(self._own)
+        stacked = {weight for each in self._experts.weights.values() for weight in each} if self._experts else set()
+        whole = {module: [each for each in mine if each not in stacked] for module, mine in self._own.items()}
         self._usage = Usage(root, whole)
-        for weight in in_parts:
+        for weight in stacked:
             self._usage.never_lend_to_modules(weight)
-        plan, share = Budget(root, whole, self._usage), 0
-        least = 0 if fits else plan.least(budget, reserved + (self._reader.least if self._reader else 0))
-        if self._reader:
-            share = min(share_for(self._reader, budget - reserved, plan.ample), budget - reserved - least)
-            self._reader.start(share)
-        size = plan.spend(budget - reserved - share)
-        for weight in () if isinstance(max_memory, SharedBudget) else weights:
+        size = self._divide(Residency(root, whole, self._usage), total, reserved)
+        self._weights = [*weights, *(block for weight in weights for block in weight.blocks)]
+        for weight in () if isinstance(max_memory, SharedBudget) else self._weights:
             weight.is_permanent = weight.is_resident
-        in_order = [*weights, *(block for weight in weights for block in weight.blocks)]
-        self._window = WeightWindow(in_order, size, self._usage)
+        self._window = WeightWindow(self._weights, size, self._usage)
         self._running: dict[Module, _Loan] = {}
         self._lock = self._shared.lock
         self._is_busy = self._is_torn = self._is_forked = self._is_closed = False
         _lenders.add(self)
 
+    def _divide(self, residency: Residency, total: int, reserved: int) -> int:
+        """Give the experts and the resident weights their shares of the budget, and return the window's."""
+        free = self._budget - reserved
+        if self._experts:
+            least = residency.least(self._budget, reserved + self._experts.least)
+            free -= self._experts.take_share(free, residency.ample, least)
+            self._experts.install()
+        elif total > self._budget:
+            residency.least(self._budget, reserved)  # raises if the budget is too small
+        return residency.spend(free)
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
             self._window.clear()
-            if self._reader:
-                self._reader.close()
+            if self._experts:
+                self._experts.close()
 
     def vacate(self) -> bool:
         """Free the weights for another module to run, unless this one is running too. They are read again later."""
         if self._is_busy:
             return False
         self._window.clear()
-        if self._reader:
-            self._reader.clear()
+        if self._experts:
+            self._experts.clear()
         for weight in self._weights:
-            for each in () if weight.is_permanent else (weight, *weight.blocks):
-                each.values = None
+            if not weight.is_permanent:
+                weight.values = None
         return True
 
     def run_module(self, module: Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -93,8 +97,8 @@ class Lender:
                 self._running[module] = loan
                 loan.add([weight for weight in own if self._usage.is_lent(module, weight)], ends_lingering=True)
                 with rereading(loan.held.values()) if passes else nullcontext():
-                    if self._reader and module in self._reader.weights:
-                        result = self._reader.run(module, forward, args, kwargs)
+                    if self._experts and module in self._experts.weights:
+                        result = self._experts.run(module, forward, args, kwargs)
                     else:
                         result = forward(*args, **kwargs)
             finally:

@@ -37,7 +37,7 @@ def guarded(result: Any) -> Any:
     if type(result) in (tuple, list) and result and isinstance(result[0], Tensor):
         return type(result)(map(guarded, result))
     if isinstance(result, Tensor) and type(result) is not ReadOnly and passing_weight(result):
-        return result.as_subclass(ReadOnly)
+        return Tensor._make_subclass(ReadOnly, result)  # `as_subclass` would give it a `_base`, and that one another
     return result
 
 

@@ -12,7 +12,7 @@ from torch.nn import Embedding, EmbeddingBag, Module, ModuleDict, ModuleList, Se
 from lazyckpt._modules.offload.weights import Own, Weight
 
 #: A module's class, and the name of one of its attributes.
-Kind = tuple[type, str]
+ClassAttribute = tuple[type, str]
 
 
 class Usage:
@@ -21,8 +21,8 @@ class Usage:
     def __init__(self, root: Module, own: Own) -> None:
         self._own = own
         #: The weights whose module's code is not torch's, and so may only want rows of them.
-        self._kinds: dict[Weight, Kind] = {}
-        self._is_used_whole: dict[Kind, bool] = {}
+        self._kinds: dict[Weight, ClassAttribute] = {}
+        self._is_used_whole: dict[ClassAttribute, bool] = {}
         self._never_lent: set[Weight] = set()
         for module, weights in own.items():
             for weight in weights:
@@ -31,9 +31,9 @@ class Usage:
                 elif weight.template.ndim > 1 and not any(is_torch_layer(slot.module) for slot in weight.slots):
                     self._kinds.setdefault(weight, (type(module), weight.slots[0].attribute.rstrip("0123456789")))
         #: Each module's lists and dicts of modules, with the weights of each item.
-        self._choices: dict[Module, list[tuple[Kind, list[list[Weight]]]]] = {}
-        self._within: dict[Weight, list[Kind]] = {}
-        self._is_routing: dict[Kind, bool] = {}
+        self._choices: dict[Module, list[tuple[ClassAttribute, list[list[Weight]]]]] = {}
+        self._within: dict[Weight, list[ClassAttribute]] = {}
+        self._is_routing: dict[ClassAttribute, bool] = {}
         self._find_choices(root)
         self._last_use: dict[Weight, int] = {}
         #: Counts the uses of weights.
@@ -88,7 +88,7 @@ class Usage:
 
     def _find_choices(self, root: Module) -> None:
         """A list that is named for experts is routed. One that is alone of its kind is taken for layers, at first."""
-        counts: Counter[Kind] = Counter()
+        counts: Counter[ClassAttribute] = Counter()
         for module in root.modules():
             for name, child in module.named_children():
                 is_named = "expert" in name.lower()

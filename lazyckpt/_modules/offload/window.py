@@ -14,7 +14,7 @@ from lazyckpt._modules.offload.usage import Usage
 from lazyckpt._modules.offload.weights import SMALL, Weight
 
 #: One use of a weight: the weight, and how often the pass has used it before.
-Step = tuple[Weight, int]
+WeightUse = tuple[Weight, int]
 
 _BATCHES = 4  # in a window, so that some are being read while another is used
 _MAX_BATCH = 64 * MIB  # a module waits for the whole of its batch
@@ -34,10 +34,12 @@ class WeightWindow:
         self._small = dict.fromkeys(
             weight for weight in weights if weight.is_resident and weight.nbytes <= SMALL and usage.is_expected(weight)
         )
-        self._following: dict[Step, Step] = dict(pairwise((each, 0) for each in weights if each not in self._small))
+        self._following: dict[WeightUse, WeightUse] = dict(
+            pairwise((each, 0) for each in weights if each not in self._small)
+        )
         self._uses: Counter[Weight] = Counter()  # in this pass
-        self._last: Step | None = None
-        self._ahead: OrderedDict[Step, None] = OrderedDict()  # the steps that are expected, and provided for
+        self._last: WeightUse | None = None
+        self._ahead: OrderedDict[WeightUse, None] = OrderedDict()  # the steps that are expected, and provided for
         self._lingering: set[Weight] = set()
         self._claims: Counter[Weight] = Counter()  # one for each use that is going on, is ahead, or lingers
         self._unclaimed: set[Weight] = set()  # those that may have to be freed
@@ -152,7 +154,7 @@ class WeightWindow:
             self._batches[background] = batch
             self._reading.update(dict.fromkeys(batch, background))
 
-    def _next_batch(self, step: Step, room: int) -> list[Weight]:
+    def _next_batch(self, step: WeightUse, room: int) -> list[Weight]:
         """Expect the steps after `step`, and return the weights that they need read."""
         batch: dict[Weight, None] = {}
         size = 0

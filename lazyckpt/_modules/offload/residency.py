@@ -19,7 +19,7 @@ _TALL = 8  # times as many rows as columns. No layer's matrix has so many
 Needs = dict[Weight, tuple[int, str]]
 
 
-class Budget:
+class Residency:
     """What the weights need, and which of them stay.
 
     Passes are cyclic, so a cache of the last used would always drop what is needed next. The set is fixed instead.
