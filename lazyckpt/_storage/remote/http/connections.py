@@ -29,7 +29,7 @@ from lazyckpt._version import __version__
 
 _MAX_IDLE = 64  # connections, over all servers
 _IDLE_SECONDS = 15.0  # S3 hangs up after about 20
-_SEND_SIZE = 256 * KIB
+_TLS_SEND_SIZE = 256 * KIB  # a TLS call that times out does not say how far it got
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PUNCTUATION = "!#$%&'()*+,/:;=?@[]~"  # what may stand in a URL as it is
@@ -252,13 +252,14 @@ def _request(method: str, parts: SplitResult, route: Route, headers: Mapping[str
 
 
 def _send_body(sock: socket.socket, body: Sequence[Bytes], timeout: float) -> None:
-    waited = 0.0
+    """A plain socket is offered all that is left, since switching threads between calls costs more than the copying."""
+    waited, step = 0.0, _TLS_SEND_SIZE if isinstance(sock, ssl.SSLSocket) else None
     for buffer in body:
         rest = memoryview(buffer)
         while rest:
             check_cancelled()
             try:
-                rest, waited = rest[sock.send(rest[:_SEND_SIZE]) :], 0
+                rest, waited = rest[sock.send(rest[:step]) :], 0
             except TimeoutError:
                 waited += POLL
                 if waited >= timeout:
