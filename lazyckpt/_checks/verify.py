@@ -163,6 +163,7 @@ def _verify_one(checkpoint: Checkpoint, manifest: Any, finite: bool, progress: b
     checksummed.update(name for each in hub_digests for name in each.names)
     if whole_files:
         checksummed.update(name for name, view in views.items() if _is_in_checked_member(view.record))
+    checksummed.update(name for name, view in views.items() if _is_checked_as_read(view))
     result.checked = len(checksummed)
     result.unchecked = len(views) - len(checksummed)
     order = {name: n for n, name in enumerate(checkpoint)}
@@ -207,6 +208,10 @@ def _unnamed_checksums(checkpoint: Checkpoint, result: Verification) -> Iterator
         yield from index.checksums
     for record in find_all(indexes[0].tree, Record):
         yield from record.checksums()
+
+
+def _is_checked_as_read(view: View) -> bool:
+    return view.record.encoding is not None and view.record.encoding.checks_itself and view.is_whole
 
 
 def _is_in_checked_member(record: Record) -> bool:

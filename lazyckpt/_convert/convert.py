@@ -253,7 +253,7 @@ def _place_of(weights: Weights, folder: Destination, from_folder: bool) -> Desti
     """Name a checkpoint's output. A stem that libraries look for is kept. Any other gives way to the name of the
     folder's weights, and so does the `model` of a single file, which says nothing of its library."""
     name = WeightsName.parse(weights.entry)
-    if name.is_standard and (from_folder or name.family != "model" or name.variant):
+    if name.is_standard and (from_folder or weights.folder or name.family != "model" or name.variant):
         return folder.for_weights(name, weights.folder, weights.is_default)
     return folder
 

@@ -82,6 +82,20 @@ def replicas(me, patch):
 
 
 @case
+def deltas(me, patch):
+    patch.setattr(tuning, "group_piece", 1 << 16)
+    old, new, delta = {"w": torch.zeros(1 << 20)}, {"w": torch.arange(float(1 << 20))}, me.folder / "delta"
+    if me.rank == 0:
+        lazyckpt.save(old, me.folder / "old.pt")
+        lazyckpt.save(new, me.folder / "new.pt")
+        lazyckpt.save(new, delta, base=old)
+    dist.barrier()
+    assert_same(lazyckpt.open(me.folder / "old.pt").apply_delta(delta).load("torch", group=me.group), new)
+    with pytest.raises(lazyckpt.CheckpointError, match="the base is not"):
+        lazyckpt.open(me.folder / "new.pt").apply_delta(delta).load("torch", group=me.group)
+
+
+@case
 def columns(me, patch):
     me.fill_shards("columns.safetensors", Shard(1))
 

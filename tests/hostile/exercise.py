@@ -8,19 +8,33 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 import lazyckpt
+from lazyckpt._formats.deltas import is_slime, is_sparse_patch
 
 #: Enough for every sample. A file may honestly claim more, and then costs what it claims.
 MAX_READ = 1 << 20
 PACKAGE = Path(lazyckpt.__file__).parent
 # A damaged index can name a file that is not there, or a folder.
 REFUSALS = (lazyckpt.CheckpointError, FileNotFoundError, IsADirectoryError)
+#: What a delta is applied to.
+BASE = {"w": np.arange(60, dtype=np.float16).reshape(3, 20), "n": np.arange(4)}
+
+
+def opened(source):
+    """A checkpoint with values to read: a delta is listed, and then applied."""
+    checkpoint = lazyckpt.open(source)
+    if not is_slime(checkpoint.metadata) and not is_sparse_patch(checkpoint.metadata):
+        return checkpoint
+    assert checkpoint._repr_html_()
+    return lazyckpt.Checkpoint(BASE).apply_delta(checkpoint)
 
 
 def exercise(source, thorough=True):
     """True if it opened."""
     try:
-        checkpoint = lazyckpt.open(source)
+        checkpoint = opened(source)
     except REFUSALS as error:
         assert str(error)
         return False

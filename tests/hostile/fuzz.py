@@ -2,8 +2,9 @@
 
     python -m tests.hostile.fuzz FORMAT FOLDER -max_total_time=600
 
-FOLDER keeps the inputs found, and any that fail. Options after it go to libFuzzer, and a failing input's path in
-their place runs it again. An input's first byte picks a part of a sample, and the rest replaces that part.
+FORMAT may also be `deltas`. FOLDER keeps the inputs found, and any that fail. Options after it go to libFuzzer, and a
+failing input's path in their place runs it again. An input's first byte picks a part of a sample, and the rest replaces
+that part.
 """
 
 import pickle
@@ -17,6 +18,7 @@ def write_seeds(root):
     """In a process of its own, so that the fuzzer need not hold torch."""
     import lazyckpt
     from tests.hostile.exercise import assemble, parts
+    from tests.samples.deltas import delta_samples
     from tests.samples.everything import samples
 
     slots = {}
@@ -25,6 +27,7 @@ def write_seeds(root):
             original = parts(sample)
             format = lazyckpt.open(assemble(original, *next(iter(original.items())), scratch)).format
             slots.setdefault(format, []).extend((original, part) for part in original)
+    slots["deltas"] = [(each, part) for each in map(parts, delta_samples().values()) for part in each]
     for format, each in slots.items():
         (corpus := Path(root) / format / "corpus").mkdir(parents=True, exist_ok=True)
         for n, (original, part) in enumerate(each[:256]):

@@ -11,12 +11,14 @@ import pytest
 import torch
 
 import lazyckpt
-from tests.hostile.exercise import REFUSALS, assemble, exercise, parts
+from tests.hostile.exercise import REFUSALS, assemble, exercise, opened, parts
 from tests.hostile.fuzz import write_seeds
 from tests.reference import assert_same
+from tests.samples.deltas import delta_samples
 from tests.samples.everything import samples
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+SAMPLES = samples() | delta_samples()
 
 
 def values_of(checkpoint):
@@ -29,11 +31,11 @@ def values_of(checkpoint):
     return values
 
 
-@pytest.mark.parametrize("name", samples())
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_cut_file_gives_the_right_values_or_an_error(name, tmp_path):
-    original = parts(samples()[name])
+    original = parts(SAMPLES[name])
     first = next(iter(original))
-    with lazyckpt.open(assemble(original, first, original[first], tmp_path)) as checkpoint:
+    with opened(assemble(original, first, original[first], tmp_path)) as checkpoint:
         expected = values_of(checkpoint)
     assert any(expected.values())
     # A single file is cut as a whole. Each file of a folder is cut in turn.
@@ -43,7 +45,7 @@ def test_a_cut_file_gives_the_right_values_or_an_error(name, tmp_path):
             source = assemble(original, part, data[:length], tmp_path)
             if not exercise(source, thorough=False):
                 continue
-            with lazyckpt.open(source) as checkpoint:
+            with opened(source) as checkpoint:
                 found = values_of(checkpoint)
             assert found.keys() == expected.keys(), (part, length)
             for key, value in found.items():
@@ -51,14 +53,27 @@ def test_a_cut_file_gives_the_right_values_or_an_error(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", samples())
+@pytest.mark.parametrize("name", SAMPLES)
 def test_flip_each_byte(name, tmp_path):
-    original, refused = parts(samples()[name]), 0
+    original, refused = parts(SAMPLES[name]), 0
     for part, data in original.items():
         for at in range(len(data)):
             if data[max(0, at - 16) : at + 16].strip(b"\0Z"):  # not deep within padding
                 flipped = data[:at] + bytes([data[at] ^ (0xFF, 0x01, 0x80, 0x10)[at % 4]]) + data[at + 1 :]
                 refused += not exercise(assemble(original, part, flipped, tmp_path), at % 16 == 0)
+    assert refused
+
+
+@pytest.mark.parametrize("name", ["delta xor", "delta overwrite"])
+def test_a_flipped_frame_gives_the_right_values_or_an_error(name, tmp_path):
+    original = SAMPLES[name]
+    part, data = list(original.items())[1]
+    expected, refused = values_of(opened(assemble(original, part, data, tmp_path))), 0
+    for at in range(8 + int.from_bytes(data[:8], "little"), len(data)):
+        flipped = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+        found = values_of(opened(assemble(original, part, flipped, tmp_path)))
+        assert all(found[key] in (None, expected[key]) for key in expected), at
+        refused += None in found.values()
     assert refused
 
 

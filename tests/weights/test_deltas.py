@@ -185,7 +185,7 @@ def test_only_what_is_read_is_fetched(tmp_path, unpacked):
 
 def test_verify_finds_a_wrong_base(tmp_path):
     run = Run(tmp_path, KINDS["xor"])
-    assert lazyckpt.verify(run.view)
+    assert (result := lazyckpt.verify(run.view)) and (result.checked, result.unchecked) == (5, 2)
     torch.save(run.states[0] | {"w": run.last["w"]}, tmp_path / "wrong.pt")
     assert list(lazyckpt.verify(lazyckpt.open(tmp_path / "wrong.pt").apply_delta(*run.deltas)).damaged) == ["w"]
 
