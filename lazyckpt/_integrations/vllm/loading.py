@@ -48,8 +48,9 @@ def _fill(
 
     def followed() -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal current
-        for current, tensor in tensors:
-            yield current, tensor
+        for item in tensors:
+            current = item[0]
+            yield item
 
     try:
         with copies.noting():

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-import lazyckpt
 from tests.endpoint import Endpoint
 from tests.formats.deepspeed.layout import save_stage_3
 from tests.formats.test_torch_ranks import save_ranks
@@ -23,6 +22,7 @@ from tests.integrations.vllm.models import (
 )
 from tests.integrations.vllm.ranks import RankError, running_ranks
 from tests.servers import aim_at
+from tests.weights.deltas import write_slime
 
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("vllm is not installed; .ci/vllm-env makes an environment that has it", allow_module_level=True)
@@ -178,9 +178,8 @@ def test_an_adapter_is_merged(folder_of, default, ours, s3, saved, tmp_path):
 
 def test_deltas_are_applied(folder_of, default, ours, s3, tmp_path):
     base, first, second = (folder_of("llama", seed) for seed in range(3))
-    lazyckpt.save(lazyckpt.open(first), f"{tmp_path}/one/", base=base)
-    lazyckpt.save(lazyckpt.open(second), f"{tmp_path}/two/", base=lazyckpt.open(base).apply_delta(tmp_path / "one"))
-    deltas = [s3.put(tmp_path / name) for name in ("one", "two")]
+    steps = [(base, first, 1), (first, second, 2)]
+    deltas = [s3.put(write_slime(tmp_path, tensors_of(old), tensors_of(new), number)) for old, new, number in steps]
     assert ours(base, source=s3.put(base), deltas=deltas) == default(second)
 
 
