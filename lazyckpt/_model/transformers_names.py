@@ -48,6 +48,24 @@ def loaded_models(
         raise CheckpointError(f"{why}, and transformers cannot build the model to tell its names: {failure!r}")
 
 
+def as_saved(state: dict[str, Any], config: Config) -> dict[str, Any]:
+    """What `save_pretrained` would write, for torch tensors that have the names and shapes of the model in memory.
+
+    A trainer saves them so. Any other tensors are given back as they are.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    try:
+        model = _empty_model(config["architectures"][0], config)
+        own = model.state_dict()
+    except Exception:  # transformers does not know the model, or its constructor has raised
+        return state
+    if any(name not in own or own[name].shape != tensor.shape for name, tensor in state.items()):
+        return state
+    saved = revert_weight_conversion(model, dict(state))
+    return state if saved.keys() == state.keys() else saved  # if no name changes, they may be in either layout
+
+
 def _config_object(config: Config) -> Any:
     import transformers
 

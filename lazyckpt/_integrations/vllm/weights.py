@@ -17,6 +17,7 @@ from lazyckpt._checkpoint.checkpoint import Checkpoint, table_of
 from lazyckpt._checkpoint.open import open
 from lazyckpt._integrations.vllm.settings import Settings
 from lazyckpt._model.config import quantization_of
+from lazyckpt._model.transformers_names import as_saved
 from lazyckpt._modules.state import is_dense_in_torch
 from lazyckpt._modules.unread import Unread
 from lazyckpt._storage.urls import share_options
@@ -42,7 +43,7 @@ class ModelWeights:
             config = self.model_config
             patterns = getattr(model, "allow_patterns_overrides", None)
             own = self._loader.Source(config.model, config.revision, allow_patterns_overrides=patterns)
-            stated = json.loads(config.hf_config.to_json_string())
+            stated = self._stated_config()
             view = self.settings.view(self.settings.source or self._files_of(own), config.dtype, stated)
             with blame(table_of(view).provenance.name):
                 _check_quantization(view, stated, self.settings)
@@ -52,14 +53,19 @@ class ModelWeights:
     def unread(self, model: Module, local_experts: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """Open the checkpoints, and give what a model's `load_weights` takes."""
         _first_paths.setdefault(model, self.model_config.model)
-        parts = [(self.view(model), "", getattr(model, "is_unused_checkpoint_weight", None))]
+        view = self.view(model)
+        state = _unread_state(view)
+        if view.format not in ("safetensors", "sharded"):  # vLLM knows a model by the names that it is published with
+            state = as_saved(state, self._stated_config())
+        parts = [(state, "", getattr(model, "is_unused_checkpoint_weight", None))]
         for source in getattr(model, "secondary_weights", ()):
-            parts.append((open(self._files_of(source)), source.prefix, source.is_unused_weight))
+            parts.append((_unread_state(open(self._files_of(source))), source.prefix, source.is_unused_weight))
         # By name, as safetensors has it: a reload holds each layer that has begun until the rest of it has come.
+        # None is kept here, since one that vLLM computes with keeps its values.
         return (
-            (prefix + name, Unread(lazy) if is_dense_in_torch(record_of(lazy)) else lazy.torch())
-            for view, prefix, is_unused in parts
-            for name, lazy in sorted(view.items(), key=lambda item: item[0])
+            (prefix + name, state.pop(name))
+            for state, prefix, is_unused in parts
+            for name in sorted(state)
             if not (is_unused and is_unused(name)) and not should_skip_weight(name, local_experts)
         )
 
@@ -77,6 +83,9 @@ class ModelWeights:
             if self.settings.source is None:
                 self._view = None  # the model may choose among its own files
 
+    def _stated_config(self) -> dict[str, Any]:
+        return json.loads(self.model_config.hf_config.to_json_string())
+
     def _files_of(self, source: Any) -> str | list[str]:
         """The safetensors that the default loader would read, once it has downloaded them, or else their folder."""
         path, patterns = source.model_or_path, source.allow_patterns_overrides
@@ -91,6 +100,10 @@ class ModelWeights:
         if not are_safetensors and not patterns:
             return folder
         return files[0] if len(files) == 1 else sorted(files)
+
+
+def _unread_state(view: Checkpoint) -> dict[str, torch.Tensor]:
+    return {name: Unread(lazy) if is_dense_in_torch(record_of(lazy)) else lazy.torch() for name, lazy in view.items()}
 
 
 def _settings_for(settings: Settings, model_config: Any, model: Module | None) -> Settings:
