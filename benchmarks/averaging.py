@@ -68,10 +68,10 @@ def measure(source: Path) -> None:
     peak = 1024 * int(subprocess.check_output(command, text=True).split()[-1])
     if not is_written():
         raise SystemExit("lazyckpt average gave a wrong result")
-    with lazyckpt.open(source, mmap=False) as checkpoint:
-        soup, before = lazyckpt.average([checkpoint] * COPIES), checkpoint.stats.bytes_read
-        row = soup["lm_head.weight"][7].numpy()
-        read = checkpoint.stats.bytes_read - before
+    soup = lazyckpt.average([source] * COPIES, mmap=False)
+    before = soup.stats.bytes_read
+    row = soup["lm_head.weight"][7].numpy()
+    read = soup.stats.bytes_read - before
     print("\n### The average of three copies of Dense\n\n| Measure | Result |\n|---|--:|")
     print(f"| Peak memory of `lazyckpt average`, the whole process | {peak / 1e6:,.0f} MB |")
     print(f"| Read for one row of {row.nbytes:,} bytes | {read:,} bytes |", flush=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyckpt._base import system
 from lazyckpt._base.errors import blame
 from lazyckpt._base.prefetch import Window, batched
 from lazyckpt._base.threads import Background, check_cancelled
@@ -25,6 +26,7 @@ from lazyckpt._engine.reordering import Spill, runs_across
 from lazyckpt._formats.writing import TensorStream, TensorToWrite
 from lazyckpt._frameworks.bits import as_bits
 from lazyckpt._index.casts import cast, spoils
+from lazyckpt._index.encodings.elementwise import Elementwise
 from lazyckpt._index.records import Encoding
 from lazyckpt._index.view import View, blocks
 from lazyckpt._save.tensor import GivenTensor
@@ -54,6 +56,8 @@ class _TensorChunk(NamedTuple):
     def scratch(self) -> int:
         """The bytes that are read into other memory first, to be cast, rearranged or decoded."""
         tensor, view = self.tensor, self.tensor.view
+        if view is not None and isinstance(view.record.encoding, Elementwise):
+            return math.prod(self.shape) * sum(part.dtype.itemsize for part in view.record.encoding.parts)
         is_direct = not tensor.is_cast
         if view is not None and is_direct:
             record = view.record
@@ -248,7 +252,7 @@ class ReadAheadStream(TensorStream):
                 result = np.empty(part.shape, tensor.dtype.storage_dtype)
                 convert(part, result)
                 out[(*block, ...)] = result.reshape(out[(*block, ...)].shape)
-        fill(copies)
+        fill(copies, workers=_workers_for(batch, copies))
 
     def _converter(self, tensor: TensorToWrite) -> Convert | None:
         return partial(self._cast, tensor) if tensor.is_cast else None
@@ -257,6 +261,16 @@ class ReadAheadStream(TensorStream):
         cast(values, tensor.source_dtype, out, tensor.dtype)
         if tensor.name not in self.spoiled and spoils(values, tensor.source_dtype, out, tensor.dtype):
             self.spoiled[tensor.name] = tensor.dtype.name
+
+
+def _workers_for(batch: _ChunkBatch, copies: list[Copy]) -> int | None:
+    """Batches that are computed from local files share the cores. More threads would only contend for the GIL."""
+    records = [copy.view.record for copy in copies]
+    if batch.sequential or not all(isinstance(record.encoding, Elementwise) for record in records):
+        return None
+    if any(source.costs.remote for record in records for source in record.sources()):
+        return None
+    return math.ceil(system.cores() / max(1, tuning.save_read_ahead // (tuning.save_batch + batch.scratch)))
 
 
 def read_ahead_for(tensors: Iterable[TensorToWrite]) -> int:

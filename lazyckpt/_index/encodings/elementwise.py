@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from lazyckpt._index.encodings.formula import Formula
 from lazyckpt._index.records import Box, Record, Shape
 
-_USUAL_PARTS = 4  # with more, batches shrink, so that they hold no more of all the parts together
-_MIN_BATCH = 1 << 17  # elements, below which each read would cost more than its bytes
+_MAX_BATCH = 3 << 20  # elements of all the parts together
+_MIN_BATCH = 1 << 17  # elements of each, below which each read would cost more than its bytes
 
 
 class Elementwise(Formula):
@@ -21,7 +21,7 @@ class Elementwise(Formula):
         return [(part, broadcast_box(box, part.shape)) for part in self.parts]
 
     def batch_size(self, usual: int) -> int:
-        own = min(usual, max(_MIN_BATCH, usual * _USUAL_PARTS // len(self.parts)))
+        own = min(usual, max(_MIN_BATCH, _MAX_BATCH // len(self.parts)))
         return max(part.encoding.batch_size(own) if part.encoding else own for part in self.parts)
 
     def check_readable(self) -> None:
