@@ -16,6 +16,7 @@ from lazyckpt._formats.detection import CONCURRENT_FILES
 from lazyckpt._formats.filenames import WeightsName
 from lazyckpt._formats.numbered import ShardSet
 from lazyckpt._formats.registry import FORMATS
+from lazyckpt._formats.torch import slices
 from lazyckpt._storage.location import Location
 from lazyckpt._storage.resolve import resolve
 from lazyckpt._storage.state import OpenState
@@ -114,6 +115,8 @@ def latest(folder: Location, count: int, limits: Limits) -> list[Location | Shar
         raise ValueError(f"{folder.name} is a file, and not a folder of checkpoints")
     members = _members(folder, limits)
     names = [name for name in members if DIGITS.search(name) and not WeightsName.parse(name).is_standard]
+    with blame(folder.name):
+        slices.refuse_ranks(names)
     if len(names) < count:
         found = f": {listed(sorted(names, key=natural_key))}" if names else ""
         raise ValueError(f"{folder.name} has {len(names)} numbered checkpoints, and not {count}{found}")
@@ -128,7 +131,8 @@ def _in_order(names: list[str], folder: Location) -> list[str]:
             numbers = {int(match[1]): name for name in names if (match := pattern.search(name))}
             if len(numbers) == len(names):
                 return [numbers[number] for number in sorted(numbers)]
-        if sum(len(set(column)) > 1 for column in zip(*map(natural_key, names))) <= 1:
+        varying = sum(len(set(column)) > 1 for column in zip(*map(natural_key, names)))
+        if varying <= 1 and _step_in(names[0]) is None:  # else they are parts of one step
             return sorted(names, key=natural_key)
     shown = listed(list(examples.values()) if len(examples) > 1 else sorted(names), 4)
     raise ValueError(f"the names in {folder.name}, such as {shown}, do not tell which are the last; name each one")

@@ -150,6 +150,8 @@ def test_a_quantized_input_is_taken_once_it_is_dequantized(saved):
         (["v2.5-100.pt", "v2.5-9.pt", "v2.5-20.pt"], 1),
         (["1-9.pt", "2-3.pt"], "do not tell"),
         (["ema-1.pt", "model-1.pt", "model-2.pt"], "do not tell"),
+        (["step5-part0.pt", "step5-part1.pt"], "do not tell"),
+        (["mp_rank_00/model.pt", "mp_rank_01/model.pt"], "rank"),
         (["best.pt", "model-1.pt"], "has 1 numbered"),
         (["checkpoint-1/model.safetensors", "checkpoint-2/model.safetensors", "checkpoint-3/optimizer.pt"], "nt-3: "),
     ],
