@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -100,11 +101,13 @@ def run(turns: int) -> None:
 
         on_all(Rank.save, Path(work, "dense"))
         folder = f"s3://{BUCKET}/{Path(work).name}/dense"
+        connector_needs = "tenacity" if find_spec("s3torchconnector") else "s3torchconnector"  # for its extra, dcp
+        whole_files = partial(FsspecReader, default_cache_type="all")  # its default reads ahead in vain at each seek
         entrants = [
-            entrant("lazyckpt", lazyckpt.torch.StorageReader, folder),
+            entrant("lazyckpt, from DCP", lazyckpt.torch.StorageReader, folder),
             entrant("lazyckpt, from safetensors", lazyckpt.torch.StorageReader, url("dense", "safetensors")),
-            entrant("torch's `FsspecReader`", FsspecReader, folder),
-            entrant("s3torchconnector's `S3StorageReader`", connector_reader, folder, "s3torchconnector"),
+            entrant("torch's `FsspecReader`, fetching whole files", whole_files, folder),
+            entrant("s3torchconnector's `S3StorageReader`", connector_reader, folder, connector_needs),
         ]
         title = f"`dcp.load` of Dense on {RANKS} ranks from S3, shaped"
         race(title, entrants, lambda _: all(on_all(Rank.is_right)), turns)
