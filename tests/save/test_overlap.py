@@ -14,6 +14,7 @@ import torch
 
 import lazyckpt
 from lazyckpt._base.tuning import tuning
+from lazyckpt._cli.main import main
 from tests.reference import assert_all_same
 from tests.save.interrupt import state, weights
 
@@ -59,6 +60,14 @@ def test_a_buffer_is_not_reused_before_it_has_been_sent(s3, saved, monkeypatch, 
     assert_all_same(lazyckpt.open(url).load("torch"), tensors)
 
 
+def test_a_part_goes_up_before_the_last_tensor_is_read(s3, relay):
+    is_going_up = threading.Event()
+    relay.intercept = lambda data: is_going_up.set() if b"partNumber=1" in data[:4096] else None
+    last = lazyckpt.defer(lambda: np.array([is_going_up.wait(60)], np.float32), shape=(1,), dtype="float32")
+    paths = lazyckpt.save({"a": np.ones(9_000_000, np.float32), "z": last}, f"{s3.url}/a.pt", dtype="float16")
+    assert lazyckpt.open(*paths)["z"].item() == 1
+
+
 def test_shards_go_up_concurrently(s3, relay):
     together = threading.Barrier(3, timeout=60)
     relay.intercept = lambda data: (shard_of(data) and together.wait(), None)[1]
@@ -66,10 +75,8 @@ def test_shards_go_up_concurrently(s3, relay):
     assert not together.broken and state(s3.url) == "old"
 
 
-@pytest.mark.parametrize(
-    "save", [lazyckpt.save, lambda *args, **options: lazyckpt.save_async(*args, **options).result()]
-)
-def test_all_shards_share_the_connections(s3, relay, save):
+@pytest.mark.parametrize("how", ["save", "save_async", "convert", "command"])
+def test_all_shards_share_the_connections(s3, relay, tmp_path, how):
     waiting, counts = set(), []
 
     def hold(data):
@@ -80,10 +87,19 @@ def test_all_shards_share_the_connections(s3, relay, save):
             waiting.remove(shard)
 
     relay.intercept = hold
-    save(weights(0), s3.url, max_shard_size=400, connections=2)
+    (path,), options = lazyckpt.save(weights(0), tmp_path / "a.safetensors"), {"max_shard_size": 400, "connections": 2}
+    ways = {
+        "save": lambda: lazyckpt.save(weights(0), s3.url, **options),
+        "save_async": lambda: lazyckpt.save_async(weights(0), s3.url, **options).result(),
+        "convert": lambda: lazyckpt.convert(path, f"{s3.url}/", **options),
+        "command": lambda: main(["convert", path, f"{s3.url}/", "--max-shard-size", "400", "--connections", "2"]),
+    }
+    ways[how]()
     assert len(counts) == 6 and max(counts) <= 2
-    with pytest.raises(ValueError, match="connections"):
-        save(weights(0), s3.url, connections=0)
+    if how != "command":
+        options["connections"] = 0
+        with pytest.raises(ValueError, match="connections"):
+            ways[how]()
 
 
 def test_a_shard_that_fails_takes_the_slower_ones_with_it(s3, relay):

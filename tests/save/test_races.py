@@ -24,7 +24,7 @@ from tests.save.interrupt import weights
 
 NAME = "model.safetensors"
 INDEX = NAME + ".index.json"
-STORES = ["s3", "gcs", "azure"]
+STORES = ["s3", pytest.param("s3_tls", marks=pytest.mark.slow), "gcs", "azure"]
 
 
 class Place:
