@@ -23,6 +23,7 @@ from lazyckpt._integrations.diffusers.options import ModelOptions
 from lazyckpt._integrations.diffusers.weights import as_lazy, as_unread, unquantized
 from lazyckpt._integrations.source import ModelSource
 from lazyckpt._model.config import Config, without_quantization
+from lazyckpt._model.names import CONFIG
 from lazyckpt._modules.load_into import MismatchError, commonest_prefix, some
 
 
@@ -33,10 +34,10 @@ def config_of(source: Any) -> Config:
     if not isinstance(source, ModelSource):
         raise TypeError(f"config must be a dict, a path or a URL, and not a {type(source).__name__}")
     with blame(source.name):
-        if source.folder is not None and source.folder.is_pipeline:
+        if source.folder is not None and source.folder.is_pipeline and source.folder.config() is None:
             raise CheckpointError("it is a pipeline; pass a pipeline's class, or subfolder= the name of a component")
         path = Path(source.config_path(with_code=False))
-        return decode_json((path / "config.json" if path.is_dir() else path).read_bytes(), dict[str, Any], "config")
+        return decode_json((path / CONFIG if path.is_dir() else path).read_bytes(), dict[str, Any], "config")
 
 
 def load_model(
@@ -96,25 +97,29 @@ def _state_dict(model: Any, weights: Checkpoint) -> dict[str, Any]:
     """Unread tensors under the model's names, where the checkpoint has those, older ones or the original layout's."""
     state = as_unread(weights)
     model._fix_state_dict_keys_on_load(state)
-    own = model.state_dict().keys()
-    if 2 * len(own & state.keys()) < len(own) and state.keys() - own:
-        prefix, found = commonest_prefix(state, own)
-        if found == len(own):  # as the weights lie in a trainer's or in ComfyUI's file
-            return _by_prefix(state, prefix, own)
-        other = single_file.converted(type(model), weights, model.config)
-        if len(own & other.keys()) > len(own & state.keys()):
-            return other
-    return state
+    own = set(model.state_dict())
+    if own <= state.keys() or state.keys() <= own:
+        return state
+    candidates = [state, _below_prefix(state, own)]
+    try:
+        candidates.insert(1, single_file.converted(type(model), weights, model.config))
+    except MismatchError:
+        if all(map(own.isdisjoint, candidates)):
+            raise
+    return max(candidates, key=lambda each: len(own & each.keys()))
 
 
-def _by_prefix(state: Mapping[str, Any], prefix: str, own: Any) -> dict[str, Any]:
-    inner = {name.removeprefix(f"{prefix}."): each for name, each in state.items() if name.startswith(f"{prefix}.")}
+def _below_prefix(state: Mapping[str, Any], own: set[str]) -> dict[str, Any]:
+    """The whole model, if it lies below a prefix, as in a trainer's file. Otherwise empty."""
+    prefix, found = commonest_prefix(state, own)
+    if found < len(own):
+        return {}
     other, found = commonest_prefix((name for name in state if not name.startswith(f"{prefix}.")), own)
     if found == len(own):
         raise MismatchError(
             f"it has the model under both {prefix!r} and {other!r}; pass lazyckpt.open(source).under(...) as the source"
         )
-    return inner
+    return {name.removeprefix(f"{prefix}."): each for name, each in state.items() if name.startswith(f"{prefix}.")}
 
 
 def _check(model: Any, state: Mapping[str, Any]) -> None:

@@ -23,8 +23,9 @@ from lazyckpt._integrations.diffusers.options import ModelOptions
 from lazyckpt._integrations.diffusers.weights import unquantized
 from lazyckpt._integrations.source import ModelSource
 from lazyckpt._integrations.transformers import loading, tokenizer
+from lazyckpt._model.config import quantization_of
 from lazyckpt._model.folder import ModelFolder
-from lazyckpt._model.names import PIPELINE_INDEX
+from lazyckpt._model.names import CONFIG, PIPELINE_INDEX
 from lazyckpt._modules.load_into import MismatchError, some
 from lazyckpt._modules.offload.sharing import SharedBudget
 
@@ -71,7 +72,7 @@ def load_pipeline(
         components = {}
         for name in own:
             # The oldest pipelines have all their files in one folder.
-            is_flat = folder.listing is not None and name not in folder.listing and "config.json" in folder.listing
+            is_flat = folder.listing is not None and name not in folder.listing and CONFIG in folder.listing
             part = stack.enter_context(home.within("" if is_flat else name))
             with blame(part.name):
                 part_class = classes.component_class(index[name][0], index[name][1], part, options.is_trusted)
@@ -171,9 +172,9 @@ def _load_from_transformers(component: _Component, single: ModelSource | None, l
         weights = None if found is None else Checkpoint(found).replace(config=config)
     if weights is None:
         weights = source.weights(options.variant, options.use_safetensors, None)
-        if options.dequantize:
+        if options.dequantize or not quantization_of(config):  # transformers can keep a model quantized
             stated = dtype or config.get("dtype") or config.get("torch_dtype") or torch.float32
-            weights = unquantized(weights, config, True, stated)
+            weights = unquantized(weights, config, options.dequantize, stated)
     if lora is not None:
         weights = lora.merged(weights, dtype)
     how = loading.Loading(options.offload, dequantize=False, lora=None, strict=False, copy=options.copy)

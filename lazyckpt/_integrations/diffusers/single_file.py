@@ -24,7 +24,7 @@ def converted(cls: type, weights: Checkpoint, config: Config) -> dict[str, Any]:
     loadable: Any = SINGLE_FILE_LOADABLE_CLASSES[names[0]]
     try:
         state = loadable["checkpoint_mapping_fn"](checkpoint=as_unread(weights), config=config)
-    except (LookupError, ValueError, RuntimeError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise MismatchError(
             f"its names, such as {next(iter(weights))!r}, are not those of {cls.__name__}, and diffusers could not "
             f"convert them from the original layout: {error!r}"
