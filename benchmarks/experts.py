@@ -19,8 +19,6 @@ from benchmarks.remote import BUCKET, shaped
 from lazyckpt.transformers import from_pretrained
 
 BUDGET = 600_000_000
-#: A token reads a sixteenth of the experts, and a prompt of 16 tokens about half.
-PROMPTS = {"one token": 1, "16 tokens": 16}
 
 
 class Pass(NamedTuple):
@@ -91,7 +89,8 @@ def race_from_s3(loaded: Qwen3MoeForCausalLM, turns: int) -> None:
 
     def downloaded(tokens: list[int]) -> Pass:
         """transformers maps the copy, with no budget. Its deletion is not timed."""
-        s3fs.S3FileSystem(skip_instance_cache=True).get(f"{url}/", f"{copy}/", recursive=True)
+        settings = {"max_concurrency": 32, "config_kwargs": {"max_pool_connections": 32}}
+        s3fs.S3FileSystem(skip_instance_cache=True, **settings).get(f"{url}/", f"{copy}/", recursive=True)
         return one_pass(Qwen3MoeForCausalLM.from_pretrained(copy, experts_implementation="eager"), tokens)
 
     def delete() -> None:
@@ -99,14 +98,13 @@ def race_from_s3(loaded: Qwen3MoeForCausalLM, turns: int) -> None:
             file.unlink()
 
     with shaped(), tempfile.TemporaryDirectory(dir=inputs.FOLDER) as copy:
-        for name, count in PROMPTS.items():
-            tokens = list(range(count))
-            entrants = [
-                Entrant("lazyckpt, `offload`", partial(streamed, tokens), before=delete),
-                Entrant("s3fs's `get`, then transformers", partial(downloaded, tokens), before=delete),
-            ]
-            title = f"Sparse from S3, shaped, to the logits of a prompt of {name}"
-            race(title, entrants, partial(is_right, loaded), turns, inputs.DENSE_ROOM)
+        entrants = [
+            Entrant("lazyckpt, `offload`, for a prompt of one token", partial(streamed, [0]), before=delete),
+            Entrant("lazyckpt, `offload`, for a prompt of 16", partial(streamed, list(range(16))), before=delete),
+            Entrant("s3fs with 32 connections, then transformers", partial(downloaded, [0]), before=delete),
+        ]
+        title = "Sparse from shaped S3 to its first token"
+        race(title, entrants, partial(is_right, loaded), turns, inputs.DENSE_ROOM)
 
 
 def generate() -> None:

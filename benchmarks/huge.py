@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -25,10 +26,10 @@ LAYER = {"width": 2048, "experts": 128, "inner": 768, "routed": 8}  # as in Qwen
 PROMPT = 16
 
 
-def config_beyond_memory() -> Qwen3MoeConfig:
+def layers_beyond_memory() -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     layer = 3 * 2 * LAYER["width"] * LAYER["inner"] * LAYER["experts"]
-    return sparse.config_of(layers=math.ceil(1.15 * memory / layer), **LAYER)
+    return math.ceil(1.15 * memory / layer)
 
 
 def write(config: Qwen3MoeConfig, folder: Path) -> Iterator[Path]:
@@ -79,12 +80,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.huge", description=__doc__)
     parser.add_argument("--budget", default="8GB")
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=layers_beyond_memory(), help="of 1.2 GB each")
     arguments = parser.parse_args()
     print(describe_machine())
     inputs.FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder:
-        for file in write(config_beyond_memory(), Path(folder)):
-            print(f"Wrote {file.name}", flush=True)
+        for file in write(sparse.config_of(arguments.layers, **LAYER), Path(folder)):
+            print(f"Wrote {file.name}", file=sys.stderr)
         peak, report = peak_memory(generate, Path(folder), arguments.budget, arguments.tokens)
     print(f"\n{report} Peak memory is {peak / 1e9:.2f} GB.")
 

@@ -92,7 +92,7 @@ def run(turns: int) -> None:
     entrants = [
         Entrant("lazyckpt", with_lazyckpt),
         Entrant("s3fs, then `from_pretrained`", with_s3fs),
-        Entrant("the same with 32 connections", partial(with_s3fs, 32)),
+        Entrant("s3fs with 32 connections, then `from_pretrained`", partial(with_s3fs, 32)),
     ]
     with shaped():
         race("Dense as a Llama, from shaped S3 to its first logits", entrants, is_right, turns, inputs.DENSE_ROOM)
