@@ -1,5 +1,6 @@
 """What a rank of vLLM does to load a model. The makers' wheel can do that much on a CPU, but it cannot serve."""
 
+import gc
 import hashlib
 import json
 import os
@@ -35,8 +36,9 @@ def join(rank, size, folder):
     _world.update(rank=rank, world_size=size, local_rank=rank, distributed_init_method=f"file://{folder}/store")
     from vllm.platforms import current_platform
 
-    # It asks for the kernels that serving needs.
+    # The first asks for the kernels that serving needs, and the second for a GPU.
     mock.patch.object(type(current_platform), "check_and_update_config").start()
+    mock.patch("torch.accelerator.empty_cache").start()
 
 
 @cache
@@ -72,15 +74,8 @@ def configured(model, load_format, extra, layout, **arguments):
             distributed.init_distributed_environment(**_world, backend="gloo")
         distributed.destroy_model_parallel()
         distributed.ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        gc.freeze()  # vLLM collects twice in each load, which is slow with so many modules
         yield config
-
-
-def empty_model(config):
-    """The model and its loader."""
-    from vllm.model_executor.model_loader import get_model_loader
-
-    loader = get_model_loader(config.load_config)
-    return loader.create_model(config, config.model_config), loader
 
 
 def digests(model):
@@ -94,8 +89,16 @@ def digests(model):
 
 def loaded(model, load_format="auto", extra=None, layout="tensor", **arguments):
     """The digests of the weights as they are loaded, before they are made ready for kernels."""
+    from vllm.model_executor.model_loader import get_model_loader
+
     with configured(model, load_format, extra, layout, **arguments) as config:
-        built, loader = empty_model(config)
+        loader = get_model_loader(config.load_config)
+        # A layer with FP8 blocks is built only if it has a kernel, which is never called here.
+        with (
+            mock.patch("torch.cpu._is_amx_tile_supported", return_value=True),
+            mock.patch("vllm._custom_ops._supports_cpu_fp8_w8a16", True),
+        ):
+            built = loader.create_model(config, config.model_config)
         for parameter in built.parameters():  # or else it might hold an earlier model's values
             parameter.data.untyped_storage().fill_(0x3C)
         loader.load_weights(built, config.model_config)
@@ -114,3 +117,11 @@ def served(model, load_format="auto", extra=None, layout="tensor", reloads=(), *
                 parameter.data.untyped_storage().fill_(0)
             reload_weights(config, built, None, path and str(path), is_checkpoint_format=True)
         return digests(built)
+
+
+def drafted(model, load_format, extra, **arguments):
+    """The digests of the draft model, which vLLM loads with the settings of its target."""
+    from vllm.model_executor.model_loader import get_model
+
+    with configured(model, load_format, extra, "tensor", **arguments) as config:
+        return digests(get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config))

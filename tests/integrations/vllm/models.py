@@ -20,17 +20,17 @@ _COMMON = {
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-_MAMBA = {"state_size": 16, "time_step_rank": 16}
+_MAMBA = {"state_size": 16, "num_heads": 8, "head_dim": 64, "n_groups": 2}
 DENSE = {
     "llama": {},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 64, "num_key_value_heads": 1},  # so both ranks have the one head
     "gemma2": {"head_dim": 64},
     "phi3": {},  # fused in the file
-    "gpt2": {},  # transposed
+    "gpt2": {"activation_function": "relu"},  # transposed
     "gpt_neox": {},  # its heads are interleaved
     "opt": {"ffn_dim": 256, "word_embed_proj_dim": 256},
-    "mamba": _MAMBA,  # a parameter is computed from what has just been loaded
+    "mamba2": _MAMBA,  # a parameter is computed from what has just been loaded
 }
 WITH_EXPERTS = {
     "mixtral": _LOCAL_EXPERTS,
@@ -86,7 +86,8 @@ def _int4(packs_inputs):
     return quantize
 
 
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_ROUTERS = ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": _ROUTERS}
 SCHEMES = {
     "fp8": (_fp8(False), _FP8),
     "fp8 blocks": (_fp8(True), _FP8 | {"weight_block_size": [128, 128]}),

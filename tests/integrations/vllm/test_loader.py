@@ -222,7 +222,7 @@ def test_a_head_is_kept_though_the_config_ties_it(folder_of, ranks, saved, tmp_p
         assert ranks(engine.served, model, "lazyckpt", {"source": source}) == ranks(engine.served, expected)
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "mamba", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["qwen2", "mamba2", "qwen3_moe"])
 def test_reloading(kind, folder_of, ranks, s3):
     model, later = folder_of(kind), folder_of(kind, 1)
     expected = ranks(engine.served, model, reloads=[later])
@@ -235,3 +235,17 @@ def test_a_reload_must_fill_everything_too(folder_of, ranks, saved):
     del tensors["model.layers.0.self_attn.k_proj.weight"]
     with pytest.raises(RankError, match="does not fill .*qkv_proj"):
         ranks(engine.served, folder_of("llama"), "lazyckpt", reloads=[saved(tensors)])
+
+
+def test_a_reload_from_another_path_refuses_the_first_ones_deltas(folder_of, ranks, tmp_path):
+    base, later = folder_of("llama"), folder_of("llama", 1)
+    delta = write_slime(tmp_path, tensors_of(base), tensors_of(later), 1)
+    with pytest.raises(RankError, match="were given for other weights"):
+        ranks(engine.served, base, "lazyckpt", {"deltas": delta}, reloads=[later])
+
+
+def test_a_draft_model_keeps_its_own_weights(folder_of, ranks):
+    draft = {"model": str(folder_of("llama", 2)), "method": "draft_model", "num_speculative_tokens": 1}
+    extra = {"source": folder_of("llama", 1)}
+    expected = ranks(engine.served, folder_of("llama", 2))
+    assert ranks(engine.drafted, folder_of("llama"), "lazyckpt", extra, speculative_config=draft) == expected
