@@ -20,11 +20,12 @@ from lazyckpt._integrations import filling
 from lazyckpt._integrations.diffusers import single_file
 from lazyckpt._integrations.diffusers.lora import Lora
 from lazyckpt._integrations.diffusers.options import ModelOptions
-from lazyckpt._integrations.diffusers.weights import as_lazy, as_unread, unquantized
+from lazyckpt._integrations.diffusers.weights import as_lazy, unquantized
 from lazyckpt._integrations.source import ModelSource
 from lazyckpt._model.config import Config, without_quantization
 from lazyckpt._model.names import CONFIG
 from lazyckpt._modules.load_into import MismatchError, commonest_prefix, some
+from lazyckpt._modules.state import as_unread
 
 
 def config_of(source: Any) -> Config:

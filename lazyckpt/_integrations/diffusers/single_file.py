@@ -6,9 +6,10 @@ from diffusers.loaders import single_file_utils
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
 from lazyckpt._checkpoint.checkpoint import Checkpoint
-from lazyckpt._integrations.diffusers.weights import as_lazy, as_unread
+from lazyckpt._integrations.diffusers.weights import as_lazy
 from lazyckpt._model.config import Config
 from lazyckpt._modules.load_into import MismatchError
+from lazyckpt._modules.state import as_unread
 
 
 def without_trainer_state(weights: Checkpoint) -> Checkpoint:

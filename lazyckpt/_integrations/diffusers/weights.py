@@ -9,9 +9,7 @@ from lazyckpt._base.errors import CheckpointError
 from lazyckpt._checkpoint.checkpoint import Checkpoint, model_of
 from lazyckpt._index.cast_rule import is_wide_float
 from lazyckpt._model.config import Config, quantization_of
-from lazyckpt._modules.state import is_dense_in_torch, stand_in
 from lazyckpt._modules.unread import Unread
-from lazyckpt._tensor.tensor import LazyTensor, record_of
 from lazyckpt._weights.leftovers import quantized_part
 from lazyckpt._weights.schemes import comfy
 
@@ -41,12 +39,6 @@ def _sign_of_quantization(weights: Checkpoint, config: Config) -> str | None:
     scales = (name for name in others if not name.endswith(".bias") and f"{name.rpartition('.')[0]}.weight" in narrow)
     name = quantized_part(others) or next(scales, None)
     return None if name is None else repr(name)
-
-
-def as_unread(weights: Mapping[str, LazyTensor]) -> dict[str, Any]:
-    return {
-        name: Unread(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in weights.items()
-    }
 
 
 def as_lazy(state: Mapping[str, Any]) -> dict[str, Any]:

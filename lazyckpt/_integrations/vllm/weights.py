@@ -18,10 +18,8 @@ from lazyckpt._checkpoint.open import open
 from lazyckpt._integrations.vllm.settings import Settings
 from lazyckpt._model.config import quantization_of
 from lazyckpt._model.transformers_names import as_saved
-from lazyckpt._modules.state import is_dense_in_torch
-from lazyckpt._modules.unread import Unread
+from lazyckpt._modules.state import as_unread
 from lazyckpt._storage.urls import share_options
-from lazyckpt._tensor.tensor import record_of
 
 #: The model argument that each model was first loaded with. A reload's `weights_path` shows only as a change of it.
 _first_paths: "WeakKeyDictionary[Module, str]" = WeakKeyDictionary()
@@ -54,12 +52,12 @@ class ModelWeights:
         """Open the checkpoints, and give what a model's `load_weights` takes."""
         _first_paths.setdefault(model, self.model_config.model)
         view = self.view(model)
-        state = _unread_state(view)
+        state = as_unread(view)
         if view.format not in ("safetensors", "sharded"):  # vLLM knows a model by the names that it is published with
             state = as_saved(state, self._stated_config())
         parts = [(state, "", getattr(model, "is_unused_checkpoint_weight", None))]
         for source in getattr(model, "secondary_weights", ()):
-            parts.append((_unread_state(open(self._files_of(source))), source.prefix, source.is_unused_weight))
+            parts.append((as_unread(open(self._files_of(source))), source.prefix, source.is_unused_weight))
         # By name, as safetensors has it: a reload holds each layer that has begun until the rest of it has come.
         # None is kept here, since one that vLLM computes with keeps its values.
         return (
@@ -100,10 +98,6 @@ class ModelWeights:
         if not are_safetensors and not patterns:
             return folder
         return files[0] if len(files) == 1 else sorted(files)
-
-
-def _unread_state(view: Checkpoint) -> dict[str, torch.Tensor]:
-    return {name: Unread(lazy) if is_dense_in_torch(record_of(lazy)) else lazy.torch() for name, lazy in view.items()}
 
 
 def _settings_for(settings: Settings, model_config: Any, model: Module | None) -> Settings:

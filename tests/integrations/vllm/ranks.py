@@ -34,7 +34,9 @@ def running_ranks(folder):
     pipes = []
 
     def call(function, *arguments, **options):
-        environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "NO_PROXY", "VLLM_"))}
+        environment = {
+            name: value for name, value in os.environ.items() if name.startswith(("AWS_", "NO_PROXY", "VLLM_"))
+        }
         for pipe in pipes:
             pipe.send((function, arguments, options, environment))
         replies = [pipe.recv() if pipe.poll(300) else ("a rank hangs", "no reply") for pipe in pipes]

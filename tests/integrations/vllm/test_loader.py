@@ -124,7 +124,6 @@ def test_the_ranks_fetch_each_byte_once(kind, layout, folder_of, default, ours, 
         aim_at(server.url, monkeypatch)
         assert ours(folder, layout, source=f"s3://{folder.name}") == default(folder, layout=layout)
         ratio = server.totals[1] / (folder / "model.safetensors").stat().st_size
-        print("RATIO", ratio)
         assert 0.99 < ratio < 1.1
 
 
@@ -228,6 +227,18 @@ def test_reloading(kind, folder_of, ranks, s3):
     expected = ranks(engine.served, model, reloads=[later])
     assert ranks(engine.served, model, "lazyckpt", {"source": s3.put(later)}, reloads=[None]) == expected
     assert ranks(engine.served, model, "lazyckpt", {"source": s3.put(model)}, reloads=[s3.put(later)]) == expected
+
+
+def test_reloading_in_place(folder_of, ranks, s3, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    model, later = folder_of("qwen3"), folder_of("qwen3", 1)
+    got = ranks(engine.served, model, "lazyckpt", {"source": s3.put(model)}, reloads=[s3.put(later)])
+    assert got == ranks(engine.served, later)
+
+
+def test_a_model_that_is_converted_to_give_embeddings(folder_of, ranks, s3):
+    load = partial(ranks, engine.loaded, folder_of("qwen3"), runner="pooling", convert="embed")
+    assert load("lazyckpt", {"source": s3.put(folder_of("qwen3"))}) == load()
 
 
 def test_a_reload_must_fill_everything_too(folder_of, ranks, saved):
