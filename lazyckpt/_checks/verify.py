@@ -64,7 +64,7 @@ class Verification:
         return self.ok
 
 
-class _RunningChecksum:
+class _PendingCheck:
     """One checksum being computed, and the tensors that depend on it."""
 
     def __init__(self, algorithm: str, expected: str, view: View, origin: str) -> None:
@@ -129,11 +129,11 @@ def _add_state(result: Verification, path: str, state: Verification) -> None:
 def _verify_one(checkpoint: Checkpoint, manifest: Any, finite: bool, progress: bool) -> Verification:
     result = Verification()
     views = _views(checkpoint, result)
-    digests: dict[Any, _RunningChecksum] = {}
+    digests: dict[Any, _PendingCheck] = {}
 
-    def digest_of(checksum: Checksum, name: str) -> _RunningChecksum:
+    def digest_of(checksum: Checksum, name: str) -> _PendingCheck:
         view = View.whole(checksum.covers, name)
-        made = _RunningChecksum(checksum.algorithm, checksum.digest, view, "the file")
+        made = _PendingCheck(checksum.algorithm, checksum.digest, view, "the file")
         return digests.setdefault((view.identity(), checksum.algorithm, checksum.digest), made)
 
     for name, view in views.items():
@@ -219,7 +219,7 @@ def _is_in_checked_member(record: Record) -> bool:
     return any(isinstance(file, WatchedFile) and file.digests for file in files)
 
 
-def _hub_digests(views: dict[str, View]) -> list[_RunningChecksum]:
+def _hub_digests(views: dict[str, View]) -> list[_PendingCheck]:
     """The SHA-256 of each file that is on the Hub, or in its cache."""
     from lazyckpt._storage.remote.hub import sha256_of
 
@@ -233,7 +233,7 @@ def _hub_digests(views: dict[str, View]) -> list[_RunningChecksum]:
     ):
         if expected:
             whole = View.whole(byte_record(Blob(file, 0, file.size), 0, file.size), "")
-            digests.append(_RunningChecksum("sha256", expected, whole, "the Hub"))
+            digests.append(_PendingCheck("sha256", expected, whole, "the Hub"))
             digests[-1].names = names[file]
     return digests
 
@@ -252,7 +252,7 @@ def _absent_chunks(view: View) -> int:
 
 def _against_manifest(
     views: dict[str, View], manifest: Any, provenance: Provenance, result: Verification
-) -> Iterator[_RunningChecksum]:
+) -> Iterator[_PendingCheck]:
     from lazyckpt._formats.pt_loader import listed_tensors
 
     limits, open_state = provenance.limits, provenance.open_state
@@ -278,7 +278,7 @@ def _against_manifest(
         elif not _has_values(record):
             result.damaged[name] = "the manifest lists it, and it has no values"
         else:
-            digest = _RunningChecksum("sha256", entry.sha256, view, "the manifest")
+            digest = _PendingCheck("sha256", entry.sha256, view, "the manifest")
             digest.names.append(name)
             yield digest
 

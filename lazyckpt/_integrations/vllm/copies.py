@@ -25,7 +25,7 @@ _PAST_DISPATCHER = {
 }
 
 
-class Extent(NamedTuple):
+class Footprint(NamedTuple):
     """The bytes of a storage between a tensor's first element and its last, and how many of those are its own."""
 
     start: int
@@ -33,19 +33,19 @@ class Extent(NamedTuple):
     nbytes: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Extent":
+    def of(cls, tensor: torch.Tensor) -> "Footprint":
         start, size = int(tensor.storage_offset()), tensor.element_size()
         last = start + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
         return cls(start * size, (last + 1) * size, tensor.nbytes) if tensor.numel() else cls(0, 0, 0)
 
-    def meets(self, other: "Extent") -> bool:
+    def meets(self, other: "Footprint") -> bool:
         return self.start < other.stop and other.start < self.stop
 
 
 class DeferredCopy(NamedTuple):
     source: LazyTensor
     target: torch.Tensor
-    extent: Extent
+    footprint: Footprint
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:
@@ -63,7 +63,7 @@ class DeferredCopies(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._pending: dict[int | None, list[DeferredCopy]] = {}
-        self._written: dict[int | None, set[Extent]] = defaultdict(set)
+        self._written: dict[int | None, set[Footprint]] = defaultdict(set)
         #: A stored tensor of integers or small floats that was copied, as it is, into a matrix of wider floats.
         self.widened: str | None = None
 
@@ -78,8 +78,8 @@ class DeferredCopies(TorchDispatchMode):
 
     def bytes_written(self, tensor: torch.Tensor) -> int:
         """How much has been copied or written to a tensor. It may be too high, and is never too low."""
-        extent = Extent.of(tensor)
-        return sum(each.nbytes for each in self._written.get(storage_of(tensor), ()) if each.meets(extent))
+        footprint = Footprint.of(tensor)
+        return sum(each.nbytes for each in self._written.get(storage_of(tensor), ()) if each.meets(footprint))
 
     def settle(self, tensors: Iterable[Any], whole: bool = False) -> None:
         """Make the copies that these tensors, or their `whole` storages, are waiting for."""
@@ -87,7 +87,7 @@ class DeferredCopies(TorchDispatchMode):
             storage
             for tensor in tensors
             if isinstance(tensor, torch.Tensor) and (storage := storage_of(tensor)) in self._pending
-            if whole or any(map(Extent.of(tensor).meets, (copy.extent for copy in self._pending[storage])))
+            if whole or any(map(Footprint.of(tensor).meets, (copy.footprint for copy in self._pending[storage])))
         }
         if due:
             execute(self._tasks_for(due))
@@ -110,7 +110,7 @@ class DeferredCopies(TorchDispatchMode):
             return function(*args, **kwargs)
         if function._schema.is_mutable:
             for tensor in _changed_by(function, args, kwargs):
-                self._written[storage_of(tensor)].add(Extent.of(tensor))
+                self._written[storage_of(tensor)].add(Footprint.of(tensor))
         if function is aten.copy_.default and self._defer(*args[:2]):
             return args[0]
         self.settle(tree_leaves((args, kwargs)))
@@ -129,7 +129,7 @@ class DeferredCopies(TorchDispatchMode):
         lazy = source.lazy if source.cast is None or source.dtype == target.dtype else source.lazy.astype(source.dtype)
         lazy = lazy if source.shape == target.shape else lazy.reshape(tuple(target.shape))
         # An alias, since the tensor itself may be given another shape or storage before it is filled.
-        copy = DeferredCopy(lazy, aten.alias.default(target), Extent.of(target))
+        copy = DeferredCopy(lazy, aten.alias.default(target), Footprint.of(target))
         self._pending.setdefault(storage_of(target), []).append(copy)
         return True
 

@@ -18,7 +18,7 @@ _COUNT = np.dtype("<u4")  # an overwrite's count, and each of its positions
 _SCRATCH = Scratch()
 
 
-class _Frame:
+class _FrameReader:
     """The content of a zstd frame, read forward."""
 
     def __init__(self, source: Source, read_size: int) -> None:
@@ -71,7 +71,7 @@ class XorPatch(_FramePatch):
     """A frame of the old bytes XOR the new."""
 
     def start(self, sources: Sequence[Source], read_size: int) -> Patcher:
-        frame, nbytes = _Frame(sources[0], read_size), self._nbytes
+        frame, nbytes = _FrameReader(sources[0], read_size), self._nbytes
         frame.check_size(nbytes)
 
         def patch(start: int, data: np.ndarray) -> None:
@@ -87,7 +87,7 @@ class OverwritePatch(_FramePatch):
     """A frame of a count, that many positions of bytes, and the new bytes."""
 
     def start(self, sources: Sequence[Source], read_size: int) -> Patcher:
-        positions, values = _Frame(sources[0], read_size), _Frame(sources[0], read_size)
+        positions, values = _FrameReader(sources[0], read_size), _FrameReader(sources[0], read_size)
         count = int(positions.fill(np.empty(1, _COUNT))[0])
         if count > self._nbytes:
             raise FormatError(f"its delta changes {count:,} bytes, and it has only {self._nbytes:,}")
