@@ -349,7 +349,7 @@ def test_azure_tokens_over_tls(azurite, tmp_path, monkeypatch):
         tensors = tensors_of(0, size=1_000_000)
         assert lazyckpt.save(tensors, url, storage_options=options) == [url]
         assert_all_same(lazyckpt.open(url, storage_options=options).load("torch"), tensors)
-    assert login.asked == 1
+    assert login.asked == 2  # once for all our own requests, and once for the library's
 
 
 @pytest.mark.parametrize("root", ["abfs://{0}@{1}.dfs.core.windows.net", "abfs://{1}.blob.core.windows.net/{0}"])

@@ -154,13 +154,13 @@ def test_results_are_saved_and_pickled(pair, tmp_path, suffix):
 
 
 def test_what_cannot_be_joined(pair):
-    checkpoint, tensors = pair
+    checkpoint, _ = pair
     with pytest.raises(TypeError, match="cast one"):
         lazyckpt.concatenate([checkpoint["narrow"], checkpoint["broadcast"]])
     with pytest.raises(ValueError, match="one shape"):
         lazyckpt.stack([checkpoint["cube"], checkpoint["turned"]])
-    with pytest.raises(TypeError, match="joins lazy tensors"):
-        lazyckpt.stack([checkpoint["cube"], tensors["cube"]])
+    with pytest.raises(TypeError, match=r"tensors\[1\]"):
+        lazyckpt.stack([checkpoint["cube"], "cube"])
     with pytest.raises(ValueError, match="no tensors"):
         lazyckpt.stack([])
 
