@@ -1,6 +1,7 @@
 """One model: built empty, given unread tensors by diffusers' own code, and then read or offloaded."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,7 +62,7 @@ def load_model(
     kept = model._keep_in_fp32_modules or []
     load_model_dict_into_meta(
         model,
-        state,
+        OrderedDict(state),
         dtype=options.dtype,
         keep_in_fp32_modules=kept if isinstance(kept, list) else [kept],
         device_map={"": options.device} if options.device is not None and options.offload is None else None,

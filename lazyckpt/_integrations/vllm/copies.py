@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _PAST_DISPATCHER = {
     *(getattr(torch.Tensor, name) for name in ("data_ptr", "untyped_storage", "storage", "numpy", "tolist")),
     *(getattr(torch.Tensor, name) for name in ("__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__")),
-    torch.Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+    torch.Tensor.__cuda_array_interface__.__get__,
 }
 
 
@@ -61,7 +61,7 @@ class DeferredCopies(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._pending: dict[int | None, list[DeferredCopy]] = {}
         self._written: dict[int | None, set[Footprint]] = defaultdict(set)
         #: A stored tensor of integers or small floats that was copied, as it is, into a matrix of wider floats.

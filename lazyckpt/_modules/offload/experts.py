@@ -30,7 +30,7 @@ def find_experts(own: Mapping[Module, Sequence[Weight]]) -> "RoutedExperts | Non
     """A reader for the modules that run through transformers' `ExpertsInterface`, if there are any."""
     if _MOE not in sys.modules:
         return None
-    found = {module: _stacked(module, weights) for module, weights in own.items() if _eager_forward(type(module))}
+    found = {module: _stacked(module, weights) for module, weights in own.items() if _eager_forward(module)}
     found = {module: weights for module, weights in found.items() if weights}
     return RoutedExperts(found) if found else None
 
@@ -41,9 +41,13 @@ def _stacked(module: Any, weights: Sequence[Weight]) -> list[Weight]:
     return [each for each in weights if each.template.ndim == 3 and len(each.template) == count and each.nbytes]
 
 
+def _eager_forward(module: Any) -> Callable[..., Any] | None:
+    """The `forward` that `use_experts_implementation` wrapped, or `None` if the module's class has none."""
+    return _wrapped_forward(module.__class__)
+
+
 @cache
-def _eager_forward(cls: type) -> Callable[..., Any] | None:
-    """The `forward` that `use_experts_implementation` wrapped, or `None` if the class has none."""
+def _wrapped_forward(cls: type) -> Callable[..., Any] | None:
     interface = sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS
     for forward in (vars(base).get("forward") for base in cls.__mro__):
         closure = inspect.getclosurevars(forward).nonlocals if inspect.isfunction(forward) else {}
@@ -104,7 +108,7 @@ class RoutedExperts:
 
 def _experts_forward(module: Module, *args: Any, **kwargs: Any) -> Any:
     """Called as `experts(hidden_states, top_k_index, top_k_weights)`. The names differ between models."""
-    eager = _eager_forward(type(module))
+    eager = _eager_forward(module)
     if eager is None:
         raise TypeError(f"{type(module).__name__} was not made by transformers' use_experts_implementation")
     call = partial(eager, module, *args, **kwargs)

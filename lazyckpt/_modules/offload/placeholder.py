@@ -41,7 +41,7 @@ class Placeholder(Tensor):
     @staticmethod
     def __new__(cls, weight: Weight, is_alias: bool = False, is_transposed: bool = False) -> "Placeholder":
         like = weight.template.t() if is_transposed else weight.template
-        device = "cpu" if weight.device.type == "cpu" else weight.device  # a tensor on the CPU has no number
+        device = torch.device("cpu") if weight.device.type == "cpu" else weight.device  # with no number
         with torch.inference_mode(False):
             self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
         self.weight, self.is_transposed = weight, is_transposed

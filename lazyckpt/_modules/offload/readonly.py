@@ -19,7 +19,7 @@ _TO_NUMPY = {Tensor.numpy, Tensor.__array__}
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, which `torch.compile` then runs as it is. Dynamo takes seconds to import, so that is left to it."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function  # type: ignore[no-any-return]
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 class ReadOnly(Tensor):

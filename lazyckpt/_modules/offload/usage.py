@@ -6,6 +6,7 @@ What one module shows is taken to hold for all of its class, so the first layer 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 from torch.nn import Embedding, EmbeddingBag, Module, ModuleDict, ModuleList, Sequential
 
@@ -118,9 +119,9 @@ def is_embedding(module: Module, weight: Weight) -> bool:
     )
 
 
-def is_torch_layer(module: Module) -> bool:
+def is_torch_layer(module: Any) -> bool:
     """Whether it is one of torch's layers, such as `Linear`, or is derived from one."""
-    return _is_torch_layer(type(module))
+    return _is_torch_layer(module.__class__)
 
 
 @cache

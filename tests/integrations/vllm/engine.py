@@ -96,7 +96,7 @@ def loaded(model, load_format="auto", extra=None, layout="tensor", **arguments):
         # A layer with FP8 blocks is built only if it has a kernel, which is never called here.
         with (
             mock.patch("torch.cpu._is_amx_tile_supported", return_value=True),
-            mock.patch("vllm._custom_ops._supports_cpu_fp8_w8a16", True),
+            mock.patch("vllm._cpu_ops._supports_cpu_fp8_w8a16", True),
         ):
             built = loader.create_model(config, config.model_config)
         for parameter in built.parameters():  # or else it might hold an earlier model's values
@@ -110,7 +110,10 @@ def served(model, load_format="auto", extra=None, layout="tensor", reloads=(), *
     from vllm.model_executor.model_loader import get_model
     from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
-    with configured(model, load_format, extra, layout, **arguments) as config:
+    unpacked = mock.patch(  # the wheel lacks this kernel
+        "vllm.model_executor.layers.fused_moe.experts.cpu_moe.cpu_prepack_moe_weight", lambda weight, _: weight.clone()
+    )
+    with configured(model, load_format, extra, layout, **arguments) as config, unpacked:
         built = get_model(vllm_config=config)
         for path in reloads:
             for parameter in built.parameters():

@@ -59,7 +59,8 @@ def ours(ranks):
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [(kind, layout) for kind in DENSE | WITH_EXPERTS for layout in ("tensor", "pipeline")]
+    [(kind, "tensor") for kind in DENSE | WITH_EXPERTS]
+    + [(kind, "pipeline") for kind in DENSE | WITH_EXPERTS if kind != "mamba2"]  # which vLLM cannot split so
     + [(kind, "expert") for kind in WITH_EXPERTS],
 )
 def test_parameters_equal_the_default_loaders(kind, layout, folder_of, default, ours, s3):
@@ -76,7 +77,7 @@ def test_parameters_equal_the_default_loaders(kind, layout, folder_of, default, 
     + [("qwen3_moe", "fp8", "expert")],
 )
 def test_quantized_models(kind, scheme, layout, folder_of, default, ours, s3, tmp_path):
-    folder = quantized_copy(folder_of(kind), tmp_path / "quantized", scheme)
+    folder = quantized_copy(folder_of(kind, head_dim=128), tmp_path / "quantized", scheme)  # a head is a whole block
     expected = default(folder, layout=layout)
     assert ours(folder, layout) == ours(folder, layout, source=s3.put(folder)) == expected
 

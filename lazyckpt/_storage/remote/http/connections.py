@@ -54,17 +54,22 @@ class Response:
         self._stream = SocketStream(sock, timeout, pace)
         self._message = http.client.HTTPResponse(self._stream, method=method)  # type: ignore[arg-type]
         try:
+            self._read_headers()
+        except BaseException:  # as when a read is cancelled
+            self._message.close()
+            raise
+        self.status, self.headers = self._message.status, self._message.headers
+        self._reusable = not self._message.will_close
+
+    def _read_headers(self) -> None:
+        try:
             self._message.begin()
         except http.client.HTTPException as error:
-            self._message.close()
             if not self._stream.failure and isinstance(error, ConnectionError):
                 raise ConnectionError("the server hung up") from None
             raise TransientError(self._stream.failure or "the server's reply is not HTTP") from None
         if self._stream.failure:
-            self._message.close()
             raise TransientError(self._stream.failure)
-        self.status, self.headers = self._message.status, self._message.headers
-        self._reusable = not self._message.will_close
 
     def readinto(self, buffer: memoryview) -> int:
         try:
