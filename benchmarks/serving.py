@@ -34,6 +34,7 @@ class Loaders:
     def build(self) -> None:
         from vllm.model_executor.model_loader.utils import initialize_model
 
+        self._config.compilation_config.static_forward_context.clear()  # which has the last model's layers
         self._model = initialize_model(self._config)
 
     def load(self, load_format: str, url: str = "", **extra: Any) -> Any:
