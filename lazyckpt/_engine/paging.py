@@ -13,6 +13,7 @@ from lazyckpt._storage import pages
 
 _PIECE = 8 * MIB
 _WORKERS = 16
+_SAMPLES = 16
 _USABLE = 0.8  # of the memory. Beyond that, the last pages would push the first ones out.
 
 
@@ -27,6 +28,9 @@ def page_in(maps: Sequence[np.ndarray], beside: int, progress: bool) -> None:
         if stop - start >= _PIECE:  # advice splits a map, and a process can have only so many
             pages.advise_huge_reads(start, stop - start)
         pieces += pairwise([start, *range(start - start % _PIECE + _PIECE, stop, _PIECE), stop])
+    # Many threads keep a disk busy. On cached pages, those beyond the cores only contend.
+    samples = pieces[:: -(-len(pieces) // _SAMPLES)]
+    workers = _WORKERS if any(pages.waits_for_disk(stop - pages.PAGE) for _, stop in samples) else system.cores()
     with progress_bar(progress, "Mapping", total) as advance:
 
         def read(piece: tuple[int, int]) -> None:
@@ -34,7 +38,7 @@ def page_in(maps: Sequence[np.ndarray], beside: int, progress: bool) -> None:
             pages.populate_range(start, stop - start)
             advance(stop - start)
 
-        run_parallel(read, pieces, min(_WORKERS, total // MIB))
+        run_parallel(read, pieces, min(workers, _WORKERS, total // MIB))
 
 
 def _spans(maps: Sequence[np.ndarray]) -> list[list[int]]:

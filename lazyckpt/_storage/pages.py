@@ -90,6 +90,16 @@ def populate_range(start: int, length: int) -> bool:
     return libc.madvise(start, length, _POPULATE_READ) == 0
 
 
+def waits_for_disk(start: int) -> bool:
+    """Populate the mapped page at an address, and tell whether it had to be read. True if the system cannot tell."""
+    if sys.platform != "linux":
+        return True
+    import resource
+
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+    return not populate_range(start, PAGE) or resource.getrusage(resource.RUSAGE_THREAD).ru_majflt > before
+
+
 def advise_huge_reads(start: int, length: int) -> None:
     """Have a part of a file's map read from the disk in huge pages, which takes an eighth of the CPU time."""
     if hasattr(mmap, "MADV_HUGEPAGE") and (libc := _libc()):
