@@ -84,7 +84,7 @@ def race_cached(turns: int) -> None:
 
 
 def run(turns: int) -> None:
-    race_cached(turns)
+    race_cached(3 * turns)  # it is short, and close
     reference, expected = first_logits(AutoModelForCausalLM.from_pretrained(dense_llama()))
     size = sum(parameter.nbytes for parameter in reference.parameters())
     del reference
