@@ -1,5 +1,6 @@
 """Bringing the pages of mapped results into memory, so that their first use does not wait for the disk."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -29,8 +30,9 @@ def page_in(maps: Sequence[np.ndarray], beside: int, progress: bool) -> None:
             pages.advise_huge_reads(start, stop - start)
         pieces += pairwise([start, *range(start - start % _PIECE + _PIECE, stop, _PIECE), stop])
     # Many threads keep a disk busy. On cached pages, those beyond the cores only contend.
-    samples = pieces[:: -(-len(pieces) // _SAMPLES)]
-    workers = _WORKERS if any(pages.waits_for_disk(stop - pages.PAGE) for _, stop in samples) else system.cores()
+    workers, samples = min(_WORKERS, total // MIB), pieces[:: math.ceil(len(pieces) / _SAMPLES)]
+    if workers > system.cores() and not any(pages.waits_for_disk(stop - pages.PAGE) for _, stop in samples):
+        workers = system.cores()
     with progress_bar(progress, "Mapping", total) as advance:
 
         def read(piece: tuple[int, int]) -> None:
@@ -38,7 +40,7 @@ def page_in(maps: Sequence[np.ndarray], beside: int, progress: bool) -> None:
             pages.populate_range(start, stop - start)
             advance(stop - start)
 
-        run_parallel(read, pieces, min(workers, _WORKERS, total // MIB))
+        run_parallel(read, pieces, workers)
 
 
 def _spans(maps: Sequence[np.ndarray]) -> list[list[int]]:

@@ -29,10 +29,10 @@ def stand_in(lazy: LazyTensor) -> Any:
     return lazy.torch() if record.dtype.in_torch and has_own_form(record) else lazy
 
 
-def as_unread(tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
+def as_unread(tensors: Mapping[str, LazyTensor], wrap: Callable[[LazyTensor], Any] = Unread) -> dict[str, Any]:
     """A state dict for a library's loading code, whose shape operations, copies and casts read nothing."""
     return {
-        name: Unread(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
+        name: wrap(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
     }
 
 

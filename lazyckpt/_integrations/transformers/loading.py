@@ -19,9 +19,9 @@ from lazyckpt._integrations.transformers.stored import LazySlice, ReadOnDemand
 from lazyckpt._model.config import quantization_of
 from lazyckpt._model.names import ADAPTER_CONFIG, CODE_FOLDER, MODEL_FILES
 from lazyckpt._modules.offload.sharing import SharedBudget, parse_budget
-from lazyckpt._modules.state import is_dense_in_torch, stand_in
+from lazyckpt._modules.state import as_unread
 from lazyckpt._storage.urls import share_options
-from lazyckpt._tensor.tensor import LazyTensor, record_of
+from lazyckpt._tensor.tensor import LazyTensor
 
 _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 _SPREADING = {"auto", "balanced", "balanced_low_0", "sequential", "disk"}  # values of `device_map`
@@ -86,10 +86,7 @@ def load_model(
     for extra in source.extra_weights(getattr(type(config), "extra_files", ())):  # experimental in transformers
         tensors.update(extra.items())
     with ThreadPoolExecutor(1) as queue:
-        wrap = partial(ReadOnDemand, queue=queue) if obstacle else LazySlice
-        state = {
-            name: wrap(lazy) if is_dense_in_torch(record_of(lazy)) else stand_in(lazy) for name, lazy in tensors.items()
-        }
+        state = as_unread(tensors, partial(ReadOnDemand, queue=queue) if obstacle else LazySlice)
         model, report = chosen.from_pretrained(None, config=config, state_dict=state, output_loading_info=True, **rest)
 
     if loading.strict:
