@@ -75,12 +75,12 @@ def random_node(draw, depth):
     return items if kind == 2 else dict(zip(draw.sample(["a", "b.c", "d/e", "é"], len(items)), items))
 
 
-def described(metadata):
-    """What a planner needs of each entry. Newer versions of torch also record strides, which a reader may leave out."""
-    return {
-        name: (entry.properties.dtype, entry.size, entry.chunks) if hasattr(entry, "size") else entry
-        for name, entry in metadata.state_dict_metadata.items()
-    }
+def without_strides(metadata):
+    """Newer versions of torch also record strides, which a reader may leave out."""
+    for entry in metadata.state_dict_metadata.values():
+        if isinstance(entry, dcp.TensorStorageMetadata) and hasattr(entry.properties, "strides"):
+            entry.properties.strides = None
+    return metadata.state_dict_metadata
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -92,7 +92,7 @@ def test_any_structure_loads_as_with_torchs_reader(tmp_path, saved, seed):
     dcp.load(expected, checkpoint_id=tmp_path / "dcp")
     for source in (tmp_path / "dcp", saved(state)):
         ours = StorageReader(source).read_metadata()
-        assert (ours.planner_data, described(ours)) == (theirs.planner_data, described(theirs))
+        assert (ours.planner_data, ours.state_dict_metadata) == (theirs.planner_data, without_strides(theirs))
         assert_equal(load(blank(state), source), expected)
 
 
